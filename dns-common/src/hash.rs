@@ -1,0 +1,73 @@
+//! Hashes over 64-bit words, cheap enough to run on every query.
+//!
+//! A name is hashed as lower-case dotted text with a final dot, padded with NULs to whole words and
+//! always by at least one. No answer rests on a hash alone: the name is compared afterwards.
+
+const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Folds one word into a running hash.
+#[inline(always)]
+pub const fn mix(hash: u64, word: u64) -> u64 {
+    let product = (hash ^ word).wrapping_mul(MULTIPLIER);
+    product ^ (product >> 29)
+}
+
+/// How many words hold a name of `len` characters and its padding.
+#[inline(always)]
+pub const fn name_words(len: usize) -> usize {
+    len / 8 + 1
+}
+
+/// The hash of a name's text. It is the name's key in `reflex_present`.
+pub fn name_hash(seed: u64, text: &[u8]) -> u64 {
+    let (whole, rest) = text.as_chunks::<8>();
+    let mut last = [0; 8];
+    last[..rest.len()].copy_from_slice(rest);
+    whole
+        .iter()
+        .chain([&last])
+        .fold(seed, |hash, word| mix(hash, u64::from_ne_bytes(*word)))
+}
+
+/// The key of a question in `reflex_records` and `reflex_large`.
+#[inline(always)]
+pub const fn record_key(name_hash: u64, qtype: u16) -> u64 {
+    mix(name_hash, qtype as u64)
+}
+
+/// Lower-cases the ASCII letters among eight bytes.
+#[inline(always)]
+pub const fn lowercase(word: u64) -> u64 {
+    const EACH: u64 = 0x0101_0101_0101_0101;
+    let low = word & (0x7f * EACH);
+    let from_a = low + (0x80 - b'A' as u64) * EACH;
+    let past_z = low + (0x7f - b'Z' as u64) * EACH;
+    let capitals = from_a & !past_z & !word & (0x80 * EACH);
+    word | (capitals >> 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lowercase_agrees_with_ascii_for_every_pair_of_neighbours() {
+        for pair in 0..=u16::MAX {
+            let [a, b] = pair.to_ne_bytes();
+            let bytes = [a, b, a, a, b, b, a, b];
+            let expected = bytes.map(|byte| byte.to_ascii_lowercase());
+            assert_eq!(lowercase(u64::from_ne_bytes(bytes)).to_ne_bytes(), expected);
+        }
+    }
+
+    #[test]
+    fn a_name_hash_depends_on_the_seed_and_on_every_byte() {
+        let name = *b"web.shop.svc.cluster.local.";
+        assert_ne!(name_hash(1, &name), name_hash(2, &name));
+        for at in 0..name.len() {
+            let mut other = name;
+            other[at] ^= 1;
+            assert_ne!(name_hash(1, &name), name_hash(1, &other));
+        }
+    }
+}

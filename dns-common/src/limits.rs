@@ -1,0 +1,34 @@
+//! Sizes and times that bound the datapath.
+
+/// The largest query that the kernel reads. Padded queries stop at 468 bytes.
+pub const MAX_QUERY: usize = 512;
+/// The largest reply that the kernel writes. It fits every path that carries IPv6.
+pub const MAX_REPLY: usize = 1232;
+/// The most records in a reply whose TTLs the kernel counts down.
+pub const MAX_TTLS: usize = 80;
+
+/// Entries in `reflex_records`. Memory is taken per entry, not in advance.
+pub const SMALL_RECORDS: usize = 1 << 17;
+/// Entries in `reflex_large`.
+pub const LARGE_RECORDS: usize = 1 << 14;
+/// Entries in `reflex_present`: one for each Service and each namespace.
+pub const PRESENT_NAMES: usize = 1 << 17;
+/// Hooked interfaces.
+pub const LINKS: usize = 4096;
+/// Addresses of the DNS Service.
+pub const SERVED_ADDRESSES: usize = 64;
+/// Prefixes that the NIC hook serves.
+pub const ALLOWED_PREFIXES: usize = 1024;
+/// Backends of one address family that the kernel steers to.
+pub const STEERED_BACKENDS: usize = 16;
+/// Steered queries that the kernel remembers.
+pub const STEERED_QUERIES: usize = 1 << 14;
+
+/// Bytes of the ring that carries misses to the agent.
+pub const RING_BYTES: usize = 1 << 20;
+/// One interface may punt once in this many nanoseconds: 100,000 times a second.
+pub const PUNT_INTERVAL_NS: u64 = 10_000;
+/// How far ahead of that rate it may run. A burst fills about a quarter of the ring.
+pub const PUNT_BURST: u64 = 2048;
+
+pub const NANOS_PER_SECOND: u64 = 1_000_000_000;

@@ -1,0 +1,91 @@
+//! Keys and values of the maps that are not records.
+
+use core::net::{IpAddr, Ipv6Addr};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::limits::STEERED_BACKENDS;
+
+/// An IPv6 address, or an IPv4 address mapped into IPv6, in network order.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Address(pub [u64; 2]);
+
+impl From<IpAddr> for Address {
+    #[inline(always)]
+    fn from(address: IpAddr) -> Self {
+        let mapped: Ipv6Addr = match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+            IpAddr::V6(v6) => v6,
+        };
+        bytemuck::cast(mapped.octets())
+    }
+}
+
+/// The one entry of `reflex_state`. A reader may see old and new fields together.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct State {
+    /// Until then, on the monotonic clock, the kernel answers and punts.
+    pub lease_ns: u64,
+    /// Until then it steers. Afterwards everything passes.
+    pub steer_ns: u64,
+    pub seed: u64,
+    /// The port of the backends in `reflex_backends`, in host order.
+    pub backend_port: u16,
+    /// Which half of `reflex_backends` is current. The agent writes the other and then switches.
+    pub backend_bank: u8,
+    /// Whether the zone's records may be served.
+    pub zone_live: u8,
+    /// How many labels the cluster zone's name has.
+    pub zone_labels: u8,
+    /// One of `MISSES_*`.
+    pub misses: u8,
+    pub padding: [u8; 2],
+}
+
+pub const MISSES_PUNT: u8 = 0;
+pub const MISSES_STEER: u8 = 1;
+
+/// A key of `reflex_pods`: a source address that may be served on an interface.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct PodKey {
+    pub address: Address,
+    pub ifindex: u64,
+}
+
+/// A value of `reflex_links`, keyed by interface index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Link {
+    /// The punt budget: when the interface would next be due if it kept to its rate.
+    pub punt_due_ns: u64,
+    pub mtu: u32,
+    /// Zero where a steered query would bypass or confuse another program.
+    pub may_steer: u32,
+}
+
+/// A value of `reflex_backends`, at `backends_index`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Backends {
+    pub count: u64,
+    pub addresses: [Address; STEERED_BACKENDS],
+}
+
+#[inline(always)]
+pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
+    (bank as u32 & 1) * 2 + ipv6 as u32
+}
+
+/// An item of `reflex_punts` is the interface's index, in host order, and then the frame.
+pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
+
+/// The mark on a punted query that the agent gives back to the ordinary path. The agent can only
+/// transmit, so a program on the interface's egress turns the frame round.
+pub const HAND_BACK_MARK: u32 = 0x5246_4c58;
+/// The hop limit of the agent's own queries and of those that it hands back. Hooks pass them.
+pub const AGENT_HOP_LIMIT: u8 = 255;
+/// The hop limit of replies.
+pub const REPLY_HOP_LIMIT: u8 = 64;

@@ -1,0 +1,88 @@
+//! Which backend gets which attempt of a query.
+//!
+//! glibc and musl retry with the same port and ID, so any hash of the packet would send the retry
+//! to the backend that just failed. Backends are ranked per query instead, and attempt `n` goes to
+//! rank `n`.
+
+use crate::{hash::mix, maps::Address};
+
+/// A score carries its backend's index in its low bits, so no two are equal.
+const INDEX_MASK: u64 = 0xffff;
+
+/// What a query's ranking depends on: its ID and the `record_key` of its question.
+#[inline(always)]
+pub const fn query_key(id: u16, question_key: u64) -> u64 {
+    mix(question_key, id as u64)
+}
+
+/// The index of the backend for an attempt, by rendezvous hashing, wrapping round after the last.
+///
+/// At most `MAX` backends count: the verifier needs the bound.
+#[inline(always)]
+pub fn backend_for<const MAX: usize>(
+    query: u64,
+    attempt: usize,
+    count: usize,
+    address_of: impl Fn(usize) -> Address,
+) -> Option<usize> {
+    let rank = attempt.checked_rem(count.min(MAX))?;
+    let mut ceiling = u64::MAX;
+    for _ in (0..MAX).take_while(|&round| round <= rank) {
+        let mut best = 0;
+        for index in (0..MAX).take_while(|&index| index < count) {
+            let [high, low] = address_of(index).0;
+            let score = (mix(mix(mix(query, high), low), query) & !INDEX_MASK) | index as u64;
+            if score < ceiling {
+                best = best.max(score);
+            }
+        }
+        ceiling = best;
+    }
+    Some((ceiling & INDEX_MASK) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::{IpAddr, Ipv4Addr};
+
+    use super::*;
+
+    fn choose(id: u16, attempt: usize, hosts: &[u8]) -> u8 {
+        let address = |index: usize| IpAddr::from(Ipv4Addr::new(10, 0, 0, hosts[index])).into();
+        hosts[backend_for::<16>(query_key(id, 7), attempt, hosts.len(), address).unwrap()]
+    }
+
+    #[test]
+    fn attempts_visit_every_backend_before_repeating() {
+        let hosts = [1, 2, 3, 4, 5];
+        for id in 0..500 {
+            let mut visited = [0, 1, 2, 3, 4].map(|attempt| choose(id, attempt, &hosts));
+            assert_eq!(choose(id, 5, &hosts), visited[0]);
+            visited.sort_unstable();
+            assert_eq!(visited, hosts);
+        }
+    }
+
+    #[test]
+    fn first_attempts_spread_evenly() {
+        let mut share = [0; 3];
+        for id in 0..9000 {
+            share[usize::from(choose(id, 0, &[0, 1, 2]))] += 1;
+        }
+        assert!(share.iter().all(|n| (2800..3200).contains(n)), "{share:?}");
+    }
+
+    #[test]
+    fn losing_a_backend_moves_only_its_own_queries() {
+        for id in 0..500 {
+            let before = choose(id, 0, &[1, 2, 3]);
+            let expected = choose(id, usize::from(before == 2), &[1, 2, 3]);
+            assert_eq!(choose(id, 0, &[3, 1]), expected);
+        }
+    }
+
+    #[test]
+    fn there_is_no_choice_among_none() {
+        assert_eq!(backend_for::<16>(1, 0, 0, |_| Address::default()), None);
+    }
+}

@@ -1,0 +1,110 @@
+//! What became of a query, where and why. Counters and tests both derive from it.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hook {
+    /// tc ingress of a pod's veth.
+    Pod,
+    /// Native or generic XDP on a NIC.
+    NicXdp,
+    /// tc ingress of a NIC.
+    NicTc,
+}
+
+impl Hook {
+    pub const ALL: [Self; 3] = [Self::Pod, Self::NicXdp, Self::NicTc];
+
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Pod => "tc",
+            Self::NicXdp => "xdp",
+            Self::NicTc => "nic_tc",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Verdict {
+    Answer,
+    Punt,
+    Steer,
+    Pass,
+}
+
+impl Verdict {
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Answer => "answer",
+            Self::Punt => "punt",
+            Self::Steer => "steer",
+            Self::Pass => "pass",
+        }
+    }
+}
+
+macro_rules! outcomes {
+    ($($(#[$doc:meta])* $name:ident = $verdict:ident $reason:literal,)*) => {
+        /// A verdict with its reason.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Outcome {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Outcome {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            #[inline(always)]
+            pub const fn verdict(self) -> Verdict {
+                match self {
+                    $(Self::$name => Verdict::$verdict,)*
+                }
+            }
+
+            pub const fn reason(self) -> &'static str {
+                match self {
+                    $(Self::$name => $reason,)*
+                }
+            }
+        }
+    };
+}
+
+outcomes! {
+    /// A record of the cluster zone.
+    AnswerRecord = Answer "record",
+    /// A backend's reply that is asked for often.
+    AnswerHot = Answer "hot",
+    /// NXDOMAIN, because the Service or namespace is absent.
+    AnswerProof = Answer "proof",
+    PuntMiss = Punt "miss",
+    /// The stored reply exceeds the client's size or the MTU.
+    PuntTooBig = Punt "too_big",
+    /// `--misses steer`.
+    SteerMiss = Steer "miss",
+    SteerPuntBudget = Steer "punt_budget",
+    SteerRingFull = Steer "ring_full",
+    SteerLeaseLapsed = Steer "lease_lapsed",
+    /// A miss that should have been steered and could not be.
+    PassMiss = Pass "miss",
+    PassPuntBudget = Pass "punt_budget",
+    PassRingFull = Pass "ring_full",
+    PassLeaseLapsed = Pass "lease_lapsed",
+    /// Addressed to some other server.
+    PassNotServed = Pass "not_served",
+    /// Not the pod's own address, or not an allowed source.
+    PassSource = Pass "source",
+    /// Sent by an agent, or handed back by one that can reach no backend.
+    PassFromAgent = Pass "from_agent",
+    PassMalformed = Pass "malformed",
+    /// Well formed, but not a plain lookup: another opcode or class, DO, CD, client subnet, TSIG.
+    PassUnsupported = Pass "unsupported",
+    /// The packet could not grow to hold the reply.
+    PassNoRoom = Pass "no_room",
+}
+
+/// Entries in `reflex_counters`.
+pub const COUNTERS: usize = Hook::ALL.len() * Outcome::ALL.len();
+
+#[inline(always)]
+pub const fn counter_index(hook: Hook, outcome: Outcome) -> u32 {
+    hook as u32 * Outcome::ALL.len() as u32 + outcome as u32
+}
