@@ -1,0 +1,134 @@
+//! A packet's way to its one outcome.
+
+use aya_ebpf::{btf_maps::lpm_trie::Key, helpers::bpf_ktime_get_coarse_ns};
+use dns_common::{
+    hash::record_key,
+    maps::{MISSES_STEER, PodKey, State},
+    verdict::{Hook, Outcome, Verdict, counter_index},
+    wire::PORT,
+};
+
+use crate::{
+    events,
+    headers::{self, Family, PROTOCOL_UDP},
+    lookup,
+    maps::{ALLOWED, COUNTS, PODS, SCRATCH, SERVED, STATE},
+    packet::Packet,
+    proof,
+    punt::{self, Refusal},
+    query, reply,
+    scratch::{Scratch, UDP},
+    steer,
+};
+
+pub enum Action {
+    Continue,
+    Consume,
+    SendBack,
+}
+
+#[inline(always)]
+pub fn serve(packet: &impl Packet, hook: Hook) -> Action {
+    match outcome(packet, hook).map(Outcome::verdict) {
+        Some(Verdict::Answer) => Action::SendBack,
+        Some(Verdict::Punt) => Action::Consume,
+        Some(Verdict::Steer | Verdict::Pass) | None => Action::Continue,
+    }
+}
+
+/// `None` for a packet that is not DNS over UDP. Nearly all traffic leaves that way, uncounted.
+#[inline(always)]
+fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
+    let (family, PROTOCOL_UDP) = headers::sniff(packet)? else { return None };
+    let port = u16::from_be(packet.peek(family.transport() + 2)?);
+    let state = STATE.get(0)?;
+    if port != PORT && (hook != Hook::Pod || port != state.backend_port) {
+        return None;
+    }
+    // SAFETY: the value is this CPU's own, and these hooks do not interrupt one another.
+    let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
+    scratch.ipv6.set(family == Family::V6);
+
+    let (Ok(outcome) | Err(outcome)) = decide(packet, hook, scratch, state);
+    if let Some(count) = COUNTS.get_ptr_mut(counter_index(hook, outcome)) {
+        // SAFETY: the value is this CPU's own.
+        unsafe { *count += 1 };
+    }
+    events::report(packet, scratch, outcome);
+    Some(outcome)
+}
+
+/// `Err` is an early pass.
+#[inline(always)]
+fn decide(
+    packet: &impl Packet,
+    hook: Hook,
+    scratch: &mut Scratch,
+    state: &State,
+) -> Result<Outcome, Outcome> {
+    headers::read(packet, scratch)?;
+    admit(packet, hook, scratch)?;
+    query::parse(scratch)?;
+    let name_hash = lookup::suffix_hash(scratch, state.seed, 0);
+    scratch.key.set(record_key(name_hash, scratch.qtype.get()));
+    // SAFETY: the helper takes nothing.
+    scratch.now_ns = unsafe { bpf_ktime_get_coarse_ns() };
+
+    let (if_steered, otherwise) = if scratch.now_ns >= state.lease_ns {
+        (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
+    } else {
+        let punted = match find(scratch, state) {
+            Some(answered) if reply::fits(scratch, packet.ifindex()) => {
+                reply::build(scratch);
+                return headers::send_back(packet, scratch).map(|()| answered).ok_or(Outcome::PassNoRoom);
+            }
+            Some(_) => Some(Outcome::PuntTooBig),
+            None => (state.misses != MISSES_STEER).then_some(Outcome::PuntMiss),
+        };
+        match punted.map(|punted| (punted, punt::punt(scratch, packet.ifindex()))) {
+            Some((punted, Ok(()))) => return Ok(punted),
+            Some((_, Err(Refusal::Budget))) => (Outcome::SteerPuntBudget, Outcome::PassPuntBudget),
+            Some((_, Err(Refusal::RingFull))) => (Outcome::SteerRingFull, Outcome::PassRingFull),
+            None => (Outcome::SteerMiss, Outcome::PassMiss),
+        }
+    };
+    let may_steer = hook == Hook::Pod && scratch.now_ns < state.steer_ns;
+    match packet.as_tc() {
+        Some(context) if may_steer && steer::steer(context, scratch, state).is_some() => Ok(if_steered),
+        _ => Ok(otherwise),
+    }
+}
+
+/// Takes only queries to the DNS Service, from the pod's own address or an allowed source.
+#[inline(always)]
+fn admit(packet: &impl Packet, hook: Hook, scratch: &Scratch) -> Result<(), Outcome> {
+    if scratch.frame.be16(UDP + 2) != PORT || SERVED.get_ptr(&scratch.destination).is_none() {
+        if hook == Hook::Pod {
+            steer::forget(scratch);
+        }
+        return Err(Outcome::PassNotServed);
+    }
+    let is_permitted = match hook {
+        Hook::Pod => {
+            let key = PodKey { address: scratch.source, ifindex: packet.ifindex().into() };
+            PODS.get_ptr(key).is_some()
+        }
+        Hook::NicXdp | Hook::NicTc => {
+            ALLOWED.get(&Key::new(128, bytemuck::cast(scratch.source))).is_some()
+        }
+    };
+    if is_permitted { Ok(()) } else { Err(Outcome::PassSource) }
+}
+
+/// Copies the reply into the workspace, and says what kind it is.
+#[inline(always)]
+fn find(scratch: &mut Scratch, state: &State) -> Option<Outcome> {
+    if lookup::find_reply(scratch, state) {
+        Some(if scratch.head.expires_ns == 0 { Outcome::AnswerRecord } else { Outcome::AnswerHot })
+    } else if proof::deny(scratch, state) {
+        reply::name_the_zone(scratch);
+        Some(Outcome::AnswerProof)
+    } else {
+        None
+    }
+}

@@ -1,0 +1,36 @@
+//! Tells the agent's log about outcomes that should be rare.
+
+use aya_log_ebpf::warn;
+use dns_common::{limits::NANOS_PER_SECOND, verdict::Outcome};
+
+use crate::{packet::Packet, scratch::Scratch};
+
+/// Between two events from one CPU.
+const QUIET_NS: u64 = 10 * NANOS_PER_SECOND;
+
+#[inline(always)]
+pub fn report(packet: &impl Packet, scratch: &mut Scratch, outcome: Outcome) {
+    let mut is_due = || {
+        let is_due = scratch.now_ns >= scratch.next_event_ns;
+        if is_due {
+            scratch.next_event_ns = scratch.now_ns + QUIET_NS;
+        }
+        is_due
+    };
+    let ifindex = packet.ifindex();
+    match outcome {
+        Outcome::SteerRingFull | Outcome::PassRingFull if is_due() => {
+            warn!(packet, "the ring is full: misses on interface {} bypass the agent", ifindex);
+        }
+        Outcome::SteerPuntBudget | Outcome::PassPuntBudget if is_due() => {
+            warn!(packet, "interface {} is over its punt budget: misses bypass the agent", ifindex);
+        }
+        Outcome::SteerLeaseLapsed | Outcome::PassLeaseLapsed if is_due() => {
+            warn!(packet, "the lease lapsed: queries on interface {} bypassed the agent", ifindex);
+        }
+        Outcome::PassNoRoom if is_due() => {
+            warn!(packet, "a packet on interface {} could not grow to hold its reply", ifindex);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,197 @@
+//! Ethernet, IP and UDP: recognising a datagram, and turning its headers round.
+
+use dns_common::{
+    limits::{MAX_QUERY, MAX_REPLY},
+    maps::{AGENT_HOP_LIMIT, Address, REPLY_HOP_LIMIT},
+    verdict::Outcome,
+    wire::HEADER_LEN,
+};
+
+use crate::{
+    buffer::word_offsets,
+    checksum,
+    packet::{Packet, Sums, UDP_CHECKSUM},
+    scratch::{DNS, Frame, Scratch, UDP, UDP_LEN},
+};
+
+pub const ETHERNET_LEN: usize = 14;
+pub const PROTOCOL_UDP: u8 = 17;
+pub const IPV4_CHECKSUM: usize = 10;
+const ETHER_TYPE: usize = 12;
+const IPV4: usize = UDP - Family::V4.header_len();
+const IPV6: usize = UDP - Family::V6.header_len();
+const DONT_FRAGMENT: u16 = 0x4000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    #[inline(always)]
+    pub fn of(scratch: &Scratch) -> Self {
+        if scratch.ipv6.get() { Self::V6 } else { Self::V4 }
+    }
+
+    #[inline(always)]
+    pub const fn header_len(self) -> usize {
+        match self {
+            Self::V4 => 20,
+            Self::V6 => 40,
+        }
+    }
+
+    /// Where the transport header lies in a packet.
+    #[inline(always)]
+    pub const fn transport(self) -> usize {
+        ETHERNET_LEN + self.header_len()
+    }
+
+    /// Where the packet begins in `Scratch::frame`.
+    #[inline(always)]
+    pub const fn frame_start(self) -> usize {
+        UDP - self.transport()
+    }
+
+    /// Where the source address lies in an IP header.
+    #[inline(always)]
+    pub const fn source(self) -> usize {
+        match self {
+            Self::V4 => 12,
+            Self::V6 => 8,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn destination(self) -> usize {
+        match self {
+            Self::V4 => 16,
+            Self::V6 => 24,
+        }
+    }
+}
+
+#[inline(always)]
+pub fn mapped(ipv4: u32) -> Address {
+    let [a, b, c, d] = ipv4.to_ne_bytes();
+    Address([0, u64::from_ne_bytes([0, 0, 0xff, 0xff, a, b, c, d])])
+}
+
+/// The family and protocol of an unfragmented packet with a bare IP header.
+#[inline(always)]
+pub fn sniff(packet: &impl Packet) -> Option<(Family, u8)> {
+    match u16::from_be(packet.peek(ETHER_TYPE)?) {
+        0x0800 => {
+            let start = u64::from_be(packet.peek(ETHERNET_LEN)?);
+            let is_bare = start >> 56 == 0x45 && start as u16 & !DONT_FRAGMENT == 0;
+            is_bare.then_some((Family::V4, packet.peek(ETHERNET_LEN + 9)?))
+        }
+        0x86dd => {
+            let start = u64::from_be(packet.peek(ETHERNET_LEN)?);
+            (start >> 60 == 6).then_some((Family::V6, (start >> 8) as u8))
+        }
+        _ => None,
+    }
+}
+
+/// Copies a UDP packet into the workspace and checks all of it but the message.
+#[inline(always)]
+pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> {
+    let family = Family::of(scratch);
+    let start = family.frame_start();
+    let len = packet.len().min(DNS + MAX_QUERY - start);
+    let frame = &mut scratch.frame;
+    if start + len < DNS + HEADER_LEN || packet.receive(frame, start, len).is_none() {
+        return Err(Outcome::PassMalformed);
+    }
+    let udp_len = usize::from(frame.be16(UDP + 4));
+    let (hop_limit, is_sound) = if scratch.ipv6.get() {
+        scratch.source = Address([frame.get(IPV6 + 8), frame.get(IPV6 + 16)]);
+        scratch.destination = Address([frame.get(IPV6 + 24), frame.get(IPV6 + 32)]);
+        // An address that begins with zeros could pass for a mapped IPv4 one.
+        let is_sound = usize::from(frame.be16(IPV6 + 4)) == udp_len
+            && frame.be16(UDP + UDP_CHECKSUM) != 0
+            && scratch.source.0[0] != 0
+            && scratch.destination.0[0] != 0;
+        (frame.get::<u8>(IPV6 + 7), is_sound)
+    } else {
+        scratch.source = mapped(frame.get(IPV4 + 12));
+        scratch.destination = mapped(frame.get(IPV4 + 16));
+        let is_sound = usize::from(frame.be16(IPV4 + 2)) == UDP - IPV4 + udp_len
+            && ipv4_sum(frame) == u16::MAX;
+        (frame.get::<u8>(IPV4 + 8), is_sound)
+    };
+    let is_unicast = (frame.get::<u8>(start) | frame.get::<u8>(start + 6)) & 1 == 0;
+    if udp_len > UDP_LEN + MAX_QUERY || !is_unicast || !packet.is_plain() {
+        return Err(Outcome::PassUnsupported);
+    }
+    // Ethernet may pad a short frame, so the packet may be longer than its datagram.
+    let is_whole = udp_len >= UDP_LEN + HEADER_LEN && UDP + udp_len <= start + len;
+    if !is_sound || !is_whole || frame.be16(UDP) == 0 {
+        return Err(Outcome::PassMalformed);
+    }
+    if hop_limit == AGENT_HOP_LIMIT {
+        return Err(Outcome::PassFromAgent);
+    }
+    scratch.message_len.set(udp_len - UDP_LEN);
+    Ok(())
+}
+
+/// Addresses the message in the workspace back to the query's sender, and puts it in the packet.
+#[inline(always)]
+pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
+    let frame = &mut scratch.frame;
+    let udp_len = UDP_LEN + scratch.message_len.get();
+    frame.set(UDP, frame.get::<u32>(UDP).rotate_left(16));
+    frame.set_be16(UDP + 4, udp_len as u16);
+    frame.set_be16(UDP + UDP_CHECKSUM, 0);
+    frame.set(UDP + udp_len, 0u64);
+    if scratch.ipv6.get() {
+        swap_macs(frame, Family::V6.frame_start());
+        let start = 6 << 60 | (udp_len as u64) << 16 | u64::from(PROTOCOL_UDP) << 8;
+        frame.set(IPV6, (start | u64::from(REPLY_HOP_LIMIT)).to_be());
+        frame.set(IPV6 + 8, scratch.destination.0[0]);
+        frame.set(IPV6 + 16, scratch.destination.0[1]);
+        frame.set(IPV6 + 24, scratch.source.0[0]);
+        frame.set(IPV6 + 32, scratch.source.0[1]);
+    } else {
+        swap_macs(frame, Family::V4.frame_start());
+        let total_len = (UDP - IPV4 + udp_len) as u64;
+        frame.set(IPV4, (0x45 << 56 | total_len << 32 | u64::from(DONT_FRAGMENT)).to_be());
+        frame.set(IPV4 + 8, u32::from_ne_bytes([REPLY_HOP_LIMIT, PROTOCOL_UDP, 0, 0]));
+        frame.set(IPV4 + 12, frame.get::<u64>(IPV4 + 12).rotate_left(32));
+        frame.set(IPV4 + IPV4_CHECKSUM, !ipv4_sum(frame));
+    }
+
+    let udp_len = UDP_LEN + scratch.message_len.get();
+    let datagram = word_offsets::<{ UDP_LEN + MAX_REPLY }>(udp_len)
+        .map(|at| checksum::of_word(frame.get(UDP + at)))
+        .sum();
+    let pseudo_header = checksum::of_address(scratch.source)
+        + checksum::of_address(scratch.destination)
+        + u64::from(u16::from(PROTOCOL_UDP).to_be())
+        + u64::from(frame.get::<u16>(UDP + 4));
+    let sums = Sums {
+        pseudo_header: checksum::fold(pseudo_header),
+        datagram: checksum::fold(datagram),
+    };
+    let start = Family::of(scratch).frame_start();
+    let len = DNS + scratch.message_len.get() - start;
+    packet.replace(&mut scratch.frame, start, len, sums)
+}
+
+#[inline(always)]
+fn swap_macs(frame: &mut Frame, start: usize) {
+    for at in [start, start + 2, start + 4] {
+        let (to, from): (u16, u16) = (frame.get(at), frame.get(at + 6));
+        frame.set(at, from);
+        frame.set(at + 6, to);
+    }
+}
+
+#[inline(always)]
+fn ipv4_sum(frame: &Frame) -> u16 {
+    let words = checksum::of_word(frame.get(IPV4 + 4)) + checksum::of_word(frame.get(IPV4 + 12));
+    checksum::fold(u64::from(frame.get::<u32>(IPV4)) + words)
+}

@@ -1,0 +1,80 @@
+//! Finds a stored reply and takes a verified copy of it.
+
+use dns_common::{
+    hash::{mix, record_key},
+    maps::State,
+    record::{HEAD_WORDS, PROOF_TYPE, Record},
+};
+
+use crate::{
+    buffer::word_offsets,
+    maps::{LARGE, RECORDS},
+    scratch::{NAME_BYTES, Scratch},
+};
+
+/// The `name_hash` of the question's name from `start` on.
+#[inline(always)]
+pub fn suffix_hash(scratch: &Scratch, seed: u64, start: usize) -> u64 {
+    word_offsets::<NAME_BYTES>(scratch.name_len.get() + 1 - start)
+        .fold(seed, |hash, at| mix(hash, scratch.name.get(start + at)))
+}
+
+/// Copies the reply to the question into the workspace, if there is one that may be served now.
+#[inline(always)]
+pub fn find_reply(scratch: &mut Scratch, state: &State) -> bool {
+    let key = scratch.key.get();
+    let is_whole = if let Some(entry) = RECORDS.get_ptr_mut(key) {
+        copy(entry, key, scratch)
+    } else if let Some(entry) = LARGE.get_ptr_mut(key) {
+        copy(entry, key, scratch)
+    } else {
+        false
+    };
+    let is_current = match scratch.head.expires_ns {
+        0 => state.zone_live != 0,
+        expires_ns => scratch.now_ns < expires_ns,
+    };
+    is_whole && is_current && is_for(scratch, scratch.qtype.get(), scratch.labels.get(), 0)
+}
+
+/// Copies the denial of the zone that begins at `Scratch::zone_start`, if it may be proved.
+#[inline(always)]
+pub fn find_denial(scratch: &mut Scratch, state: &State) -> bool {
+    let key = record_key(suffix_hash(scratch, state.seed, scratch.zone_start.get()), PROOF_TYPE);
+    RECORDS.get_ptr_mut(key).is_some_and(|entry| copy(entry, key, scratch))
+        && is_for(scratch, PROOF_TYPE, state.zone_labels.into(), scratch.zone_start.get())
+}
+
+/// Whether the copy is of one intact entry. The agent may replace it while it is being read.
+#[inline(always)]
+fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut Scratch) -> bool {
+    // SAFETY: a map's value stays mapped while the program runs, any bytes are a `Record`, and the
+    // offsets stay below `BYTES`. Each word is read once, so the seal covers what is used.
+    unsafe {
+        let head = (&raw const (*entry).head).cast::<[u64; HEAD_WORDS]>().read_volatile();
+        scratch.head = bytemuck::cast(head);
+        let mut seal = head.into_iter().fold(key, mix);
+        let data = (&raw const (*entry).name).cast::<u64>();
+        for at in word_offsets::<BYTES>(usize::from(scratch.head.words) * 8) {
+            let word = data.byte_add(at).read_volatile();
+            scratch.data.set(at, word);
+            seal = mix(seal, word);
+        }
+        // Written once, so that CPUs go on sharing the cache line.
+        if scratch.head.expires_ns != 0 && (*entry).asked == 0 {
+            (*entry).asked = 1;
+        }
+        seal == (*entry).seal
+    }
+}
+
+/// Whether the copy is stored under this type and the question's name from `start` on.
+#[inline(always)]
+fn is_for(scratch: &Scratch, qtype: u16, labels: usize, start: usize) -> bool {
+    let (head, len) = (&scratch.head, scratch.name_len.get() - start);
+    head.qtype == qtype
+        && usize::from(head.labels) == labels
+        && usize::from(head.name_len) == len
+        && word_offsets::<NAME_BYTES>(len)
+            .all(|at| scratch.data.get::<u64>(at) == scratch.name.get::<u64>(start + at))
+}

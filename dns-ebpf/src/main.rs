@@ -1,0 +1,104 @@
+//! Reflex's datapath: thin entry points over one body of code.
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch, core_intrinsics)]
+#![allow(internal_features, reason = "`is_val_statically_known` has no stable form")]
+
+mod buffer;
+mod checksum;
+mod datapath;
+mod events;
+mod headers;
+mod lookup;
+mod maps;
+mod packet;
+mod proof;
+mod punt;
+mod query;
+mod reply;
+mod restore;
+mod rewrite;
+mod runtime;
+mod scratch;
+mod steer;
+
+use aya_ebpf::{
+    bindings::{BPF_F_INGRESS, TC_ACT_SHOT, xdp_action},
+    helpers::{bpf_redirect, bpf_redirect_peer, bpf_skb_change_type},
+    macros::{classifier, xdp},
+    programs::{TcContext, XdpContext},
+};
+use dns_common::{maps::HAND_BACK_MARK, verdict::Hook};
+
+use crate::{datapath::Action, packet::Packet};
+
+/// On to the next program. `TC_ACT_OK` would end the chain and skip the CNI's policy.
+const TCX_NEXT: i32 = -1;
+const PACKET_HOST: u32 = 0;
+
+/// Ingress of a pod's veth: what the pod sends.
+#[classifier]
+pub fn reflex_pod(context: TcContext) -> i32 {
+    tc_action(datapath::serve(&context, Hook::Pod), || {
+        // Straight into the pod, so that no egress program meets a reply without its query. That
+        // skips the step that would reclassify a frame first addressed to a bridge.
+        // SAFETY: the helpers take the program's own context and plain numbers.
+        unsafe {
+            bpf_skb_change_type(context.skb.skb, PACKET_HOST);
+            bpf_redirect_peer(context.ifindex(), 0) as i32
+        }
+    })
+}
+
+/// Egress of a pod's veth: what the pod receives.
+#[classifier]
+pub fn reflex_pod_out(context: TcContext) -> i32 {
+    hand_back(&context).unwrap_or_else(|| {
+        restore::restore_source(&context);
+        TCX_NEXT
+    })
+}
+
+#[xdp]
+pub fn reflex_nic(context: XdpContext) -> u32 {
+    match datapath::serve(&context, Hook::NicXdp) {
+        Action::Continue => xdp_action::XDP_PASS,
+        Action::Consume => xdp_action::XDP_DROP,
+        Action::SendBack => xdp_action::XDP_TX,
+    }
+}
+
+/// Ingress of a NIC that cannot or should not run XDP.
+#[classifier]
+pub fn reflex_nic_tc(context: TcContext) -> i32 {
+    tc_action(datapath::serve(&context, Hook::NicTc), || {
+        // SAFETY: the helper takes plain numbers.
+        unsafe { bpf_redirect(context.ifindex(), 0) as i32 }
+    })
+}
+
+/// Egress of a NIC.
+#[classifier]
+pub fn reflex_nic_out(context: TcContext) -> i32 {
+    hand_back(&context).unwrap_or(TCX_NEXT)
+}
+
+/// Makes a query that the agent returns arrive on the interface once more.
+#[inline(always)]
+fn hand_back(context: &TcContext) -> Option<i32> {
+    // SAFETY: the context is valid while the program runs.
+    (unsafe { (*context.skb.skb).mark } == HAND_BACK_MARK).then(|| {
+        context.set_mark(0);
+        // SAFETY: the helper takes plain numbers.
+        unsafe { bpf_redirect(context.ifindex(), BPF_F_INGRESS.into()) as i32 }
+    })
+}
+
+#[inline(always)]
+fn tc_action(action: Action, send_back: impl FnOnce() -> i32) -> i32 {
+    match action {
+        Action::Continue => TCX_NEXT,
+        Action::Consume => TC_ACT_SHOT,
+        Action::SendBack => send_back(),
+    }
+}

@@ -1,0 +1,80 @@
+//! The maps. Their names are an interface: operators read them with `bpftool`.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
+    macros::btf_map,
+};
+use dns_common::{
+    limits::{
+        ALLOWED_PREFIXES, LARGE_RECORDS, LINKS, PRESENT_NAMES, RING_BYTES, SERVED_ADDRESSES,
+        SMALL_RECORDS, STEERED_BACKENDS, STEERED_QUERIES,
+    },
+    maps::{Address, Backends, Link, PodKey, State},
+    record::{LargeRecord, SmallRecord},
+    verdict::COUNTERS,
+};
+
+use crate::{
+    scratch::Scratch,
+    steer::{Flow, Steered},
+};
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+#[btf_map(name = "reflex_state")]
+pub static STATE: Array<State, 1> = Array::new();
+
+/// The addresses whose queries are taken.
+#[btf_map(name = "reflex_served")]
+pub static SERVED: HashMap<Address, u8, SERVED_ADDRESSES> = HashMap::new();
+
+#[btf_map(name = "reflex_pods")]
+pub static PODS: HashMap<PodKey, u8, { 2 * LINKS }, ON_DEMAND> = HashMap::new();
+
+/// The sources that the NIC hook serves.
+#[btf_map(name = "reflex_allowed")]
+pub static ALLOWED: LpmTrie<[u8; 16], u8, ALLOWED_PREFIXES> = LpmTrie::new();
+
+#[btf_map(name = "reflex_links")]
+pub static LINKS_BY_INDEX: HashMap<u32, Link, LINKS, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "reflex_records")]
+pub static RECORDS: HashMap<u64, SmallRecord, SMALL_RECORDS, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "reflex_large")]
+pub static LARGE: HashMap<u64, LargeRecord, LARGE_RECORDS, ON_DEMAND> = HashMap::new();
+
+/// The hashes of the names that a proof must not deny.
+#[btf_map(name = "reflex_present")]
+pub static PRESENT: HashMap<u64, u8, PRESENT_NAMES, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "reflex_punts")]
+pub static PUNTS: RingBuf<u8, RING_BYTES> = RingBuf::new();
+
+#[btf_map(name = "reflex_backends")]
+pub static BACKENDS: Array<Backends, 4> = Array::new();
+
+/// For each backend, since when it has owed a steered query a reply, or zero.
+#[btf_map(name = "reflex_silence")]
+pub static SILENCE: HashMap<Address, u64, { 4 * STEERED_BACKENDS }> = HashMap::new();
+
+/// How many attempts of a steered query have gone unanswered.
+#[btf_map(name = "reflex_attempts")]
+pub static ATTEMPTS: LruHashMap<u64, u32, STEERED_QUERIES> = LruHashMap::new();
+
+#[btf_map(name = "reflex_flows")]
+pub static FLOWS: LruHashMap<Flow, Steered, STEERED_QUERIES> = LruHashMap::new();
+
+#[btf_map(name = "reflex_counters")]
+pub static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();
+
+#[btf_map(name = "reflex_scratch")]
+pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
+
+/// A copy of an interface's settings.
+#[inline(always)]
+pub fn link(ifindex: u32) -> Option<Link> {
+    // SAFETY: the value stays mapped while the program runs, and any bytes are a `Link`.
+    LINKS_BY_INDEX.get_ptr(ifindex).map(|link| unsafe { *link })
+}

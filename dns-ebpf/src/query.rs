@@ -1,0 +1,114 @@
+//! Reads a DNS query, accepting only the plain lookups that Reflex answers.
+
+use dns_common::{
+    hash::lowercase,
+    verdict::Outcome,
+    wire::{CLASS_IN, HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN, flag, rtype},
+};
+
+use crate::{
+    buffer::{up_to, word_offsets},
+    scratch::{DNS, NAME_BYTES, Scratch},
+};
+
+const NAME: usize = DNS + HEADER_LEN;
+const MAX_LABEL: usize = 63;
+const MAX_LABELS: usize = 127;
+/// The text of a name is one byte shorter than its 255 on the wire.
+const MAX_TEXT: usize = 254;
+const MAX_OPTIONS: usize = 3;
+const OPTION_COOKIE: u16 = 10;
+const OPTION_PADDING: u16 = 12;
+
+#[inline(always)]
+pub fn parse(scratch: &mut Scratch) -> Result<(), Outcome> {
+    let frame = &scratch.frame;
+    // The four counts: one question and at most one additional record.
+    let counts = u64::from_be(frame.get(DNS + 4));
+    let flags = frame.be16(DNS + 2) & !(flag::RECURSION_DESIRED | flag::AUTHENTIC_DATA);
+    if flags != 0 || counts & !1 != 1 << 48 {
+        return Err(Outcome::PassUnsupported);
+    }
+    scratch.has_edns.set(counts & 1 == 1);
+    read_name(scratch)?;
+
+    let (end, message_end) = (question_end(scratch), DNS + scratch.message_len.get());
+    if end > message_end {
+        return Err(Outcome::PassMalformed);
+    }
+    let qtype = scratch.frame.be16(end - QUESTION_TAIL_LEN);
+    let is_lookup = qtype != 0 && qtype != rtype::OPT && !rtype::TRANSACTIONS.contains(&qtype);
+    if !is_lookup || scratch.frame.be16(end - 2) != CLASS_IN {
+        return Err(Outcome::PassUnsupported);
+    }
+    scratch.qtype.set(qtype);
+    if scratch.has_edns.get() {
+        read_opt(scratch, end, message_end)
+    } else if end == message_end {
+        Ok(())
+    } else {
+        Err(Outcome::PassMalformed)
+    }
+}
+
+/// Where the question ends in the frame.
+#[inline(always)]
+pub fn question_end(scratch: &Scratch) -> usize {
+    NAME + scratch.name_len.get() + 1 + QUESTION_TAIL_LEN
+}
+
+/// Without its first byte, a wire name is its text with a length in place of each dot.
+#[inline(always)]
+fn read_name(scratch: &mut Scratch) -> Result<(), Outcome> {
+    for at in word_offsets::<NAME_BYTES>(scratch.message_len.get() - HEADER_LEN) {
+        scratch.name.set(at, lowercase(scratch.frame.get(NAME + 1 + at)));
+    }
+    scratch.name_len.set(0);
+    for label in up_to::<{ MAX_LABELS + 1 }>(usize::MAX, 1) {
+        let start = scratch.name_len.get();
+        let len = usize::from(scratch.frame.get::<u8>(NAME + start));
+        if len == 0 {
+            scratch.labels.set(label);
+            scratch.name.set(start, 0u64);
+            return Ok(());
+        }
+        // A compression pointer fails here too. Bytes past the message's end fail in the caller.
+        if len > MAX_LABEL || start + len >= MAX_TEXT {
+            break;
+        }
+        scratch.label_starts.set(label, start as u8);
+        scratch.name.set(start + len, b'.');
+        scratch.name_len.set(start + len + 1);
+    }
+    Err(Outcome::PassMalformed)
+}
+
+#[inline(always)]
+fn read_opt(scratch: &mut Scratch, opt: usize, end: usize) -> Result<(), Outcome> {
+    let frame = &scratch.frame;
+    if opt + OPT_LEN > end {
+        return Err(Outcome::PassMalformed);
+    }
+    // The version, DO and the other flags must all be zero.
+    let is_plain_opt = frame.get::<u8>(opt) == 0
+        && frame.be16(opt + 1) == rtype::OPT
+        && frame.get::<u32>(opt + 5) == 0;
+    if !is_plain_opt {
+        return Err(Outcome::PassUnsupported);
+    }
+    scratch.edns_size.set(frame.be16(opt + 3));
+    let mut at = opt + OPT_LEN;
+    if at + usize::from(frame.be16(opt + 9)) != end {
+        return Err(Outcome::PassMalformed);
+    }
+    for _ in 0..MAX_OPTIONS {
+        if at + 4 > end {
+            break;
+        }
+        if !matches!(frame.be16(at), OPTION_COOKIE | OPTION_PADDING) {
+            return Err(Outcome::PassUnsupported);
+        }
+        at += 4 + usize::from(frame.be16(at + 2));
+    }
+    if at == end { Ok(()) } else { Err(Outcome::PassMalformed) }
+}

@@ -1,0 +1,113 @@
+//! Turns the query in the workspace into a reply, from the copy of a stored one.
+
+use aya_ebpf::helpers::bpf_get_prandom_u32;
+use dns_common::{
+    hash::name_words,
+    limits::{MAX_REPLY, MAX_TTLS, NANOS_PER_SECOND},
+    record::PROOF_POINTERS,
+    wire::{HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, POINTER, reply_flags, rtype},
+};
+
+use crate::{
+    buffer::up_to,
+    headers::Family,
+    maps,
+    query::question_end,
+    scratch::{DNS, Scratch, UDP_LEN},
+};
+
+/// Every IP link carries a packet of this size.
+const MIN_MTU: usize = 576;
+
+/// Whether the reply fits both the client's buffer and the link.
+#[inline(always)]
+pub fn fits(scratch: &Scratch, ifindex: u32) -> bool {
+    let mut len = question_end(scratch) - DNS + usize::from(scratch.head.body_len);
+    let mut limit = MIN_UDP_SIZE;
+    if scratch.has_edns.get() {
+        len += OPT_LEN;
+        limit = scratch.edns_size.get().clamp(MIN_UDP_SIZE, MAX_REPLY as u16);
+    }
+    let packet_len = Family::of(scratch).header_len() + UDP_LEN + len;
+    len <= usize::from(limit)
+        && (packet_len <= MIN_MTU
+            || maps::link(ifindex).is_some_and(|link| packet_len <= link.mtu as usize))
+}
+
+/// Points a denial's SOA at the zone's name within the question.
+#[inline(always)]
+pub fn name_the_zone(scratch: &mut Scratch) {
+    let pointer = POINTER | (HEADER_LEN + scratch.zone_start.get()) as u16;
+    for at in PROOF_POINTERS {
+        scratch.data.set_be16(body(scratch) + at, pointer);
+    }
+}
+
+#[inline(always)]
+pub fn build(scratch: &mut Scratch) {
+    if scratch.head.expires_ns != 0 {
+        count_down_ttls(scratch);
+    }
+    copy_part(scratch, 0, 0, scratch.head.body_len.into());
+    if scratch.head.run_count > 1 {
+        rotate_addresses(scratch);
+    }
+
+    let mut end = question_end(scratch) + usize::from(scratch.head.body_len);
+    let (head, frame) = (&scratch.head, &mut scratch.frame);
+    let mut additionals = head.additionals;
+    if scratch.has_edns.get() {
+        frame.set(end, 0u8);
+        frame.set_be16(end + 1, rtype::OPT);
+        frame.set(end + 3, (u64::from(scratch.edns_size.get()) << 48).to_be());
+        end += OPT_LEN;
+        additionals += 1;
+    }
+    frame.set_be16(DNS + 2, reply_flags(head.flags, frame.be16(DNS + 2)));
+    frame.set_be16(DNS + 6, head.answers);
+    frame.set_be16(DNS + 8, head.authorities);
+    frame.set_be16(DNS + 10, additionals);
+    scratch.message_len.set(end - DNS);
+}
+
+/// Where the records lie in `Scratch::data`.
+#[inline(always)]
+fn body(scratch: &Scratch) -> usize {
+    name_words(scratch.head.name_len.into()) * 8
+}
+
+/// Copies part of the stored body into the reply's, and spoils up to seven bytes behind it.
+#[inline(always)]
+fn copy_part(scratch: &mut Scratch, to: usize, from: usize, len: usize) {
+    let (to, from) = (question_end(scratch) + to, body(scratch) + from);
+    scratch.frame.copy_from::<MAX_REPLY, _>(to, &scratch.data, from, len);
+}
+
+#[inline(always)]
+fn count_down_ttls(scratch: &mut Scratch) {
+    let head = &scratch.head;
+    let left = (head.expires_ns - scratch.now_ns).div_ceil(NANOS_PER_SECOND) as u32;
+    let ttl = (left + head.ttl_surplus).to_be();
+    let records = usize::from(head.answers + head.authorities + head.additionals);
+    let body = body(scratch);
+    let offsets = body + usize::from(head.body_len).next_multiple_of(8);
+    for at in up_to::<{ 2 * MAX_TTLS }>(2 * records, 2) {
+        let offset = usize::from(scratch.data.get::<u16>(offsets + at));
+        scratch.data.set(body + offset, ttl);
+    }
+}
+
+/// Starts the run of addresses at a random one. Counting would need state shared between CPUs.
+#[inline(always)]
+fn rotate_addresses(scratch: &mut Scratch) {
+    // SAFETY: the helper takes nothing.
+    let random = u64::from(unsafe { bpf_get_prandom_u32() });
+    let head = &scratch.head;
+    let (run, stride) = (usize::from(head.run_at), usize::from(head.run_stride));
+    let first = ((random * u64::from(head.run_count)) >> 32) as usize;
+    let (front, back) = (first * stride, (usize::from(head.run_count) - first) * stride);
+    let behind = run + front + back;
+    copy_part(scratch, run, run + front, back);
+    copy_part(scratch, run + back, run, front);
+    copy_part(scratch, behind, behind, 8);
+}

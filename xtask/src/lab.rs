@@ -1,0 +1,49 @@
+//! Builds the lab's programs as the user, and runs them as root.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::{shell, tools};
+
+pub const FEATURE: &str = "reflex-lab/privileged";
+
+/// Runs a cargo command that builds, and returns each executable with its target's name.
+fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    let options = ["--locked", "--message-format=json-render-diagnostics"];
+    let messages = shell::output(shell::cargo().args(arguments).args(options))?;
+    let executable = |line: &str| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        let name = message["target"]["name"].as_str()?.to_owned();
+        Some((name, message["executable"].as_str()?.into()))
+    };
+    Ok(messages.lines().filter_map(executable).collect())
+}
+
+fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String]) -> Result<()> {
+    let path = |name: &str| {
+        let found = built.iter().find(|(target, _)| target == name);
+        found.map(|(_, path)| path).with_context(|| format!("cargo built no `{name}`"))
+    };
+    let agent = format!("LAB_AGENT={}", path("dns-agent")?.display());
+    shell::run(shell::as_root()?.arg(agent).arg(path(program)?).args(arguments))
+}
+
+pub fn run(program: &str, profile: &str, needs: &[tools::Tool], arguments: &[String]) -> Result<()> {
+    tools::install(needs)?;
+    let programs = ["--bin", "dns-agent", "--bin", program];
+    let built = build(&[&["build", "--workspace", "--profile", profile][..], &programs].concat())?;
+    run_as_root(&built, program, arguments)
+}
+
+pub fn test(arguments: &[String]) -> Result<()> {
+    tools::install(tools::LAB)?;
+    shell::run(shell::cargo().args(["test", "--locked", "--workspace", "--"]).args(arguments))?;
+    let privileged = ["--workspace", "--features", FEATURE];
+    let mut built = build(&[&["build", "--bins"][..], &privileged].concat())?;
+    let suites = ["--test", "packets", "--test", "scenarios"];
+    built.extend(build(&[&["test", "--no-run"][..], &suites, &privileged].concat())?);
+    run_as_root(&built, "packets", arguments)?;
+    run_as_root(&built, "scenarios", arguments)
+}

@@ -1,0 +1,72 @@
+//! Finds and runs other programs.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+pub fn target() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Where servers from conda-forge are installed.
+pub fn conda_prefix() -> PathBuf {
+    target().join("tools")
+}
+
+/// The user's `PATH`, and then the places that it often lacks.
+pub fn search_path() -> OsString {
+    let own = env::var_os("PATH").unwrap_or_default();
+    let more = ["/usr/sbin".into(), "/sbin".into(), conda_prefix().join("bin")];
+    env::join_paths(env::split_paths(&own).chain(more)).unwrap_or(own)
+}
+
+pub fn is_installed(program: &str) -> bool {
+    env::split_paths(&search_path()).any(|folder| folder.join(program).is_file())
+}
+
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(workspace());
+    command
+}
+
+/// `env`, run as root with the search path. Add variables, and then the program.
+pub fn as_root() -> Result<Command> {
+    let mut command = if fs::metadata("/proc/self")?.uid() == 0 {
+        Command::new("env")
+    } else {
+        ensure!(is_installed("sudo"), "this step needs root: install sudo, or run it as root");
+        let mut sudo = Command::new("sudo");
+        sudo.arg("env");
+        sudo
+    };
+    let mut path = OsString::from("PATH=");
+    path.push(search_path());
+    command.arg(path).current_dir(workspace());
+    Ok(command)
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    output(command.stdout(Stdio::inherit())).map(drop)
+}
+
+pub fn output(command: &mut Command) -> Result<String> {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let words = words.map(|word| word.to_string_lossy()).filter(|word| !word.starts_with("PATH="));
+    let shown = Vec::from_iter(words).join(" ");
+    let output = command.stdin(Stdio::inherit()).stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot start `{shown}`"))?;
+    ensure!(output.status.success(), "`{shown}` failed ({})", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}

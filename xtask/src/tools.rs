@@ -1,0 +1,97 @@
+//! Installs the programs that a task needs and the machine lacks.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell;
+
+pub enum Source {
+    Debian(&'static str),
+    CondaForge(&'static str),
+}
+
+use Source::{CondaForge, Debian};
+
+pub type Tool = (&'static str, Source);
+
+pub const DEMO: &[Tool] = &[("ip", Debian("iproute2")), ("nft", Debian("nftables"))];
+
+pub const LAB: &[Tool] = &[
+    ("ip", Debian("iproute2")),
+    ("nft", Debian("nftables")),
+    ("bpftool", Debian("bpftool")),
+    ("conntrack", Debian("conntrack")),
+    ("dig", Debian("bind9-dnsutils")),
+    ("dnsmasq", Debian("dnsmasq-base")),
+    ("ethtool", Debian("ethtool")),
+    ("gcc", Debian("gcc")),
+    ("musl-gcc", Debian("musl-tools")),
+    ("setpriv", Debian("util-linux")),
+    ("coredns", CondaForge("coredns")),
+    ("etcd", CondaForge("etcd")),
+    ("kube-apiserver", CondaForge("kubernetes-server=1.34.3")),
+];
+
+pub fn install(tools: &[Tool]) -> Result<()> {
+    let (mut debian, mut conda) = (Vec::new(), Vec::new());
+    for (_, source) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
+        match source {
+            Debian(package) => debian.push(*package),
+            CondaForge(package) => conda.push(*package),
+        }
+    }
+    if !debian.is_empty() {
+        from_debian(&debian)?;
+    }
+    if !conda.is_empty() {
+        from_conda_forge(&conda)?;
+    }
+    Ok(())
+}
+
+pub fn from_debian(packages: &[&str]) -> Result<()> {
+    let list = packages.join(" ");
+    ensure!(
+        shell::is_installed("apt-get"),
+        "install your distribution's equivalent of these Debian packages: {list}"
+    );
+    confirm(&format!("install {list} with apt-get"))?;
+    shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
+    let install = ["apt-get", "install", "-y", "-qq", "--no-install-recommends"];
+    shell::run(shell::as_root()?.arg("DEBIAN_FRONTEND=noninteractive").args(install).args(packages))
+}
+
+fn from_conda_forge(packages: &[&str]) -> Result<()> {
+    let (list, prefix) = (packages.join(" "), shell::conda_prefix());
+    let installer = ["micromamba", "mamba", "conda"].into_iter().find(|it| shell::is_installed(it));
+    let installer = installer.with_context(|| {
+        format!("{list} come from conda-forge: install micromamba, or put those programs on PATH")
+    })?;
+    confirm(&format!("install {list} from conda-forge into {}", prefix.display()))?;
+    let action = if prefix.join("conda-meta").exists() { "install" } else { "create" };
+    let options = [action, "-y", "-q", "--override-channels", "-c", "conda-forge", "-p"];
+    shell::run(Command::new(installer).args(options).arg(prefix).args(packages))
+}
+
+/// Asks before changing the machine, except in CI.
+pub fn confirm(action: &str) -> Result<()> {
+    if env::var_os("CI").is_some_and(|value| !value.is_empty() && value != "false") {
+        eprintln!("Going to {action}.");
+        return Ok(());
+    }
+    ensure!(
+        io::stdin().is_terminal(),
+        "need to {action}, and there is no terminal to ask on: set CI=true to allow it"
+    );
+    eprint!("May I {action}? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    let is_yes = matches!(answer.trim().to_lowercase().as_str(), "y" | "yes");
+    ensure!(is_yes, "cannot go on unless you {action}");
+    Ok(())
+}
