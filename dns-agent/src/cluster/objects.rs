@@ -1,0 +1,108 @@
+//! API objects, cut down to what Reflex reads.
+//!
+//! The snapshot stores these types. A new field needs a default that is safe for old snapshots.
+
+use std::{fmt, net::IpAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Object {
+    Namespace(Arc<Key>),
+    Service(Arc<Service>),
+    Slice(Arc<Slice>),
+    Pod(Arc<Pod>),
+}
+
+impl Object {
+    pub fn key(&self) -> &Key {
+        match self {
+            Self::Namespace(key) => key,
+            Self::Service(service) => &service.key,
+            Self::Slice(slice) => &slice.key,
+            Self::Pod(pod) => &pod.key,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub key: Key,
+    pub kind: ServiceKind,
+    pub ports: Vec<Port>,
+    /// External and load balancer addresses that are open to every source.
+    pub external_addresses: Vec<IpAddr>,
+    pub is_node_local: bool,
+}
+
+impl Service {
+    pub fn cluster_ips(&self) -> &[IpAddr] {
+        match &self.kind {
+            ServiceKind::ClusterIp(addresses) => addresses,
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ServiceKind {
+    /// Empty in a manifest that leaves the address to the API server.
+    ClusterIp(Vec<IpAddr>),
+    Headless { has_selector: bool },
+    ExternalName(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    /// In lower case.
+    pub protocol: String,
+    pub number: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slice {
+    pub key: Key,
+    pub service: String,
+    /// The slice lists names, not addresses.
+    pub is_fqdn: bool,
+    pub ports: Vec<Port>,
+    /// Only those that are ready.
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub hostname: Option<Box<str>>,
+    pub node: Option<Box<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    pub key: Key,
+    pub uid: String,
+    /// Empty for a pod on the host's network, and for one that has finished.
+    pub addresses: Vec<IpAddr>,
+    pub has_opted_out: bool,
+}

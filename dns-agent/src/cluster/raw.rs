@@ -1,0 +1,321 @@
+//! The shapes in which the API and manifests spell objects. Unlisted fields are skipped unread.
+
+use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr, sync::Arc};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, IgnoredAny},
+};
+
+use super::objects::{self, Key, Object, ServiceKind};
+use crate::wire::Name;
+
+pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+/// An object of some kind, as it arrives.
+pub trait Raw: for<'de> Deserialize<'de> {
+    fn metadata(&self) -> &Metadata;
+    fn cut_down(self) -> Object;
+}
+
+/// `kubectl` and Go's encoders write an empty value as `null`.
+pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+/// An address as the API accepts it, which includes IPv4 with leading zeros or mapped into IPv6.
+fn address(text: &str) -> Option<IpAddr> {
+    let octets = || text.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u8>>>();
+    let padded = || <[u8; 4]>::try_from(octets()?).ok().map(IpAddr::from);
+    text.parse().ok().or_else(padded).map(|address| address.to_canonical())
+}
+
+/// An address, or one of the two words for its absence.
+#[derive(Default, PartialEq)]
+enum MaybeAddress {
+    #[default]
+    Unset,
+    None,
+    Set(IpAddr),
+}
+
+impl MaybeAddress {
+    fn get(&self) -> Option<IpAddr> {
+        if let Self::Set(address) = self { Some(*address) } else { None }
+    }
+}
+
+impl FromStr for MaybeAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "" => Ok(Self::Unset),
+            "None" => Ok(Self::None),
+            _ => address(text).map(Self::Set).ok_or_else(|| format!("{text:?} is not an IP address")),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for MaybeAddress {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        parsed(from)
+    }
+}
+
+fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<T, D::Error> {
+    nullable::<_, String>(from)?.parse().map_err(Error::custom)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    name: String,
+    #[serde(deserialize_with = "nullable")]
+    namespace: String,
+    #[serde(deserialize_with = "nullable")]
+    uid: String,
+    #[serde(deserialize_with = "nullable")]
+    pub resource_version: String,
+    #[serde(deserialize_with = "nullable")]
+    labels: Labels,
+    #[serde(deserialize_with = "nullable")]
+    annotations: Annotations,
+}
+
+#[derive(Default, Deserialize)]
+struct Labels {
+    #[serde(rename = "kubernetes.io/service-name")]
+    service: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "reflex.dns/intercept")]
+    intercept: Option<String>,
+}
+
+impl Metadata {
+    fn key(&self) -> Key {
+        let namespace = if self.namespace.is_empty() { "default" } else { &self.namespace };
+        Key::new(namespace, &self.name)
+    }
+
+    /// Whether the API server would accept the name of a Service or namespace.
+    pub fn is_named_by_labels(&self) -> bool {
+        let is_label = |text: &str| text.parse::<Name>().is_ok_and(|name| name.labels().eq([text]));
+        let key = self.key();
+        is_label(&key.name) && is_label(&key.namespace)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Namespace {
+    metadata: Metadata,
+}
+
+impl Raw for Namespace {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        Object::Namespace(Arc::new(Key::new("", &self.metadata.name)))
+    }
+}
+
+#[derive(Deserialize)]
+struct Port {
+    name: Option<String>,
+    protocol: Option<String>,
+    port: Option<u16>,
+}
+
+/// A slice's port without a number stands for all ports, and has no SRV record.
+fn ports(ports: Option<Vec<Port>>) -> Vec<objects::Port> {
+    let numbered = |port: Port| {
+        let protocol = port.protocol.map_or_else(|| "tcp".into(), |it| it.to_ascii_lowercase());
+        Some(objects::Port { name: port.name.unwrap_or_default(), protocol, number: port.port? })
+    };
+    ports.into_iter().flatten().filter_map(numbered).collect()
+}
+
+#[derive(Deserialize)]
+pub struct Service {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    spec: ServiceSpec,
+    #[serde(default, deserialize_with = "nullable")]
+    status: ServiceStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ServiceSpec {
+    r#type: Option<String>,
+    #[serde(rename = "clusterIP")]
+    cluster_ip: MaybeAddress,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: Option<Vec<MaybeAddress>>,
+    #[serde(rename = "externalIPs")]
+    external_ips: Option<Vec<MaybeAddress>>,
+    external_name: Option<String>,
+    ports: Option<Vec<Port>>,
+    selector: Option<BTreeMap<String, IgnoredAny>>,
+    internal_traffic_policy: Option<String>,
+    load_balancer_source_ranges: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ServiceStatus {
+    load_balancer: Option<LoadBalancer>,
+}
+
+#[derive(Deserialize)]
+struct LoadBalancer {
+    ingress: Option<Vec<WithAddress>>,
+}
+
+#[derive(Deserialize)]
+struct WithAddress {
+    #[serde(default)]
+    ip: MaybeAddress,
+}
+
+impl Raw for Service {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        let spec = self.spec;
+        let listed = spec.cluster_ips.filter(|list| !list.is_empty());
+        let cluster_ips = listed.unwrap_or_else(|| vec![spec.cluster_ip]);
+        let kind = if spec.r#type.as_deref() == Some("ExternalName") {
+            ServiceKind::ExternalName(spec.external_name.unwrap_or_default())
+        } else if cluster_ips.contains(&MaybeAddress::None) {
+            ServiceKind::Headless { has_selector: spec.selector.is_some_and(|it| !it.is_empty()) }
+        } else {
+            ServiceKind::ClusterIp(cluster_ips.iter().filter_map(MaybeAddress::get).collect())
+        };
+        let is_open = spec.load_balancer_source_ranges.is_none_or(|ranges| ranges.is_empty());
+        let balancers = self.status.load_balancer.filter(|_| is_open).and_then(|it| it.ingress);
+        let external = balancers.into_iter().flatten().map(|ingress| ingress.ip);
+        let external = external.chain(spec.external_ips.into_iter().flatten());
+        Object::Service(Arc::new(objects::Service {
+            key: self.metadata.key(),
+            kind,
+            ports: ports(spec.ports),
+            external_addresses: external.filter_map(|it| it.get()).collect(),
+            is_node_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Slice {
+    metadata: Metadata,
+    address_type: Option<String>,
+    ports: Option<Vec<Port>>,
+    #[serde(default, deserialize_with = "nullable")]
+    endpoints: Vec<Endpoint>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Endpoint {
+    #[serde(default, deserialize_with = "nullable")]
+    addresses: Vec<String>,
+    conditions: Option<Conditions>,
+    hostname: Option<Box<str>>,
+    node_name: Option<Box<str>>,
+}
+
+#[derive(Deserialize)]
+struct Conditions {
+    ready: Option<bool>,
+}
+
+impl Slice {
+    fn is_fqdn(&self) -> bool {
+        self.address_type.as_deref() == Some("FQDN")
+    }
+
+    /// The first address that is none, with the index of its endpoint and its own.
+    pub fn bad_address(&self) -> Option<(usize, usize, &str)> {
+        self.endpoints.iter().enumerate().filter(|_| !self.is_fqdn()).find_map(|(index, endpoint)| {
+            let at = endpoint.addresses.iter().position(|text| address(text).is_none())?;
+            Some((index, at, endpoint.addresses[at].as_str()))
+        })
+    }
+}
+
+impl Raw for Slice {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        let mut endpoints = Vec::with_capacity(self.endpoints.len());
+        for endpoint in &self.endpoints {
+            if endpoint.conditions.as_ref().and_then(|it| it.ready) != Some(false) {
+                let addresses = endpoint.addresses.iter().filter_map(|text| address(text));
+                endpoints.extend(addresses.map(|address| objects::Endpoint {
+                    address,
+                    hostname: endpoint.hostname.clone().filter(|name| !name.is_empty()),
+                    node: endpoint.node_name.clone(),
+                }));
+            }
+        }
+        Object::Slice(Arc::new(objects::Slice {
+            key: self.metadata.key(),
+            is_fqdn: self.is_fqdn(),
+            service: self.metadata.labels.service.unwrap_or_default(),
+            ports: ports(self.ports),
+            endpoints,
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Pod {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    spec: PodSpec,
+    #[serde(default, deserialize_with = "nullable")]
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PodSpec {
+    host_network: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+struct PodStatus {
+    phase: Option<String>,
+    #[serde(rename = "podIPs")]
+    addresses: Option<Vec<WithAddress>>,
+}
+
+impl Raw for Pod {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        let has_finished = matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let has_own_network = !has_finished && self.spec.host_network != Some(true);
+        let addresses = self.status.addresses.filter(|_| has_own_network).into_iter().flatten();
+        let intercept = self.metadata.annotations.intercept.as_deref();
+        Object::Pod(Arc::new(objects::Pod {
+            key: self.metadata.key(),
+            has_opted_out: intercept.is_some_and(|value| value.eq_ignore_ascii_case("false")),
+            uid: self.metadata.uid,
+            addresses: addresses.filter_map(|it| it.ip.get()).collect(),
+        }))
+    }
+}

@@ -1,0 +1,233 @@
+//! What the zone says about a question, and how far that can be trusted.
+//!
+//! Whether a name exists is decided once, whatever the type. Where CoreDNS does otherwise, or its
+//! versions or settings differ, the finding is not `Sure` and cluster DNS is asked.
+
+use std::net::IpAddr;
+
+use hickory_proto::rr::{RData, Record, RecordType, rdata};
+
+use super::{Endpoints, Scope, Zone, records::Target};
+use crate::{
+    cluster::objects::{Endpoint, Port, Service, ServiceKind},
+    wire::{Name, Question, Sections},
+};
+
+/// CoreDNS follows at least this many aliases, and how many more depends on its version.
+const MAX_ALIASES: usize = 7;
+const SPECIFICATION: &str = "1.1.0";
+const SPECIFICATION_TTL: u32 = 28800;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
+    /// Right only if there is no other cluster DNS to differ from.
+    Guess,
+    /// What is there is right, but the agent may not see all that there is.
+    Partial,
+    Sure,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Found {
+    Reply(Sections),
+    /// A chain of CNAMEs that leaves the zone.
+    Alias { chain: Vec<Record>, target: Name },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub found: Found,
+    pub certainty: Certainty,
+    /// What the finding depends on, the question's own scope first.
+    pub scopes: Vec<Scope>,
+}
+
+/// What there is at a name.
+enum Node<'a> {
+    Absent,
+    /// Only names below it have records.
+    Empty,
+    Apex,
+    Version,
+    Targets(Vec<Target<'a>>),
+    Alias(Name),
+}
+
+struct Located<'a> {
+    node: Node<'a>,
+    certainty: Certainty,
+    scope: Option<Scope>,
+}
+
+impl Zone {
+    /// `None` for an outside name.
+    pub fn lookup(&self, question: &Question) -> Option<Finding> {
+        if question.name.is_reverse() {
+            return self.lookup_reverse(question);
+        }
+        let (mut name, mut chain, mut scopes) = (question.name.clone(), Vec::new(), Vec::new());
+        let mut certainty = Certainty::Sure;
+        let found = loop {
+            let Some(located) = self.locate(&name) else {
+                break (!chain.is_empty()).then_some(Found::Alias { chain, target: name })?;
+            };
+            certainty = certainty.min(located.certainty).min(certainty_of(&located.node, question.qtype));
+            scopes.extend(located.scope.clone());
+            match located.node {
+                Node::Alias(target) if question.qtype.is_ip_addr() => {
+                    chain.push(self.record(&name, RData::CNAME(rdata::CNAME(target.to_wire()))));
+                    let is_loop = chain.iter().any(|link| Name::from(&link.name) == target);
+                    if is_loop || chain.len() > MAX_ALIASES {
+                        certainty = if is_loop { certainty } else { Certainty::Guess };
+                        break Found::Reply(self.no_data());
+                    }
+                    name = target;
+                }
+                _ => break Found::Reply(self.reply(&name, question.qtype, located, chain)),
+            }
+        };
+        Some(Finding { found, certainty, scopes })
+    }
+
+    fn reply(&self, name: &Name, qtype: RecordType, at: Located, chain: Vec<Record>) -> Sections {
+        let (answers, additionals) = match (at.node, qtype, at.scope) {
+            (Node::Absent, _, _) if chain.is_empty() && qtype != RecordType::SOA => {
+                return self.no_such_name();
+            }
+            (Node::Apex, RecordType::SOA, _) => (vec![self.soa()], Vec::new()),
+            (Node::Version, RecordType::TXT, _) => {
+                let text = RData::TXT(rdata::TXT::new(vec![SPECIFICATION.to_owned()]));
+                (vec![Record::from_rdata(name.to_wire(), SPECIFICATION_TTL, text)], Vec::new())
+            }
+            (Node::Alias(target), RecordType::CNAME, _) => {
+                (vec![self.record(name, RData::CNAME(rdata::CNAME(target.to_wire())))], Vec::new())
+            }
+            (Node::Targets(targets), RecordType::A | RecordType::AAAA, _) => {
+                (self.addresses(name, qtype, &targets), Vec::new())
+            }
+            (Node::Targets(targets), RecordType::SRV, Some(service)) => {
+                self.service_records(name, &service, &targets)
+            }
+            _ => Default::default(),
+        };
+        if answers.is_empty() {
+            return self.no_data();
+        }
+        self.positive([chain, answers].concat(), additionals)
+    }
+
+    /// Other addresses may be endpoints of Services whose slices the agent does not see.
+    fn lookup_reverse(&self, question: &Question) -> Option<Finding> {
+        let name = &question.name;
+        let service = self.cluster_ips.get(name).filter(|_| question.qtype == RecordType::PTR)?;
+        let pointer = self.record(name, RData::PTR(rdata::PTR(service.to_wire())));
+        let found = Found::Reply(self.positive(vec![pointer], Vec::new()));
+        Some(Finding { found, certainty: Certainty::Sure, scopes: vec![name.clone()] })
+    }
+
+    fn locate(&self, name: &Name) -> Option<Located<'_>> {
+        let front = name.within(self.domain())?;
+        let labels = Vec::from_iter(front.split_terminator('.'));
+        let fixed = |node, certainty| Located { node, certainty, scope: None };
+        let scope = |depth: usize| (depth..labels.len()).fold(name.clone(), |name, _| name.parent());
+        Some(match labels[..] {
+            [] => fixed(Node::Apex, Certainty::Sure),
+            ["ns", "dns", ..] | [.., "dns"] => fixed(Node::Absent, Certainty::Guess),
+            ["dns-version"] => fixed(Node::Version, Certainty::Sure),
+            // Whether pod names exist depends on the Corefile.
+            ["pod"] | [_, "pod"] => fixed(Node::Empty, Certainty::Guess),
+            [.., "pod"] => fixed(Node::Absent, Certainty::Guess),
+            ["svc"] => fixed(Node::Empty, Certainty::Sure),
+            [_, "svc"] => {
+                let node = if self.namespaces.contains_key(name) { Node::Empty } else { Node::Absent };
+                Located { node, certainty: Certainty::Sure, scope: Some(name.clone()) }
+            }
+            [ref below @ .., _, _, "svc"] => {
+                let scope = scope(3);
+                let (node, certainty) = match self.services.get(&scope) {
+                    Some(service) => self.locate_in(service, &scope, below),
+                    None => (Node::Absent, Certainty::Sure),
+                };
+                Located { node, certainty, scope: Some(scope) }
+            }
+            _ => fixed(Node::Absent, Certainty::Sure),
+        })
+    }
+
+    fn locate_in<'a>(&'a self, service: &'a Service, scope: &Scope, below: &[&str]) -> (Node<'a>, Certainty) {
+        let (endpoint, port) = match *below {
+            [] => (None, None),
+            [endpoint] => (Some(endpoint), None),
+            [port, protocol] => (None, Some((port, protocol))),
+            // `zonal` gives these a meaning.
+            [_, "pin" | "prefer", "_zone"] => return (Node::Absent, Certainty::Guess),
+            _ => return (Node::Absent, Certainty::Sure),
+        };
+        // A lone underscore matches any port or protocol in some versions only.
+        let mut certainty = if below.contains(&"_") { Certainty::Guess } else { Certainty::Sure };
+        let mut targets = Vec::new();
+        let mut add = |address: IpAddr, endpoint: Option<&'a Endpoint>, ports: &[Port]| {
+            let matching = ports.iter().filter(|it| port.is_none_or(|wanted| matches(it, wanted)));
+            targets.extend(matching.map(|it| Target { address, endpoint, port: Some(it.number) }));
+            if ports.is_empty() && port.is_none() {
+                targets.push(Target { address, endpoint, port: None });
+            }
+        };
+        match &service.kind {
+            ServiceKind::ExternalName(_) if !below.is_empty() => {}
+            ServiceKind::ExternalName(target) => {
+                return match target.parse() {
+                    Ok(name) if target.parse::<IpAddr>().is_err() => (Node::Alias(name), Certainty::Sure),
+                    _ => (Node::Absent, Certainty::Guess),
+                };
+            }
+            ServiceKind::ClusterIp(addresses) if addresses.is_empty() => certainty = Certainty::Guess,
+            ServiceKind::ClusterIp(addresses) if endpoint.is_none() => {
+                addresses.iter().for_each(|&address| add(address, None, &service.ports));
+            }
+            ServiceKind::ClusterIp(_) | ServiceKind::Headless { .. } => {
+                certainty = certainty.min(self.certainty_of_endpoints(service, scope));
+                for slice in self.slices.get(scope).into_iter().flatten() {
+                    let named = slice.endpoints.iter();
+                    for it in named.filter(|it| endpoint.is_none_or(|label| it.has_label(label))) {
+                        add(it.address, Some(it), &slice.ports);
+                    }
+                }
+            }
+        }
+        (if targets.is_empty() { Node::Absent } else { Node::Targets(targets) }, certainty)
+    }
+
+    fn certainty_of_endpoints(&self, service: &Service, scope: &Scope) -> Certainty {
+        let slices = self.slices.get(scope).map_or(&[][..], Vec::as_slice);
+        let sees_all = match (self.settings.endpoints, &service.kind) {
+            (Endpoints::All, _) => true,
+            // The controller labels its slices, and keeps an empty one. A person may do neither.
+            (Endpoints::Headless, ServiceKind::Headless { has_selector }) => {
+                !slices.is_empty() && (*has_selector || self.settings.sees_unlabelled)
+            }
+            _ => false,
+        };
+        let is_sure = sees_all && !slices.iter().any(|slice| slice.is_fqdn);
+        if is_sure { Certainty::Sure } else { Certainty::Partial }
+    }
+}
+
+fn matches(port: &Port, (name, protocol): (&str, &str)) -> bool {
+    let is = |label: &str, value: &str| label == "_" || label.strip_prefix('_').unwrap_or(label) == value;
+    is(name, &port.name) && is(protocol, &port.protocol)
+}
+
+/// How sure it is that CoreDNS treats this type at this kind of name in the regular way.
+fn certainty_of(node: &Node, qtype: RecordType) -> Certainty {
+    use RecordType::{A, AAAA, ANY, CNAME, NS, SOA, TXT};
+    match (node, qtype) {
+        (_, ANY) | (Node::Apex, NS) => Certainty::Guess,
+        // Its serial is each backend's own.
+        (Node::Apex, SOA) => Certainty::Partial,
+        (Node::Version, TXT) | (Node::Alias(_), A | AAAA | CNAME) | (_, SOA) => Certainty::Sure,
+        (Node::Version | Node::Alias(_), _) => Certainty::Guess,
+        (Node::Absent | Node::Empty | Node::Apex, TXT) => Certainty::Guess,
+        _ => Certainty::Sure,
+    }
+}

@@ -1,0 +1,183 @@
+//! The cluster's names. This file keeps the objects; `lookup` turns them into answers.
+
+mod lookup;
+mod records;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use hickory_proto::rr::RecordType;
+pub use lookup::{Certainty, Finding, Found};
+
+use super::{
+    objects::{Key, Object, Service, ServiceKind, Slice},
+    store::Change,
+};
+use crate::wire::{Name, Question};
+
+/// The labels directly under the zone that CoreDNS knows.
+const TOP_LABELS: [&str; 4] = ["svc", "pod", "dns", "dns-version"];
+
+/// Which EndpointSlices the agent sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Endpoints {
+    None,
+    Headless,
+    All,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub domain: Name,
+    pub ttl: u32,
+    pub endpoints: Endpoints,
+    /// Whether a slice is seen even if it lacks the headless label, as it is in manifests.
+    pub sees_unlabelled: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    /// Never synced.
+    #[default]
+    Empty,
+    /// Synced once, or loaded from the snapshot, but perhaps out of date.
+    Stale,
+    Live,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Empty, Self::Stale, Self::Live];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Empty => "empty",
+            Self::Stale => "stale",
+            Self::Live => "live",
+        }
+    }
+}
+
+/// The unit in which answers change: the name of a Service, of a namespace or of an address.
+pub type Scope = Name;
+
+#[derive(Default)]
+struct Namespace {
+    has_object: bool,
+    services: usize,
+}
+
+pub struct Zone {
+    settings: Settings,
+    namespaces: HashMap<Scope, Namespace>,
+    services: HashMap<Scope, Arc<Service>>,
+    slices: HashMap<Scope, Vec<Arc<Slice>>>,
+    /// For the reverse name of each cluster IP, its Service.
+    cluster_ips: HashMap<Scope, Scope>,
+}
+
+impl Zone {
+    pub fn new(settings: Settings) -> Self {
+        let (namespaces, services, slices, cluster_ips) = Default::default();
+        Self { settings, namespaces, services, slices, cluster_ips }
+    }
+
+    pub fn domain(&self) -> &Name {
+        &self.settings.domain
+    }
+
+    /// Returns the scopes whose answers may now differ.
+    pub fn apply(&mut self, change: Change) -> BTreeSet<Scope> {
+        let mut touched = BTreeSet::new();
+        for (object, is_present) in [(change.old, false), (change.new, true)] {
+            match object {
+                Some(Object::Namespace(key)) => {
+                    touched.extend(self.edit_namespace(&key.name, |it| it.has_object = is_present));
+                }
+                Some(Object::Service(service)) => self.edit_service(service, is_present, &mut touched),
+                Some(Object::Slice(slice)) => touched.extend(self.edit_slice(slice, is_present)),
+                Some(Object::Pod(_)) | None => {}
+            }
+        }
+        touched
+    }
+
+    /// A Service implies its namespace: the two watches race, and manifests often omit one.
+    fn edit_namespace(&mut self, name: &str, edit: impl FnOnce(&mut Namespace)) -> Option<Scope> {
+        let scope = self.domain().under(&format!("{name}.svc"))?;
+        let namespace = self.namespaces.entry(scope.clone()).or_default();
+        edit(namespace);
+        if !namespace.has_object && namespace.services == 0 {
+            self.namespaces.remove(&scope);
+        }
+        Some(scope)
+    }
+
+    fn edit_service(&mut self, service: Arc<Service>, is_present: bool, touched: &mut BTreeSet<Scope>) {
+        let Some(scope) = self.service_name(&service.key) else { return };
+        let step = if is_present { 1 } else { -1 };
+        let count = |it: &mut Namespace| it.services = it.services.saturating_add_signed(step);
+        touched.extend(self.edit_namespace(&service.key.namespace, count));
+        for reverse in service.cluster_ips().iter().map(|&address| Name::reverse_of(address)) {
+            // A relist may show an address's new holder before it shows that the old one let go.
+            if is_present {
+                self.cluster_ips.insert(reverse.clone(), scope.clone());
+            } else if self.cluster_ips.get(&reverse) == Some(&scope) {
+                self.cluster_ips.remove(&reverse);
+            }
+            touched.insert(reverse);
+        }
+        if is_present {
+            self.services.insert(scope.clone(), service);
+        } else {
+            self.services.remove(&scope);
+        }
+        touched.insert(scope);
+    }
+
+    fn edit_slice(&mut self, slice: Arc<Slice>, is_present: bool) -> Option<Scope> {
+        let scope = self.service_name(&Key::new(&slice.key.namespace, &slice.service))?;
+        let slices = self.slices.entry(scope.clone()).or_default();
+        slices.retain(|other| other.key != slice.key);
+        if is_present {
+            slices.insert(slices.partition_point(|other| other.key < slice.key), slice);
+        } else if slices.is_empty() {
+            self.slices.remove(&scope);
+        }
+        Some(scope)
+    }
+
+    fn service_name(&self, key: &Key) -> Option<Name> {
+        self.domain().under(&format!("{}.{}.svc", key.name, key.namespace))
+    }
+
+    /// The names that exist whatever the cluster holds.
+    pub fn fixed_names(&self) -> impl Iterator<Item = Name> {
+        TOP_LABELS.into_iter().filter_map(|label| self.domain().under(label))
+    }
+
+    /// Whether a proof must leave this scope, and the names below it, alone.
+    pub fn is_present(&self, scope: &Scope) -> bool {
+        self.services.contains_key(scope) || self.namespaces.contains_key(scope)
+    }
+
+    /// The questions of a scope that are loaded into the kernel ahead of any query.
+    pub fn expected_questions(&self, scope: &Scope) -> Vec<Question> {
+        let ask = |qtype| Question::new(scope.clone(), qtype);
+        if self.cluster_ips.contains_key(scope) {
+            return vec![ask(RecordType::PTR)];
+        }
+        if !self.is_present(scope) {
+            return Vec::new();
+        }
+        let mut questions = vec![ask(RecordType::A), ask(RecordType::AAAA)];
+        let service = self.services.get(scope);
+        let service = service.filter(|it| !matches!(it.kind, ServiceKind::ExternalName(_)));
+        for port in service.iter().flat_map(|it| &it.ports).filter(|port| !port.name.is_empty()) {
+            let name = scope.under(&format!("_{}._{}", port.name, port.protocol));
+            questions.extend(name.map(|name| Question::new(name, RecordType::SRV)));
+        }
+        questions
+    }
+}

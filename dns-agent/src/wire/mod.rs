@@ -1,0 +1,10 @@
+//! DNS messages and the frames that carry them. Nothing here does I/O.
+
+mod answer;
+pub mod frame;
+mod name;
+mod query;
+
+pub use answer::{Answer, Run, Sections};
+pub use name::{InvalidName, Name};
+pub use query::{Query, Question, Rejection};
