@@ -16,8 +16,8 @@ pub fn read_text(path: &Path) -> io::Result<String> {
         String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
     };
     let text = match bytes[..] {
-        [0xff, 0xfe, ..] | [1.., 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1.., ..] => utf16(u16::from_be_bytes),
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
         // A stray Latin-1 byte is at home in a comment, and makes no valid name anywhere else.
         _ => String::from_utf8_lossy(&bytes).into_owned(),
     };
@@ -31,8 +31,14 @@ pub struct Fingerprint(Vec<(PathBuf, Option<[i64; 4]>)>);
 
 impl Fingerprint {
     pub fn of(paths: impl IntoIterator<Item = PathBuf>) -> Self {
-        let stamp = |it: fs::Metadata| [it.ino() as i64, it.len() as i64, it.ctime(), it.ctime_nsec()];
-        Self(paths.into_iter().map(|path| (path.clone(), fs::metadata(path).ok().map(stamp))).collect())
+        let stamp =
+            |it: fs::Metadata| [it.ino() as i64, it.len() as i64, it.ctime(), it.ctime_nsec()];
+        Self(
+            paths
+                .into_iter()
+                .map(|path| (path.clone(), fs::metadata(path).ok().map(stamp)))
+                .collect(),
+        )
     }
 
     /// Waits for a change, and then for quiet: an editor empties a file before it fills it.

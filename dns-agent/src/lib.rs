@@ -1,0 +1,23 @@
+//! Reflex's agent: fills the datapath's maps from the cluster, and resolves what they lack.
+
+pub mod cli;
+pub mod cluster;
+mod files;
+pub mod kernel;
+mod observe;
+pub mod resolver;
+pub mod server;
+pub mod wire;
+
+/// An error and those behind it, on one line.
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in
+        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string)
+    {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

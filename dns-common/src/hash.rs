@@ -23,10 +23,7 @@ pub fn name_hash(seed: u64, text: &[u8]) -> u64 {
     let (whole, rest) = text.as_chunks::<8>();
     let mut last = [0; 8];
     last[..rest.len()].copy_from_slice(rest);
-    whole
-        .iter()
-        .chain([&last])
-        .fold(seed, |hash, word| mix(hash, u64::from_ne_bytes(*word)))
+    whole.iter().chain([&last]).fold(seed, |hash, word| mix(hash, u64::from_ne_bytes(*word)))
 }
 
 /// The key of a question in `reflex_records` and `reflex_large`.

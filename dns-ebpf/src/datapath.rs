@@ -80,7 +80,9 @@ fn decide(
         let punted = match find(scratch, state) {
             Some(answered) if reply::fits(scratch, packet.ifindex()) => {
                 reply::build(scratch);
-                return headers::send_back(packet, scratch).map(|()| answered).ok_or(Outcome::PassNoRoom);
+                return headers::send_back(packet, scratch)
+                    .map(|()| answered)
+                    .ok_or(Outcome::PassNoRoom);
             }
             Some(_) => Some(Outcome::PuntTooBig),
             None => (state.misses != MISSES_STEER).then_some(Outcome::PuntMiss),
@@ -94,7 +96,9 @@ fn decide(
     };
     let may_steer = hook == Hook::Pod && scratch.now_ns < state.steer_ns;
     match packet.as_tc() {
-        Some(context) if may_steer && steer::steer(context, scratch, state).is_some() => Ok(if_steered),
+        Some(context) if may_steer && steer::steer(context, scratch, state).is_some() => {
+            Ok(if_steered)
+        }
         _ => Ok(otherwise),
     }
 }

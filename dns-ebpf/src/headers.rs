@@ -172,10 +172,8 @@ pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
         + checksum::of_address(scratch.destination)
         + u64::from(u16::from(PROTOCOL_UDP).to_be())
         + u64::from(frame.get::<u16>(UDP + 4));
-    let sums = Sums {
-        pseudo_header: checksum::fold(pseudo_header),
-        datagram: checksum::fold(datagram),
-    };
+    let sums =
+        Sums { pseudo_header: checksum::fold(pseudo_header), datagram: checksum::fold(datagram) };
     let start = Family::of(scratch).frame_start();
     let len = DNS + scratch.message_len.get() - start;
     packet.replace(&mut scratch.frame, start, len, sums)

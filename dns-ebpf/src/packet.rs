@@ -88,7 +88,8 @@ impl Packet for TcContext {
         let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
         // SAFETY: the helper fills all of `value` when it succeeds, and any bytes are a `T`.
         unsafe {
-            (bpf_skb_load_bytes(self.as_ptr(), at as u32, to, len) == 0).then(|| value.assume_init())
+            (bpf_skb_load_bytes(self.as_ptr(), at as u32, to, len) == 0)
+                .then(|| value.assume_init())
         }
     }
 
@@ -171,7 +172,9 @@ impl Packet for XdpContext {
     #[inline(always)]
     fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
         // SAFETY: `each_word` yields only addresses within the packet.
-        each_word::<MAX_RECEIVED>(self, len, |at, word| frame.set(start + at, unsafe { load(word) }))
+        each_word::<MAX_RECEIVED>(self, len, |at, word| {
+            frame.set(start + at, unsafe { load(word) })
+        })
     }
 
     #[inline(always)]

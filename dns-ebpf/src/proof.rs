@@ -15,7 +15,8 @@ const SERVICE_DEPTH: usize = 3;
 pub fn deny(scratch: &mut Scratch, state: &State) -> bool {
     let (labels, zone_labels) = (scratch.labels.get(), usize::from(state.zone_labels));
     // CoreDNS resolves `ns.dns.<zone>` with any search suffix appended.
-    let is_name_server = u64::from_be(scratch.name.get(0)) >> 8 == u64::from_be_bytes(*b"\0ns.dns.");
+    let is_name_server =
+        u64::from_be(scratch.name.get(0)) >> 8 == u64::from_be_bytes(*b"\0ns.dns.");
     if state.zone_live == 0
         || labels <= zone_labels
         || is_name_server
@@ -26,7 +27,8 @@ pub fn deny(scratch: &mut Scratch, state: &State) -> bool {
     let depth = labels - zone_labels;
     let start_of = |label| usize::from(scratch.label_starts.get::<u8>(label));
     let (top, zone_start) = (start_of(depth - 1), start_of(depth));
-    let is_svc = top + 4 == zone_start && scratch.name.get::<u32>(top) == u32::from_ne_bytes(*b"svc.");
+    let is_svc =
+        top + 4 == zone_start && scratch.name.get::<u32>(top) == u32::from_ne_bytes(*b"svc.");
     let witness = if is_svc { start_of(depth.saturating_sub(SERVICE_DEPTH)) } else { top };
     scratch.zone_start.set(zone_start);
 

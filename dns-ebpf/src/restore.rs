@@ -75,7 +75,8 @@ fn restore_error(context: &TcContext, family: Family, unreachable: u8) -> Option
     let service = find(&flow)?.service;
 
     // Each change is offset in a checksum within the quotation, so that ICMP's own still holds.
-    let offset = |at, difference| poke(context, at, checksum::adjust(context.peek(at)?, difference));
+    let offset =
+        |at, difference| poke(context, at, checksum::adjust(context.peek(at)?, difference));
     rewrite::address(context, family, ip + family.destination(), service)?;
     offset(
         if family == Family::V4 { ip + IPV4_CHECKSUM } else { udp + UDP_CHECKSUM },

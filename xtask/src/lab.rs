@@ -30,7 +30,12 @@ fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String])
     shell::run(shell::as_root()?.arg(agent).arg(path(program)?).args(arguments))
 }
 
-pub fn run(program: &str, profile: &str, needs: &[tools::Tool], arguments: &[String]) -> Result<()> {
+pub fn run(
+    program: &str,
+    profile: &str,
+    needs: &[tools::Tool],
+    arguments: &[String],
+) -> Result<()> {
     tools::install(needs)?;
     let programs = ["--bin", "dns-agent", "--bin", program];
     let built = build(&[&["build", "--workspace", "--profile", profile][..], &programs].concat())?;

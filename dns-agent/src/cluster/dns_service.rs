@@ -42,8 +42,11 @@ impl DnsService {
             let Some(udp_port) = target_port(service, slice, "udp") else { continue };
             let tcp_port = target_port(service, slice, "tcp").unwrap_or(udp_port);
             let usable = slice.endpoints.iter();
-            let usable = usable.filter(|it| !service.is_node_local || it.node.as_deref() == Some(node));
-            endpoints.extend(usable.map(|it| Server { address: (it.address, udp_port).into(), tcp_port }));
+            let usable =
+                usable.filter(|it| !service.is_node_local || it.node.as_deref() == Some(node));
+            endpoints.extend(
+                usable.map(|it| Server { address: (it.address, udp_port).into(), tcp_port }),
+            );
         }
         endpoints.sort();
         endpoints.dedup();
@@ -61,7 +64,8 @@ pub fn api_endpoints(store: &Store) -> Vec<SocketAddr> {
     let mut endpoints = Vec::new();
     for slice in slices_of(store, &api_service()) {
         if let Some(port) = slice.ports.first() {
-            endpoints.extend(slice.endpoints.iter().map(|it| SocketAddr::new(it.address, port.number)));
+            endpoints
+                .extend(slice.endpoints.iter().map(|it| SocketAddr::new(it.address, port.number)));
         }
     }
     endpoints.sort();
@@ -70,7 +74,9 @@ pub fn api_endpoints(store: &Store) -> Vec<SocketAddr> {
 
 fn slices_of<'a>(store: &'a Store, service: &'a Key) -> impl Iterator<Item = &'a Slice> {
     store.objects(Feed::ServerSlices).filter_map(move |object| match object {
-        Object::Slice(slice) if slice.key.namespace == service.namespace && slice.service == service.name => {
+        Object::Slice(slice)
+            if slice.key.namespace == service.namespace && slice.service == service.name =>
+        {
             Some(&**slice)
         }
         _ => None,
@@ -81,7 +87,8 @@ fn slices_of<'a>(store: &'a Store, service: &'a Key) -> impl Iterator<Item = &'a
 fn target_port(service: &Service, slice: &Slice, protocol: &str) -> Option<u16> {
     let speaks = |port: &&Port| port.protocol == protocol;
     let front = service.ports.iter().filter(speaks).find(|port| port.number == PORT);
-    let named = front.and_then(|front| slice.ports.iter().filter(speaks).find(|it| it.name == front.name));
+    let named =
+        front.and_then(|front| slice.ports.iter().filter(speaks).find(|it| it.name == front.name));
     let any = || slice.ports.iter().find(speaks).filter(|_| protocol == "udp");
     named.or_else(any).map(|port| port.number)
 }

@@ -56,7 +56,10 @@ fn documents(text: &str) -> Result<Vec<Value>, Mistake> {
             if text.trim_start().starts_with(['{', '[']) && !text.contains("\n---") {
                 Mistake { line: json_error.line() as u64, message: json_error.to_string() }
             } else {
-                Mistake { line: error.location().map_or(1, |at| at.line()), message: error.to_string() }
+                Mistake {
+                    line: error.location().map_or(1, |at| at.line()),
+                    message: error.to_string(),
+                }
             }
         })
     })
@@ -74,11 +77,14 @@ fn yaml<T: for<'de> Deserialize<'de>>(text: &str) -> Result<Vec<T>, serde_saphyr
 
 /// The items of a typed list, as the API server returns one, do not repeat their kind.
 fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> Result<(), Misfit> {
-    let group = value["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|(group, _)| group);
+    let group =
+        value["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|(group, _)| group);
     let mut each = |items: &[Value], kind: Option<&str>, field: Option<&str>| {
         items.iter().enumerate().try_for_each(|(index, item)| {
             collect(item, kind, objects).map_err(|mut misfit| {
-                misfit.path.splice(..0, field.map(str::to_owned).into_iter().chain([index.to_string()]));
+                misfit
+                    .path
+                    .splice(..0, field.map(str::to_owned).into_iter().chain([index.to_string()]));
                 misfit
             })
         })
@@ -88,7 +94,11 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
         (Value::Array(items), ..) => return each(items, None, None),
         (_, None | Some("discovery.k8s.io"), Some(kind)) if kind.ends_with("List") => {
             let items = value["items"].as_array().map_or(&[][..], Vec::as_slice);
-            return each(items, kind.strip_suffix("List").filter(|it| !it.is_empty()), Some("items"));
+            return each(
+                items,
+                kind.strip_suffix("List").filter(|it| !it.is_empty()),
+                Some("items"),
+            );
         }
         (_, None, Some("Service")) => labelled::<raw::Service>(value)?,
         (_, None, Some("Namespace")) => labelled::<raw::Namespace>(value)?,
@@ -162,7 +172,14 @@ macro_rules! scalars {
 impl<'de> Visitor<'de> for Outline {
     type Value = Self;
 
-    scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    scalars!(
+        visit_unit(),
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("anything")

@@ -57,7 +57,11 @@ pub fn load(path: &Path) -> Result<Vec<Object>, Error> {
     for path in files_at(path)? {
         let text = files::read_text(&path).map_err(|error| Error::Read(path.clone(), error))?;
         let parsed = document::parse(&text);
-        objects.extend(parsed.map_err(|it| Error::Mistake { path, line: it.line, message: it.message })?);
+        objects.extend(parsed.map_err(|it| Error::Mistake {
+            path,
+            line: it.line,
+            message: it.message,
+        })?);
     }
     Ok(objects)
 }
@@ -70,7 +74,8 @@ pub fn as_lists(objects: &[Object]) -> Vec<(Feed, Event)> {
         Object::Slice(_) => matches!(feed, Feed::Slices | Feed::ServerSlices),
         Object::Pod(_) => false,
     };
-    let list = |feed| Event::Listed(objects.iter().filter(|it| belongs(feed, it)).cloned().collect());
+    let list =
+        |feed| Event::Listed(objects.iter().filter(|it| belongs(feed, it)).cloned().collect());
     let feeds = [Feed::Namespaces, Feed::Services, Feed::Slices, Feed::ServerSlices];
     feeds.map(|feed| (feed, list(feed))).into()
 }

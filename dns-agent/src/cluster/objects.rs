@@ -68,7 +68,9 @@ impl Service {
 pub enum ServiceKind {
     /// Empty in a manifest that leaves the address to the API server.
     ClusterIp(Vec<IpAddr>),
-    Headless { has_selector: bool },
+    Headless {
+        has_selector: bool,
+    },
     ExternalName(String),
 }
 

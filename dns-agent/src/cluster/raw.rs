@@ -19,7 +19,9 @@ pub trait Raw: for<'de> Deserialize<'de> {
 }
 
 /// `kubectl` and Go's encoders write an empty value as `null`.
-pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
@@ -52,7 +54,9 @@ impl FromStr for MaybeAddress {
         match text {
             "" => Ok(Self::Unset),
             "None" => Ok(Self::None),
-            _ => address(text).map(Self::Set).ok_or_else(|| format!("{text:?} is not an IP address")),
+            _ => {
+                address(text).map(Self::Set).ok_or_else(|| format!("{text:?} is not an IP address"))
+            }
         }
     }
 }
@@ -245,10 +249,12 @@ impl Slice {
 
     /// The first address that is none, with the index of its endpoint and its own.
     pub fn bad_address(&self) -> Option<(usize, usize, &str)> {
-        self.endpoints.iter().enumerate().filter(|_| !self.is_fqdn()).find_map(|(index, endpoint)| {
-            let at = endpoint.addresses.iter().position(|text| address(text).is_none())?;
-            Some((index, at, endpoint.addresses[at].as_str()))
-        })
+        self.endpoints.iter().enumerate().filter(|_| !self.is_fqdn()).find_map(
+            |(index, endpoint)| {
+                let at = endpoint.addresses.iter().position(|text| address(text).is_none())?;
+                Some((index, at, endpoint.addresses[at].as_str()))
+            },
+        )
     }
 }
 

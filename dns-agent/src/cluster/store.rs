@@ -52,14 +52,18 @@ impl Store {
         let known = self.feeds.entry(feed).or_default();
         let put = |known: &mut HashMap<_, _>, new: Object| {
             let is_same = known.get(new.key()) == Some(&new);
-            (!is_same).then(|| Change { old: known.insert(new.key().clone(), new.clone()), new: Some(new) })
+            (!is_same).then(|| Change {
+                old: known.insert(new.key().clone(), new.clone()),
+                new: Some(new),
+            })
         };
         let gone = |old| Change { old: Some(old), new: None };
         match event {
             Event::Put(object) => Vec::from_iter(put(known, object)),
             Event::Deleted(object) => Vec::from_iter(known.remove(object.key()).map(gone)),
             Event::Listed(objects) => {
-                let listed = std::collections::HashSet::<&Key>::from_iter(objects.iter().map(Object::key));
+                let listed =
+                    std::collections::HashSet::<&Key>::from_iter(objects.iter().map(Object::key));
                 let removed = known.extract_if(|key, _| !listed.contains(key));
                 let mut changes = Vec::from_iter(removed.map(|(_, old)| gone(old)));
                 changes.extend(objects.into_iter().filter_map(|object| put(known, object)));

@@ -20,7 +20,7 @@ const DNSSEC_OK: u32 = 0x8000;
 /// A reply's content.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sections {
-    /// The header's AA, RA, AD and response code.
+    /// The header's AA, TC, RA, AD and response code.
     pub flags: u16,
     pub answers: Vec<Record>,
     pub authorities: Vec<Record>,
@@ -45,6 +45,7 @@ impl From<Message> for Sections {
         let code = Some(header.response_code).filter(|code| code.high() == 0);
         let flags = u16::from(code.unwrap_or(ResponseCode::ServFail).low())
             | bit(header.authoritative, flag::AUTHORITATIVE)
+            | bit(header.truncation, flag::TRUNCATED)
             | bit(header.recursion_available, flag::RECURSION_AVAILABLE)
             | bit(header.authentic_data, flag::AUTHENTIC_DATA);
         let Message { answers, authorities, additionals, .. } = message;
@@ -102,7 +103,8 @@ impl Answer {
         let mut message = Vec::with_capacity(512);
         let mut encoder = BinEncoder::new(&mut message);
         encoder.set_max_size(u16::MAX - OPT_LEN as u16);
-        let asked = encoder.emit_vec(&[0; HEADER_LEN]).and_then(|()| question.to_wire().emit(&mut encoder));
+        let asked =
+            encoder.emit_vec(&[0; HEADER_LEN]).and_then(|()| question.to_wire().emit(&mut encoder));
         let start = encoder.len();
         if asked.and_then(|()| answer.emit(sections, &mut encoder)).is_err() {
             answer.flags |= flag::TRUNCATED;
@@ -134,7 +136,8 @@ impl Answer {
                     record.emit(encoder)?;
                     // Only behind a pointer, or a later name might point into the run.
                     let is_compressed = encoder.slice_of(at, at + 1)[0] >= 0xc0;
-                    run_of = (address.is_some() && is_compressed && self.run.count == 0).then_some(owner);
+                    run_of = (address.is_some() && is_compressed && self.run.count == 0)
+                        .then_some(owner);
                     if run_of.is_some() {
                         self.run = Run { at: at - start, count: 1, stride: encoder.len() - at };
                     }
@@ -175,7 +178,8 @@ impl Answer {
         }
         if let Some(ttl) = ttl {
             for extent in kept {
-                reply[start + usize::from(extent.ttl_at)..][..4].copy_from_slice(&ttl.to_be_bytes());
+                reply[start + usize::from(extent.ttl_at)..][..4]
+                    .copy_from_slice(&ttl.to_be_bytes());
             }
         }
         if let Some(size) = query.edns_size {
@@ -191,7 +195,8 @@ impl Answer {
     /// The records again, given the question that they were packed for.
     pub fn unpack(&self, question: &Question) -> Option<Sections> {
         let spelling = question.to_wire().to_bytes().ok()?.into();
-        let query = Query { question: question.clone(), id: 0, flags: u16::MAX, spelling, edns_size: None };
+        let query =
+            Query { question: question.clone(), id: 0, flags: u16::MAX, spelling, edns_size: None };
         Message::from_vec(&self.render(&query, usize::MAX, None, 0)).ok().map(Sections::from)
     }
 
@@ -252,6 +257,7 @@ fn cacheable_for(sections: &Sections, is_positive: bool) -> Option<u32> {
         _ => None,
     });
     let ceiling = match sections.rcode() {
+        _ if sections.flags & flag::TRUNCATED != 0 => return None,
         _ if is_positive => u32::MAX,
         ResponseCode::NoError | ResponseCode::NXDomain => minimum?,
         _ => return None,

@@ -26,7 +26,8 @@ pub struct Datagram {
 impl Datagram {
     pub fn parse(frame: &[u8]) -> Option<Self> {
         let packet = SlicedPacket::from_ethernet(frame).ok()?;
-        let (LinkSlice::Ethernet2(link), TransportSlice::Udp(udp)) = (packet.link?, packet.transport?)
+        let (LinkSlice::Ethernet2(link), TransportSlice::Udp(udp)) =
+            (packet.link?, packet.transport?)
         else {
             return None;
         };
@@ -62,7 +63,8 @@ pub fn build(from: Endpoint, to: Endpoint, hop_limit: u8, payload: &[u8]) -> Opt
     let link = PacketBuilder::ethernet2(from.mac, to.mac);
     let ip = match (from.socket.ip(), to.socket.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
-            let mut header = Ipv4Header::new(0, hop_limit, IpNumber::UDP, from.octets(), to.octets()).ok()?;
+            let mut header =
+                Ipv4Header::new(0, hop_limit, IpNumber::UDP, from.octets(), to.octets()).ok()?;
             header.dont_fragment = true;
             link.ip(IpHeaders::Ipv4(header, Default::default()))
         }

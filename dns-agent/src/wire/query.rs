@@ -142,7 +142,8 @@ mod tests {
     use super::*;
 
     fn rejection(edit: impl FnOnce(&mut Message)) -> u16 {
-        let mut query = Question::new("a.example".parse().unwrap(), RecordType::A).to_message(7, true);
+        let mut query =
+            Question::new("a.example".parse().unwrap(), RecordType::A).to_message(7, true);
         edit(&mut query);
         let Err(Rejection::Reply(reply)) = Query::parse(&query.to_vec().unwrap().into()) else {
             panic!("no error reply");

@@ -3,7 +3,7 @@
 //! Whether a name exists is decided once, whatever the type. Where CoreDNS does otherwise, or its
 //! versions or settings differ, the finding is not `Sure` and cluster DNS is asked.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use hickory_proto::rr::{RData, Record, RecordType, rdata};
 
@@ -31,14 +31,17 @@ pub enum Certainty {
 pub enum Found {
     Reply(Sections),
     /// A chain of CNAMEs that leaves the zone.
-    Alias { chain: Vec<Record>, target: Name },
+    Alias {
+        chain: Vec<Record>,
+        target: Name,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub found: Found,
     pub certainty: Certainty,
-    /// What the finding depends on, the question's own scope first.
+    /// What the finding depends on, the question's own scope first. If empty, it is not to be stored.
     pub scopes: Vec<Scope>,
 }
 
@@ -71,7 +74,8 @@ impl Zone {
             let Some(located) = self.locate(&name) else {
                 break (!chain.is_empty()).then_some(Found::Alias { chain, target: name })?;
             };
-            certainty = certainty.min(located.certainty).min(certainty_of(&located.node, question.qtype));
+            certainty =
+                certainty.min(located.certainty).min(certainty_of(&located.node, question.qtype));
             scopes.extend(located.scope.clone());
             match located.node {
                 Node::Alias(target) if question.qtype.is_ip_addr() => {
@@ -96,7 +100,7 @@ impl Zone {
             }
             (Node::Apex, RecordType::SOA, _) => (vec![self.soa()], Vec::new()),
             (Node::Version, RecordType::TXT, _) => {
-                let text = RData::TXT(rdata::TXT::new(vec![SPECIFICATION.to_owned()]));
+                let text = RData::TXT(SPECIFICATION.to_owned().try_into().expect("it is short"));
                 (vec![Record::from_rdata(name.to_wire(), SPECIFICATION_TTL, text)], Vec::new())
             }
             (Node::Alias(target), RecordType::CNAME, _) => {
@@ -116,20 +120,52 @@ impl Zone {
         self.positive([chain, answers].concat(), additionals)
     }
 
-    /// Other addresses may be endpoints of Services whose slices the agent does not see.
     fn lookup_reverse(&self, question: &Question) -> Option<Finding> {
-        let name = &question.name;
-        let service = self.cluster_ips.get(name).filter(|_| question.qtype == RecordType::PTR)?;
-        let pointer = self.record(name, RData::PTR(rdata::PTR(service.to_wire())));
-        let found = Found::Reply(self.positive(vec![pointer], Vec::new()));
-        Some(Finding { found, certainty: Certainty::Sure, scopes: vec![name.clone()] })
+        let name = Some(&question.name).filter(|_| question.qtype == RecordType::PTR)?;
+        let (targets, certainty, scopes) = match self.cluster_ips.get(name) {
+            Some(service) => {
+                (BTreeSet::from([service.clone()]), Certainty::Sure, vec![name.clone()])
+            }
+            // Any slice might take up the address, so no scope covers this.
+            None if self.sees_all_endpoints() => {
+                (self.endpoint_names(name)?, Certainty::Sure, Vec::new())
+            }
+            None => (self.endpoint_names(name)?, Certainty::Partial, Vec::new()),
+        };
+        let pointers = targets
+            .iter()
+            .map(|target| self.record(name, RData::PTR(rdata::PTR(target.to_wire()))));
+        Some(Finding {
+            found: Found::Reply(self.positive(pointers.collect(), Vec::new())),
+            certainty,
+            scopes,
+        })
+    }
+
+    /// The names of the endpoints that have the address which `reverse` spells, if there are any.
+    fn endpoint_names(&self, reverse: &Name) -> Option<BTreeSet<Name>> {
+        let address = reverse.to_wire().parse_arpa_name().ok()?.addr();
+        let holders =
+            self.holders.get(&address).filter(|_| Name::reverse_of(address) == *reverse)?;
+        let mut names = BTreeSet::new();
+        for service in holders.iter().filter(|service| self.services.contains_key(*service)) {
+            let endpoints =
+                self.slices.get(service).into_iter().flatten().flat_map(|slice| &slice.endpoints);
+            names.extend(
+                endpoints
+                    .filter(|it| it.address == address)
+                    .filter_map(|it| service.under(&it.label())),
+            );
+        }
+        Some(names).filter(|names| !names.is_empty())
     }
 
     fn locate(&self, name: &Name) -> Option<Located<'_>> {
         let front = name.within(self.domain())?;
         let labels = Vec::from_iter(front.split_terminator('.'));
         let fixed = |node, certainty| Located { node, certainty, scope: None };
-        let scope = |depth: usize| (depth..labels.len()).fold(name.clone(), |name, _| name.parent());
+        let scope =
+            |depth: usize| (depth..labels.len()).fold(name.clone(), |name, _| name.parent());
         Some(match labels[..] {
             [] => fixed(Node::Apex, Certainty::Sure),
             ["ns", "dns", ..] | [.., "dns"] => fixed(Node::Absent, Certainty::Guess),
@@ -139,7 +175,8 @@ impl Zone {
             [.., "pod"] => fixed(Node::Absent, Certainty::Guess),
             ["svc"] => fixed(Node::Empty, Certainty::Sure),
             [_, "svc"] => {
-                let node = if self.namespaces.contains_key(name) { Node::Empty } else { Node::Absent };
+                let node =
+                    if self.namespaces.contains_key(name) { Node::Empty } else { Node::Absent };
                 Located { node, certainty: Certainty::Sure, scope: Some(name.clone()) }
             }
             [ref below @ .., _, _, "svc"] => {
@@ -154,7 +191,12 @@ impl Zone {
         })
     }
 
-    fn locate_in<'a>(&'a self, service: &'a Service, scope: &Scope, below: &[&str]) -> (Node<'a>, Certainty) {
+    fn locate_in<'a>(
+        &'a self,
+        service: &'a Service,
+        scope: &Scope,
+        below: &[&str],
+    ) -> (Node<'a>, Certainty) {
         let (endpoint, port) = match *below {
             [] => (None, None),
             [endpoint] => (Some(endpoint), None),
@@ -177,11 +219,15 @@ impl Zone {
             ServiceKind::ExternalName(_) if !below.is_empty() => {}
             ServiceKind::ExternalName(target) => {
                 return match target.parse() {
-                    Ok(name) if target.parse::<IpAddr>().is_err() => (Node::Alias(name), Certainty::Sure),
+                    Ok(name) if target.parse::<IpAddr>().is_err() => {
+                        (Node::Alias(name), Certainty::Sure)
+                    }
                     _ => (Node::Absent, Certainty::Guess),
                 };
             }
-            ServiceKind::ClusterIp(addresses) if addresses.is_empty() => certainty = Certainty::Guess,
+            ServiceKind::ClusterIp(addresses) if addresses.is_empty() => {
+                certainty = Certainty::Guess
+            }
             ServiceKind::ClusterIp(addresses) if endpoint.is_none() => {
                 addresses.iter().for_each(|&address| add(address, None, &service.ports));
             }
@@ -214,7 +260,9 @@ impl Zone {
 }
 
 fn matches(port: &Port, (name, protocol): (&str, &str)) -> bool {
-    let is = |label: &str, value: &str| label == "_" || label.strip_prefix('_').unwrap_or(label) == value;
+    let is = |label: &str, value: &str| {
+        label == "_" || label.strip_prefix('_').unwrap_or(label) == value
+    };
     is(name, &port.name) && is(protocol, &port.protocol)
 }
 

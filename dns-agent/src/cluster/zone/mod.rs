@@ -5,6 +5,7 @@ mod records;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -21,7 +22,10 @@ use crate::wire::{Name, Question};
 const TOP_LABELS: [&str; 4] = ["svc", "pod", "dns", "dns-version"];
 
 /// Which EndpointSlices the agent sees.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
 pub enum Endpoints {
     None,
     Headless,
@@ -75,16 +79,22 @@ pub struct Zone {
     slices: HashMap<Scope, Vec<Arc<Slice>>>,
     /// For the reverse name of each cluster IP, its Service.
     cluster_ips: HashMap<Scope, Scope>,
+    /// For each endpoint's address, the Service of each slice that lists it.
+    holders: HashMap<IpAddr, Vec<Scope>>,
 }
 
 impl Zone {
     pub fn new(settings: Settings) -> Self {
-        let (namespaces, services, slices, cluster_ips) = Default::default();
-        Self { settings, namespaces, services, slices, cluster_ips }
+        let (namespaces, services, slices, cluster_ips, holders) = Default::default();
+        Self { settings, namespaces, services, slices, cluster_ips, holders }
     }
 
     pub fn domain(&self) -> &Name {
         &self.settings.domain
+    }
+
+    pub fn sees_all_endpoints(&self) -> bool {
+        self.settings.endpoints == Endpoints::All
     }
 
     /// Returns the scopes whose answers may now differ.
@@ -95,7 +105,9 @@ impl Zone {
                 Some(Object::Namespace(key)) => {
                     touched.extend(self.edit_namespace(&key.name, |it| it.has_object = is_present));
                 }
-                Some(Object::Service(service)) => self.edit_service(service, is_present, &mut touched),
+                Some(Object::Service(service)) => {
+                    self.edit_service(service, is_present, &mut touched)
+                }
                 Some(Object::Slice(slice)) => touched.extend(self.edit_slice(slice, is_present)),
                 Some(Object::Pod(_)) | None => {}
             }
@@ -114,7 +126,12 @@ impl Zone {
         Some(scope)
     }
 
-    fn edit_service(&mut self, service: Arc<Service>, is_present: bool, touched: &mut BTreeSet<Scope>) {
+    fn edit_service(
+        &mut self,
+        service: Arc<Service>,
+        is_present: bool,
+        touched: &mut BTreeSet<Scope>,
+    ) {
         let Some(scope) = self.service_name(&service.key) else { return };
         let step = if is_present { 1 } else { -1 };
         let count = |it: &mut Namespace| it.services = it.services.saturating_add_signed(step);
@@ -138,6 +155,17 @@ impl Zone {
 
     fn edit_slice(&mut self, slice: Arc<Slice>, is_present: bool) -> Option<Scope> {
         let scope = self.service_name(&Key::new(&slice.key.namespace, &slice.service))?;
+        for endpoint in &slice.endpoints {
+            let holders = self.holders.entry(endpoint.address).or_default();
+            if is_present {
+                holders.push(scope.clone());
+            } else if let Some(at) = holders.iter().position(|holder| *holder == scope) {
+                holders.swap_remove(at);
+            }
+            if holders.is_empty() {
+                self.holders.remove(&endpoint.address);
+            }
+        }
         let slices = self.slices.entry(scope.clone()).or_default();
         slices.retain(|other| other.key != slice.key);
         if is_present {

@@ -48,7 +48,8 @@ impl Zone {
     pub(super) fn soa(&self) -> Record {
         let name = |labels| self.domain().under(labels).unwrap_or_default().to_wire();
         let ttl = self.settings.ttl.min(MAX_SOA_TTL);
-        let soa = rdata::SOA::new(name("ns.dns"), name("hostmaster"), SERIAL, 7200, 1800, 86400, ttl);
+        let soa =
+            rdata::SOA::new(name("ns.dns"), name("hostmaster"), SERIAL, 7200, 1800, 86400, ttl);
         Record::from_rdata(self.domain().to_wire(), ttl, RData::SOA(soa))
     }
 
@@ -57,18 +58,32 @@ impl Zone {
     }
 
     pub(super) fn no_data(&self) -> Sections {
-        Sections { flags: flag::AUTHORITATIVE, authorities: vec![self.soa()], ..Sections::default() }
+        Sections {
+            flags: flag::AUTHORITATIVE,
+            authorities: vec![self.soa()],
+            ..Sections::default()
+        }
     }
 
     pub fn no_such_name(&self) -> Sections {
-        Sections { flags: flag::AUTHORITATIVE | u16::from(ResponseCode::NXDomain), ..self.no_data() }
+        Sections {
+            flags: flag::AUTHORITATIVE | u16::from(ResponseCode::NXDomain),
+            ..self.no_data()
+        }
     }
 
-    pub(super) fn addresses(&self, name: &Name, qtype: RecordType, targets: &[Target]) -> Vec<Record> {
+    pub(super) fn addresses(
+        &self,
+        name: &Name,
+        qtype: RecordType,
+        targets: &[Target],
+    ) -> Vec<Record> {
         let (owner, mut seen) = (name.to_wire(), HashSet::new());
         let addresses = targets.iter().map(|target| target.address);
         addresses
-            .filter(|&address| address.is_ipv4() == (qtype == RecordType::A) && seen.insert(address))
+            .filter(|&address| {
+                address.is_ipv4() == (qtype == RecordType::A) && seen.insert(address)
+            })
             .map(|address| Record::from_rdata(owner.clone(), self.settings.ttl, address.into()))
             .collect()
     }
@@ -84,7 +99,8 @@ impl Zone {
         let (mut records, mut glue) = (Vec::new(), Vec::new());
         let (mut seen_ports, mut seen_addresses) = (HashSet::new(), HashSet::new());
         for target in targets {
-            let host = target.endpoint.map_or(Some(service.clone()), |it| service.under(&it.label()));
+            let host =
+                target.endpoint.map_or(Some(service.clone()), |it| service.under(&it.label()));
             let (Some(host), Some(port)) = (host, target.port) else { continue };
             if seen_ports.insert((host.clone(), port)) {
                 let srv = rdata::SRV::new(0, weight, port, host.to_wire());

@@ -1,0 +1,260 @@
+//! The command line.
+
+mod values;
+
+use std::{
+    ffi::OsString,
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
+    path::PathBuf,
+    time::Duration,
+};
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum, error::ErrorKind};
+use dns_common::limits::{ALLOWED_PREFIXES, SERVED_ADDRESSES};
+use glob::Pattern;
+use http::Uri;
+use ipnet::IpNet;
+
+use crate::{
+    cluster::{api, dns_service, objects::Key, zone, zone::Endpoints},
+    kernel::hooks::{self, XdpMode},
+    resolver::{self, Server},
+    wire::Name,
+};
+
+const PRIVATE: &[&str] =
+    &["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
+const LOOPBACK: &[&str] = &["127.0.0.0/8", "::1/128"];
+/// The rest of the kernel's room is for the DNS Service's own addresses.
+const MAX_CLUSTER_DNS: usize = SERVED_ADDRESSES / 2;
+
+#[derive(Debug, Parser)]
+#[command(name = "dns-agent", version, about)]
+pub enum Command {
+    /// Answer this node's DNS queries until stopped.
+    Run(Run),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Misses {
+    Punt,
+    Steer,
+}
+
+#[derive(Debug, Args)]
+#[command(
+    after_help = "Flags that may repeat also take a list with commas. In REFLEX_STUB_ZONE, put spaces between zones."
+)]
+pub struct Run {
+    /// The cluster to watch [default: in-cluster, then KUBECONFIG]
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    pub kubeconfig: Option<PathBuf>,
+    /// API servers to fail over between; may repeat [default: the kubeconfig's]
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = values::url, help_heading = "Cluster")]
+    pub api_server: Vec<Uri>,
+    /// A YAML or JSON file or folder, in place of an API server; followed as it changes
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"], help_heading = "Cluster")]
+    pub manifests: Option<PathBuf>,
+    /// This node [default: the host name]
+    #[arg(long, value_name = "NAME", help_heading = "Cluster")]
+    pub node_name: Option<String>,
+    /// Its addresses are served, and its ready endpoints are the backends [default: kube-system/kube-dns, then RKE2's and OpenShift's]
+    #[arg(long, value_name = "NS/NAME", value_parser = values::service, help_heading = "Cluster")]
+    pub dns_service: Option<Key>,
+    /// Further addresses to serve; may repeat
+    #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = values::address, help_heading = "Cluster")]
+    pub cluster_dns: Vec<IpAddr>,
+    /// The cluster's zone
+    #[arg(long, value_name = "NAME", default_value = "cluster.local", value_parser = values::cluster_domain, help_heading = "Cluster")]
+    pub cluster_domain: Name,
+    /// The TTL of the zone's records
+    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = clap::value_parser!(u32).range(0..=3600), help_heading = "Cluster")]
+    pub cluster_ttl: u32,
+    /// Which EndpointSlices to watch; names from the others are asked for [default: headless; all with --listen and upstreams]
+    #[arg(long, help_heading = "Cluster")]
+    pub endpoints: Option<Endpoints>,
+    /// The longest random wait before listing, so that nodes do not all ask at once
+    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = values::seconds, help_heading = "Cluster")]
+    pub list_jitter: Duration,
+
+    /// Whether the agent resolves a pod's misses, or the kernel sends them on under the pod's address
+    #[arg(long, default_value = "punt", help_heading = "Hooks")]
+    pub misses: Misses,
+    /// Pod interfaces; may repeat [default: every veth into another namespace]
+    #[arg(long, value_name = "GLOB", value_delimiter = ',', help_heading = "Hooks")]
+    pub interface: Vec<Pattern>,
+    /// NICs on which to serve other hosts; may repeat. `auto` means those with a default route
+    #[arg(
+        long,
+        value_name = "NAME|auto|none",
+        value_delimiter = ',',
+        default_value = "auto",
+        help_heading = "Hooks"
+    )]
+    pub nic: Vec<String>,
+    /// How to hook NICs. Wherever XDP is refused, tc is used
+    #[arg(long, default_value = "auto", help_heading = "Hooks")]
+    pub xdp_mode: XdpMode,
+    /// Sources that the NIC hook and --listen serve; may repeat [default: private ranges; loopback for --listen]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = values::network, help_heading = "Hooks")]
+    pub allow_from: Vec<IpNet>,
+
+    /// Resolve outside names with these servers, tried in order; may repeat [default: ask cluster DNS]
+    #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = values::server, help_heading = "Resolver")]
+    pub upstream: Vec<Server>,
+    /// Take those servers from this file; followed as it changes
+    #[arg(long, value_name = "FILE", conflicts_with = "upstream", help_heading = "Resolver")]
+    pub resolv_conf: Option<PathBuf>,
+    /// A zone's own servers; may repeat
+    #[arg(long, value_name = "ZONE=IP[:PORT],…", value_delimiter = ' ', value_parser = values::stub_zone, help_heading = "Resolver")]
+    pub stub_zone: Vec<(Name, Vec<Server>)>,
+    /// A zone whose names never exist; may repeat
+    #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = values::zone, help_heading = "Resolver")]
+    pub nxdomain: Vec<Name>,
+    /// The most packets a second to each upstream and stub server, such as 1000 on AWS [default: no limit]
+    #[arg(long, value_name = "PACKETS", help_heading = "Resolver")]
+    pub upstream_rate: Option<NonZeroU32>,
+    /// Also serve on UDP and TCP sockets; may repeat
+    #[arg(long, value_name = "ADDR:PORT", value_delimiter = ',', value_parser = values::socket, help_heading = "Resolver")]
+    pub listen: Vec<SocketAddr>,
+
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:9453", value_parser = values::socket, help_heading = "Process")]
+    pub http: SocketAddr,
+    /// Where to keep the lock and the snapshot
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/reflex", help_heading = "Process")]
+    pub state_dir: PathBuf,
+    /// What to log: error, warn, info, debug, or a filter such as info,dns_agent=debug
+    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::log_filter, help_heading = "Process")]
+    pub log: String,
+}
+
+impl Command {
+    pub fn from_arguments() -> Self {
+        Self::from_words(std::env::args_os()).unwrap_or_else(|error| error.exit())
+    }
+
+    /// Every flag also reads `REFLEX_<FLAG>`. Templates leave unused variables empty, which is unset.
+    pub fn from_words(
+        words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+    ) -> Result<Self, clap::Error> {
+        let with_variable = |flag: clap::Arg| {
+            let variable = format!("REFLEX_{}", flag.get_id().as_str().to_uppercase());
+            if std::env::var_os(&variable).is_some_and(|value| value.is_empty()) {
+                flag
+            } else {
+                flag.env(variable)
+            }
+        };
+        let mut command = Self::command().mut_subcommand("run", |run| run.mut_args(with_variable));
+        let Self::Run(run) = Self::from_arg_matches(&command.try_get_matches_from_mut(words)?)?;
+        match run.conflict() {
+            Some(conflict) => Err(clap::Error::raw(ErrorKind::ArgumentConflict, conflict + "\n")),
+            None => Ok(Self::Run(run)),
+        }
+    }
+}
+
+impl Run {
+    fn conflict(&self) -> Option<String> {
+        let zones = Vec::from_iter(self.stub_zone.iter().map(|stub| &stub.0).chain(&self.nxdomain));
+        let mut servers =
+            self.upstream.iter().chain(self.stub_zone.iter().flat_map(|stub| &stub.1));
+        if let Some(at) = (0..zones.len()).find(|&at| zones[..at].contains(&zones[at])) {
+            Some(format!(
+                "{} is given twice: name it in one --stub-zone or --nxdomain, with all its servers",
+                zones[at]
+            ))
+        } else if zones.contains(&&self.cluster_domain) {
+            Some(format!(
+                "{} is the cluster's own zone: leave it out of --stub-zone and --nxdomain",
+                self.cluster_domain
+            ))
+        } else if let Some(server) = servers.find(|server| self.listen.contains(&server.address)) {
+            Some(format!(
+                "{server} is the agent's own --listen address, so queries would loop: name a real server"
+            ))
+        } else if self.nic.len() > 1 && self.nic.iter().any(|nic| nic == "none") {
+            Some("--nic none excludes other --nic values: give one or the other".to_owned())
+        } else if self.cluster_dns.len() > MAX_CLUSTER_DNS {
+            Some(format!("too many --cluster-dns addresses: give at most {MAX_CLUSTER_DNS}"))
+        } else if self.allow_from.len() > ALLOWED_PREFIXES {
+            Some(format!(
+                "too many --allow-from networks: merge them into at most {ALLOWED_PREFIXES}"
+            ))
+        } else {
+            None
+        }
+    }
+
+    /// The kubelet names its node the same way.
+    pub fn node(&self) -> String {
+        let host =
+            || nix::sys::utsname::uname().map(|it| it.nodename().to_string_lossy().to_lowercase());
+        self.node_name.clone().unwrap_or_else(|| host().unwrap_or_default())
+    }
+
+    pub fn dns_services(&self) -> Vec<Key> {
+        self.dns_service.clone().map_or_else(dns_service::usual_names, |key| vec![key])
+    }
+
+    pub fn zone(&self) -> zone::Settings {
+        let may_be_the_only_dns =
+            !self.listen.is_empty() && (!self.upstream.is_empty() || self.resolv_conf.is_some());
+        let usual = if may_be_the_only_dns { Endpoints::All } else { Endpoints::Headless };
+        let (domain, sees_unlabelled) = (self.cluster_domain.clone(), self.manifests.is_some());
+        zone::Settings {
+            domain,
+            ttl: self.cluster_ttl,
+            endpoints: self.endpoints.unwrap_or(usual),
+            sees_unlabelled,
+        }
+    }
+
+    pub fn api(&self) -> api::Settings {
+        api::Settings {
+            kubeconfig: self.kubeconfig.clone(),
+            servers: self.api_server.clone(),
+            node: self.node(),
+            dns_services: self.dns_services(),
+            endpoints: self.zone().endpoints,
+            jitter: self.list_jitter,
+        }
+    }
+
+    pub fn resolver(&self) -> resolver::Settings {
+        let (stub_zones, nxdomains) = (self.stub_zone.clone(), self.nxdomain.clone());
+        resolver::Settings { stub_zones, nxdomains, packet_rate: self.upstream_rate }
+    }
+
+    pub fn hooks(&self) -> hooks::Settings {
+        hooks::Settings {
+            pod_interfaces: self.interface.clone(),
+            named_nics: self
+                .nic
+                .iter()
+                .filter(|nic| *nic != "auto" && *nic != "none")
+                .cloned()
+                .collect(),
+            finds_nics: self.nic.iter().any(|nic| nic == "auto"),
+            xdp_mode: self.xdp_mode,
+        }
+    }
+
+    pub fn allowed_on_nics(&self) -> Vec<IpNet> {
+        self.allowed_or(PRIVATE)
+    }
+
+    pub fn allowed_on_sockets(&self) -> Vec<IpNet> {
+        self.allowed_or(LOOPBACK)
+    }
+
+    fn allowed_or(&self, usual: &[&str]) -> Vec<IpNet> {
+        if self.allow_from.is_empty() {
+            usual.iter().filter_map(|it| it.parse().ok()).collect()
+        } else {
+            self.allow_from.clone()
+        }
+    }
+}

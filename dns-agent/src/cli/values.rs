@@ -1,0 +1,100 @@
+//! Reads the values of flags. Each error says how to write one.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use dns_common::wire::PORT;
+use http::Uri;
+use ipnet::IpNet;
+use tracing_subscriber::EnvFilter;
+
+use crate::{cluster::objects::Key, resolver::Server, wire::Name};
+
+pub fn address(text: &str) -> Result<IpAddr, &'static str> {
+    let address =
+        text.trim().parse().ok().filter(|it: &IpAddr| !it.is_unspecified() && !it.is_multicast());
+    address.map(|it| it.to_canonical()).ok_or("write one host's IP address, such as 10.96.0.10")
+}
+
+pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
+    text.trim()
+        .parse()
+        .map_err(|_| "write an IP address and a port, such as 127.0.0.1:53 or [::]:53")
+}
+
+/// Without brackets, a final `:53` is part of an IPv6 address.
+pub fn server(text: &str) -> Result<Server, &'static str> {
+    let bare = text.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
+    let socket = socket(text).or_else(|_| address(bare).map(|address| (address, PORT).into())).ok();
+    let socket = socket.filter(|it| it.port() != 0 && !it.ip().is_unspecified());
+    socket.map(Server::from).ok_or("write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353")
+}
+
+pub fn network(text: &str) -> Result<IpNet, &'static str> {
+    let network = text.trim().parse().or_else(|_| address(text).map(IpNet::from));
+    network.map(|it| it.trunc()).map_err(|_| "write a network, such as 10.0.0.0/8 or fd00::/8")
+}
+
+pub fn zone(text: &str) -> Result<Name, String> {
+    let name = text.trim().parse::<Name>().map_err(|error| error.to_string())?;
+    if name == Name::default() {
+        return Err(
+            "the root covers every name: name a zone, such as corp.example, or use --upstream"
+                .to_owned(),
+        );
+    }
+    if name.as_str().contains('*') {
+        return Err("a zone includes the names below it: leave the `*.` out".to_owned());
+    }
+    Ok(name)
+}
+
+pub fn cluster_domain(text: &str) -> Result<Name, String> {
+    let name = zone(text)?;
+    name.under("kubernetes.default.svc")
+        .ok_or("this leaves no room for a Service's name: use a shorter domain")?;
+    Ok(name)
+}
+
+pub fn stub_zone(text: &str) -> Result<(Name, Vec<Server>), String> {
+    let (name, servers) = text
+        .split_once('=')
+        .ok_or("write a zone and its servers, such as corp.example=10.50.0.2,10.50.0.3")?;
+    Ok((zone(name)?, servers.split(',').map(server).collect::<Result<_, _>>()?))
+}
+
+pub fn service(text: &str) -> Result<Key, &'static str> {
+    let is_label = |text: &str| {
+        text.parse::<Name>().is_ok_and(|name| name.labels().eq([text]) && !text.contains('*'))
+    };
+    let parts = text
+        .trim()
+        .split_once('/')
+        .filter(|(namespace, name)| is_label(namespace) && is_label(name));
+    parts
+        .map(|(namespace, name)| Key::new(namespace, name))
+        .ok_or("write NAMESPACE/NAME, such as kube-system/kube-dns")
+}
+
+pub fn url(text: &str) -> Result<Uri, &'static str> {
+    let is_web = |url: &Uri| matches!(url.scheme_str(), Some("https" | "http"));
+    text.trim().parse().ok().filter(is_web).ok_or("write a URL, such as https://10.0.0.1:6443")
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim().trim_end_matches('s').parse().ok().filter(|it| (0.0..=3600.0).contains(it));
+    seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0 to 3600")
+}
+
+pub fn log_filter(text: &str) -> Result<String, &'static str> {
+    // A misspelt level would be taken for a module's name, and silence everything.
+    let is_directive =
+        |it: &str| it.contains('=') || it.parse::<tracing::level_filters::LevelFilter>().is_ok();
+    let is_valid = text.split(',').all(is_directive) && EnvFilter::try_new(text).is_ok();
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or("write error, warn, info or debug, or a filter such as info,dns_agent=debug")
+}

@@ -1,0 +1,232 @@
+//! Lists and watches one kind of object, and says how long what it has sent may be trusted.
+//!
+//! A watch that is silent looks like a cluster that is quiet. So each watch asks the server to end
+//! it after a set time: an end that comes on time shows that nothing was missed.
+
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use futures::{AsyncBufReadExt, TryStreamExt};
+use kube::{
+    Client,
+    api::{ListParams, WatchParams},
+    core::{Request, WatchEvent},
+};
+use serde::Deserialize;
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout, timeout_at},
+};
+use tracing::{error, info};
+
+use super::{
+    raw::{self, Raw},
+    store::{Event, Feed},
+};
+
+/// For how long after the last evidence a zone is live.
+pub const TRUST: Duration = Duration::from_secs(15);
+/// The watch of Services is the connection's pulse. The others are renewed less often.
+const PULSE_SECONDS: u32 = 8;
+const OTHER_SECONDS: std::ops::RangeInclusive<u32> = 50..=60;
+const CATCH_UP_SECONDS: u32 = 1;
+const OVERDUE: Duration = Duration::from_secs(3);
+const PAGE: u32 = 500;
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+const FORBIDDEN_RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub enum Update {
+    Event(Feed, Event),
+    /// The feed is up to date, and may be taken for that until then.
+    Current(Feed, Instant),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", with_causes(.0))]
+    Kube(#[from] kube::Error),
+    #[error("the connection broke: {0}")]
+    Read(#[from] std::io::Error),
+    #[error("it sent something unreadable: {0}")]
+    Parse(#[from] serde_json::Error),
+    #[error("it has gone silent")]
+    Silent(#[from] tokio::time::error::Elapsed),
+    #[error("it ended a watch early")]
+    Ended,
+}
+
+/// The innermost cause, such as a refused connection or a bad certificate, is the useful one.
+fn with_causes(error: &kube::Error) -> String {
+    if let kube::Error::Api(status) = error {
+        return format!("{} (status {})", status.message.escape_debug(), status.code);
+    }
+    let causes =
+        std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}
+
+impl Error {
+    pub fn status(&self) -> Option<u16> {
+        if let Self::Kube(kube::Error::Api(status)) = self { Some(status.code) } else { None }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "R: Raw")]
+pub struct Page<R> {
+    pub metadata: PageMetadata,
+    #[serde(default = "Vec::new", deserialize_with = "raw::nullable")]
+    items: Vec<R>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PageMetadata {
+    pub resource_version: String,
+    r#continue: Option<String>,
+}
+
+pub struct Watch {
+    pub feed: Feed,
+    pub labels: Option<String>,
+    pub fields: Option<String>,
+    /// Where to resume. Without it, everything is listed.
+    pub version: Option<String>,
+    /// The longest wait before a list, so that nodes do not all ask at once.
+    pub jitter: Duration,
+    pub updates: mpsc::Sender<Update>,
+}
+
+impl Watch {
+    /// Runs until this server is of no more use.
+    pub async fn run(&mut self, client: &Client) -> Error {
+        let mut seconds = CATCH_UP_SECONDS;
+        loop {
+            let result = match self.feed {
+                Feed::Namespaces => self.round::<raw::Namespace>(client, seconds).await,
+                Feed::Services => self.round::<raw::Service>(client, seconds).await,
+                Feed::Slices | Feed::ServerSlices => {
+                    self.round::<raw::Slice>(client, seconds).await
+                }
+                Feed::Pods => self.round::<raw::Pod>(client, seconds).await,
+            };
+            seconds = if self.feed == Feed::Services {
+                PULSE_SECONDS
+            } else {
+                rand::random_range(OTHER_SECONDS)
+            };
+            let Err(error) = result else { continue };
+            match error.status() {
+                Some(410) => {
+                    info!(
+                        "the API server no longer has the changes to {}: listing again",
+                        self.resource()
+                    );
+                    self.version = None;
+                }
+                Some(403) => {
+                    error!("{error}. Let the agent's account list and watch {}", self.resource());
+                    sleep(FORBIDDEN_RETRY).await;
+                }
+                _ => return error,
+            }
+        }
+    }
+
+    fn resource(&self) -> &'static str {
+        match self.feed {
+            Feed::Namespaces => "namespaces",
+            Feed::Services => "services",
+            Feed::Slices | Feed::ServerSlices => "endpointslices",
+            Feed::Pods => "pods",
+        }
+    }
+
+    fn request(&self) -> Request {
+        let is_slices = matches!(self.feed, Feed::Slices | Feed::ServerSlices);
+        Request::new(format!(
+            "{}/{}",
+            if is_slices { "/apis/discovery.k8s.io/v1" } else { "/api/v1" },
+            self.resource()
+        ))
+    }
+
+    async fn round<R: Raw>(&mut self, client: &Client, seconds: u32) -> Result<(), Error> {
+        match self.version.clone() {
+            Some(version) => self.watch::<R>(client, &version, seconds).await,
+            None => self.list::<R>(client).await,
+        }
+    }
+
+    async fn list<R: Raw>(&mut self, client: &Client) -> Result<(), Error> {
+        sleep(self.jitter.mul_f64(rand::random())).await;
+        let mut params = ListParams::default().limit(PAGE);
+        (params.label_selector, params.field_selector) = (self.labels.clone(), self.fields.clone());
+        let mut objects = Vec::new();
+        let version = loop {
+            let build =
+                if self.feed == Feed::Namespaces { Request::list_metadata } else { Request::list };
+            let request = build(&self.request(), &params).map_err(kube::Error::BuildRequest)?;
+            let page: Page<R> =
+                serde_json::from_str(&timeout(PAGE_TIMEOUT, client.request_text(request)).await??)?;
+            objects.extend(page.items.into_iter().map(Raw::cut_down));
+            params.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                break page.metadata.resource_version;
+            }
+        };
+        self.send(Some(Event::Listed(objects)), Some(version)).await;
+        Ok(())
+    }
+
+    async fn watch<R: Raw>(
+        &mut self,
+        client: &Client,
+        version: &str,
+        seconds: u32,
+    ) -> Result<(), Error> {
+        let mut params = WatchParams::default().timeout(seconds);
+        (params.label_selector, params.field_selector) = (self.labels.clone(), self.fields.clone());
+        let build =
+            if self.feed == Feed::Namespaces { Request::watch_metadata } else { Request::watch };
+        let request =
+            build(&self.request(), &params, version).map_err(kube::Error::BuildRequest)?;
+        let length = Duration::from_secs(seconds.into());
+        let started = Instant::now();
+        let mut deadline = started + length + OVERDUE;
+        let mut lines =
+            pin!(timeout_at(deadline.into(), client.request_stream(request)).await??.lines());
+        while let Some(line) = timeout_at(deadline.into(), lines.try_next()).await?? {
+            let version_of = |object: &R| object.metadata().resource_version.clone();
+            let (version, event) = match serde_json::from_str::<WatchEvent<R>>(&line)? {
+                WatchEvent::Added(it) | WatchEvent::Modified(it) => {
+                    (version_of(&it), Some(Event::Put(it.cut_down())))
+                }
+                WatchEvent::Deleted(it) => (version_of(&it), Some(Event::Deleted(it.cut_down()))),
+                WatchEvent::Bookmark(bookmark) => (bookmark.metadata.resource_version, None),
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+            };
+            self.send(event, Some(version)).await;
+            deadline = deadline.max(Instant::now() + OVERDUE);
+        }
+        if started.elapsed() < length / 2 {
+            return Err(Error::Ended);
+        }
+        self.send(None, None).await;
+        Ok(())
+    }
+
+    /// The version moves only once the event is out: this future may be dropped at any wait.
+    async fn send(&mut self, event: Option<Event>, version: Option<String>) {
+        if let Some(event) = event {
+            let _ = self.updates.send(Update::Event(self.feed, event)).await;
+        }
+        self.version = version.or(self.version.take());
+        let renewal = if self.feed == Feed::Services { 0 } else { *OTHER_SECONDS.end() };
+        let until = Instant::now() + TRUST + Duration::from_secs(renewal.into());
+        let _ = self.updates.send(Update::Current(self.feed, until)).await;
+    }
+}

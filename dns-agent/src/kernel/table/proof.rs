@@ -1,0 +1,88 @@
+//! What the kernel needs to deny a name: the list of those that exist, and the denial itself.
+
+use std::collections::HashSet;
+
+use dns_common::{
+    hash::name_hash,
+    record::{PROOF_POINTERS, PROOF_TYPE},
+    wire::{HEADER_LEN, POINTER},
+};
+use hickory_proto::rr::RecordType;
+use tracing::warn;
+
+use super::shelves::Shelves;
+use crate::{
+    cluster::zone::{Scope, Zone},
+    kernel::{
+        Error, Programs,
+        plain::{HashMap, Plain},
+        record::{Encoded, Expiry},
+    },
+    wire::{Answer, Question},
+};
+
+pub struct Proof {
+    seed: u64,
+    present: HashMap<u64, u8>,
+    /// Names that exist and could not be listed. While there are any, nothing is denied.
+    unlisted: HashSet<Scope>,
+    denial: Option<Encoded>,
+    is_in_force: bool,
+}
+
+impl Proof {
+    pub fn new(programs: &mut Programs, seed: u64) -> Result<Self, Error> {
+        let present = programs.map("reflex_present")?;
+        Ok(Self { seed, present, unlisted: HashSet::new(), denial: None, is_in_force: false })
+    }
+
+    /// Until this is called, nothing is denied.
+    pub fn allow(&mut self, zone: &Zone, shelves: &mut Shelves) {
+        zone.fixed_names().for_each(|name| self.list(&name, shelves));
+        let answer =
+            Answer::pack(&Question::new(zone.domain().clone(), RecordType::A), zone.no_such_name());
+        let to_the_zone = (POINTER | HEADER_LEN as u16).to_be_bytes();
+        if PROOF_POINTERS.iter().all(|&at| answer.body().get(at..at + 2) == Some(&to_the_zone)) {
+            self.denial =
+                Encoded::new(self.seed, zone.domain(), PROOF_TYPE, &answer, Expiry::default());
+        }
+    }
+
+    fn key(&self, scope: &Scope) -> Plain<u64> {
+        Plain(name_hash(self.seed, scope.as_str().as_bytes()))
+    }
+
+    pub fn list(&mut self, scope: &Scope, shelves: &mut Shelves) {
+        let Err(error) = self.present.insert(self.key(scope), Plain(1), 0) else {
+            self.unlisted.remove(scope);
+            return;
+        };
+        self.unlisted.insert(scope.clone());
+        if let Some(denial) = self.denial.as_ref().filter(|_| self.is_in_force) {
+            warn!(
+                "the kernel has no room for {scope}, so the agent takes over denials: {}",
+                Error::from(error)
+            );
+            shelves.remove(denial.key, denial.is_large());
+            self.is_in_force = false;
+        }
+    }
+
+    pub fn unlist(&mut self, scope: &Scope) {
+        self.unlisted.remove(scope);
+        let _ = self.present.remove(&self.key(scope));
+    }
+
+    /// Puts the denial in force if the list is, or can now be made, complete.
+    pub fn resume(&mut self, shelves: &mut Shelves) {
+        while let Some(scope) = self.unlisted.iter().next().cloned() {
+            self.list(&scope, shelves);
+            if self.unlisted.contains(&scope) {
+                return;
+            }
+        }
+        if let Some(denial) = self.denial.as_ref().filter(|_| !self.is_in_force) {
+            self.is_in_force = shelves.put(denial).is_ok();
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The ways in which a query arrives, and its reply leaves.
+
+use std::io;
+
+use dns_common::limits::MAX_REPLY;
+use tokio::sync::mpsc::OwnedPermit;
+
+use super::listener::UdpPeer;
+use crate::{
+    kernel::Injector,
+    wire::{Query, frame::Datagram},
+};
+
+pub enum Channel {
+    Punt { ifindex: u32, mtu: u32, datagram: Datagram },
+    Udp(UdpPeer),
+    Tcp(OwnedPermit<Vec<u8>>),
+}
+
+impl Channel {
+    /// The largest reply that reaches the client whole. Fragments are too often lost.
+    pub fn limit(&self, query: &Query) -> usize {
+        match self {
+            Self::Punt { mtu, datagram, .. } => query.udp_limit().min(datagram.room(*mtu as usize)),
+            Self::Udp(peer) if peer.address.ip().is_loopback() => {
+                query.udp_limit().min(MAX_LOOPBACK_REPLY)
+            }
+            Self::Udp(_) => query.udp_limit().min(MAX_REPLY),
+            Self::Tcp(_) => u16::MAX.into(),
+        }
+    }
+
+    pub fn send(self, reply: Vec<u8>, injector: &Injector) -> io::Result<()> {
+        match self {
+            Self::Punt { ifindex, datagram, .. } => {
+                injector.reply(ifindex, &datagram.reply(&reply).ok_or(io::ErrorKind::InvalidInput)?)
+            }
+            Self::Udp(peer) => peer.send(&reply),
+            Self::Tcp(place) => {
+                place.send(reply);
+                Ok(())
+            }
+        }
+    }
+
+    /// Returns whether the query is now on the ordinary path. Only a punted one can be.
+    pub fn hand_back(&self, injector: &Injector) -> bool {
+        let Self::Punt { ifindex, datagram, .. } = self else { return false };
+        datagram.hand_back().is_some_and(|frame| injector.hand_back(*ifindex, &frame).is_ok())
+    }
+}
+
+const MAX_LOOPBACK_REPLY: usize = 4096;

@@ -1,0 +1,73 @@
+//! Turns what the engine sees into log lines and metrics.
+
+use dns_common::verdict::Hook;
+use tracing::{info, warn};
+
+use crate::{
+    cluster::zone::State,
+    kernel::hooks::Hooked,
+    observe::Metrics,
+    resolver::{Attempt, Health, Kind, Pool, Purpose, Reason, Server},
+};
+
+pub fn zone_state(state: State, metrics: &Metrics) {
+    match state {
+        State::Live => info!("the zone is live"),
+        State::Stale => {
+            warn!("the zone is stale: cluster DNS is asked first, until an API server answers")
+        }
+        State::Empty => {}
+    }
+    for other in State::ALL {
+        metrics.zone_state.get_or_create(&[("state", other.label())]).set((other == state).into());
+    }
+}
+
+pub fn hooks(hooked: &Hooked, metrics: &Metrics) {
+    for hook in Hook::ALL {
+        let count = hooked.interfaces.values().filter(|interface| interface.0 == hook).count();
+        metrics.hooked.get_or_create(&[("hook", hook.label())]).set(count as i64);
+    }
+}
+
+pub fn attempt(attempt: &Attempt, metrics: &Metrics) {
+    let kind = match attempt.purpose {
+        Purpose::Query(_, Reason::First) => "first",
+        Purpose::Query(_, Reason::Hedge) => "hedge",
+        Purpose::Query(_, Reason::Failover) => "failover",
+        Purpose::Query(_, Reason::Retry) => "retry",
+        Purpose::Probe | Purpose::Tracer => "probe",
+    };
+    metrics.attempts.get_or_create(&[("kind", kind)]).inc();
+}
+
+pub fn health(pool: &Pool, server: Server, health: Health) {
+    let who = match pool.kind {
+        Kind::Cluster => format!("the backend {server}"),
+        Kind::Upstream => format!("the upstream {server}"),
+        Kind::Stub => format!("the server {server} of {}", pool.zone),
+    };
+    match health {
+        Health::Up => info!("{who} is up"),
+        Health::Degraded => info!("{who} is slow or refusing: its equals are preferred"),
+        Health::Down => warn!("{who} is down: it is left out until a probe succeeds"),
+        Health::Looping => warn!(
+            "forwarding loop: {who} sends queries back to this agent, and is left out until it stops. Name a server that does not forward here"
+        ),
+    }
+}
+
+pub fn backends(pools: &[Pool], metrics: &Metrics) {
+    metrics.backend_up.clear();
+    for pool in pools {
+        let name = match pool.kind {
+            Kind::Cluster => "cluster".to_owned(),
+            Kind::Upstream => "upstream".to_owned(),
+            Kind::Stub => pool.zone.to_string(),
+        };
+        for member in &pool.members {
+            let labels = [("pool", name.clone()), ("server", member.server.to_string())];
+            metrics.backend_up.get_or_create(&labels).set((member.health == Health::Up).into());
+        }
+    }
+}
