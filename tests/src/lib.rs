@@ -1,1 +1,47 @@
+//! A cluster in network namespaces, for Reflex's tests, demo and benchmark.
+//!
+//! The namespaces have no names and no route out, and files live in a private tmpfs, so nothing
+//! outlasts the process. Whatever goes wrong here panics, with the cause.
 
+pub mod agent;
+pub mod api;
+pub mod backend;
+pub mod cases;
+pub mod client;
+pub mod cluster;
+pub mod load;
+pub mod namespace;
+pub mod node;
+pub mod objects;
+pub mod outages;
+pub mod process;
+pub mod scripted;
+pub mod stub;
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// Far longer than anything should take: tests assert outcomes, not speed.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits for a condition, and returns how long that took.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) -> Duration {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep((started.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+    }
+    started.elapsed()
+}
+
+pub fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// For programs: a failure is one line, without Rust's trimmings.
+pub fn report_panics_plainly() {
+    std::panic::set_hook(Box::new(|panic| eprintln!("error: {}", panic.payload_as_str().unwrap_or("a check failed"))));
+}

@@ -1,0 +1,115 @@
+//! The real agent, run as an operator would.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    ops::{Deref, DerefMut},
+    process::Command,
+};
+
+use nix::sys::signal::Signal;
+
+use crate::{eventually, millis, namespace::Namespace, node, process::Process};
+
+pub struct Agent {
+    process: Process,
+    node: Namespace,
+}
+
+impl Deref for Agent {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Agent {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}
+
+pub fn program() -> String {
+    std::env::var("LAB_AGENT").expect("LAB_AGENT must name the dns-agent program: `cargo xtask` sets it")
+}
+
+/// What every agent in the lab is told. It goes by variables, which leaves the flags to the tests.
+pub fn configure(command: &mut Command, node: &Namespace) {
+    command.env("REFLEX_STATE_DIR", node.root.join("state")).env("REFLEX_NODE_NAME", node::NAME);
+    command.env("REFLEX_LIST_JITTER", "0").env("REFLEX_NIC", "eth0");
+}
+
+impl Agent {
+    pub fn launch(node: &Namespace, flags: &str) -> Self {
+        let mut command = node.command(program());
+        configure(command.arg("run").args(flags.split_whitespace()), node);
+        Self::from_command(node, &mut command)
+    }
+
+    pub fn from_command(node: &Namespace, command: &mut Command) -> Self {
+        Self { process: Process::start(command), node: node.clone() }
+    }
+
+    /// Waits until it is ready.
+    #[track_caller]
+    pub fn start(node: &Namespace, flags: &str) -> Self {
+        Self::launch(node, flags).once("/readyz")
+    }
+
+    #[track_caller]
+    pub fn once(mut self, route: &str) -> Self {
+        eventually(&format!("{route} says 200"), || {
+            self.process.assert_running();
+            self.status(route) == Some(200)
+        });
+        self
+    }
+
+    fn get(&self, route: &str) -> Option<String> {
+        let mut stream = self.node.enter(|| TcpStream::connect("127.0.0.1:9453")).ok()?;
+        stream.set_read_timeout(Some(millis(10_000))).ok()?;
+        stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        let mut response = String::new();
+        stream.read_to_string(&mut response).ok().map(|_| response)
+    }
+
+    pub fn status(&self, route: &str) -> Option<u16> {
+        self.get(route)?.split(' ').nth(1)?.parse().ok()
+    }
+
+    pub fn metrics(&self) -> String {
+        self.get("/metrics").expect("/metrics answers")
+    }
+
+    /// The sum of the series of `reflex_<name>` that have all these values among their labels.
+    #[track_caller]
+    pub fn metric(&self, name: &str, values: &[&str]) -> u64 {
+        let (text, name) = (self.metrics(), format!("reflex_{name}"));
+        let series = text.lines().filter_map(|line| line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' '])));
+        let matching = series.filter(|line| values.iter().all(|value| line.contains(&format!("=\"{value}\""))));
+        matching.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+
+    /// The kernel's count for some of a hook, a verdict and a reason.
+    pub fn queries(&self, values: &[&str]) -> u64 {
+        self.metric("queries_total", values)
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, name: &str, values: &[&str], wanted: u64) -> std::time::Duration {
+        eventually(&format!("reflex_{name} {values:?} is {wanted}"), || self.metric(name, values) == wanted)
+    }
+
+    #[track_caller]
+    pub fn await_zone(&self, state: &str) -> std::time::Duration {
+        self.await_metric("zone_state", &[state], 1)
+    }
+
+    /// It must end cleanly.
+    #[track_caller]
+    pub fn terminate(mut self) {
+        self.signal(Signal::SIGTERM);
+        assert!(self.wait().success());
+    }
+}

@@ -1,0 +1,166 @@
+//! A real etcd and real API servers, with RBAC.
+
+use std::{net::IpAddr, path::PathBuf};
+
+use http::Method;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::{
+    eventually,
+    namespace::Namespace,
+    node::{GATEWAY, Node, Pod},
+    objects,
+    process::Process,
+};
+
+pub const PORT: u16 = 6443;
+/// A name that the servers' certificate carries.
+pub const HOST_NAME: &str = "api.lab.example";
+pub const RBAC: &str = include_str!("../../deploy/rbac.yaml");
+const ADMIN_TOKEN: &str = "admin-token";
+
+pub struct ApiServer {
+    pub host: Pod,
+    pub process: Option<Process>,
+}
+
+pub struct ControlPlane {
+    pub servers: Vec<ApiServer>,
+    _etcd: Process,
+    node: Namespace,
+    runtime: Runtime,
+    /// Of the last server, which is the one to leave running.
+    client: kube::Client,
+}
+
+pub fn url(host: impl std::fmt::Display) -> String {
+    format!("https://{host}:{PORT}")
+}
+
+impl ControlPlane {
+    pub fn start(node: &Node, servers: usize) -> Self {
+        let servers = Vec::from_iter((0..servers).map(|_| ApiServer { host: node.pod(), process: None }));
+        let names = servers.iter().map(|server| server.host.address.to_string()).chain([HOST_NAME.to_owned()]);
+        let identity = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
+        node.write("api/tls.crt", identity.cert.pem());
+        node.write("api/tls.key", identity.signing_key.serialize_pem());
+        node.write("api/tls.pub", identity.signing_key.public_key_pem());
+        node.write("api/admin.token", ADMIN_TOKEN);
+        let etcd = format!(
+            "--data-dir={}/etcd --listen-client-urls=http://{GATEWAY}:2379 --advertise-client-urls=http://{GATEWAY}:2379 \
+             --listen-peer-urls=http://127.0.0.1:2380 --initial-advertise-peer-urls=http://127.0.0.1:2380 \
+             --initial-cluster=default=http://127.0.0.1:2380",
+            node.root.display()
+        );
+        let etcd = Process::start(node.command("etcd").args(etcd.split_whitespace()));
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let file = Kubeconfig::read_from(kubeconfig(node, "admin", &url(servers.last().unwrap().host.address))).unwrap();
+        let client = runtime.block_on(async {
+            kube::Client::try_from(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap()).unwrap()
+        });
+        let mut plane = Self { servers, _etcd: etcd, node: (**node).clone(), runtime, client };
+        plane.issue_agent_token("first-token");
+        (0..plane.servers.len()).for_each(|index| plane.launch(index));
+        plane.await_ready();
+        eventually("kube-system exists", || plane.request(Method::GET, "/api/v1/namespaces/kube-system", "").is_ok());
+        plane.apply_yaml(RBAC);
+        plane.apply(&objects::namespace("shop"));
+        plane
+    }
+
+    /// Writes the agent's token file. The servers accept only this token from their next start on.
+    pub fn issue_agent_token(&self, token: &str) {
+        self.node.write("api/agent.token", token);
+        let users = format!("{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:reflex,2\n");
+        self.node.write("api/tokens.csv", users);
+    }
+
+    pub fn launch(&mut self, index: usize) {
+        let (server, files) = (&mut self.servers[index], self.node.root.join("api"));
+        let flags = format!(
+            "--etcd-servers=http://{GATEWAY}:2379 --advertise-address={} --secure-port={PORT} --tls-cert-file=tls.crt \
+             --tls-private-key-file=tls.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
+             --service-account-issuer=https://{HOST_NAME} --service-account-key-file=tls.pub \
+             --service-account-signing-key-file=tls.key --disable-admission-plugins=ServiceAccount \
+             --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112 --enable-priority-and-fairness=false",
+            server.host.address
+        );
+        server.process = Some(Process::start(server.host.command("kube-apiserver").current_dir(files).args(flags.split_whitespace())));
+    }
+
+    pub fn stop(&mut self, index: usize) {
+        self.servers[index].process = None;
+    }
+
+    pub fn await_ready(&mut self) {
+        eventually("the API server is ready", || {
+            self.servers.iter_mut().filter_map(|server| server.process.as_mut()).for_each(Process::assert_running);
+            self.request(Method::GET, "/readyz", "").is_ok()
+        });
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.servers[0].host.address
+    }
+
+    /// For `admin` or `agent`, and the first server.
+    pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        kubeconfig(&self.node, user, &url(self.address()))
+    }
+
+    pub fn request(&self, method: Method, path: &str, body: &str) -> kube::Result<String> {
+        self.requests(vec![(method, path.to_owned(), body.to_owned())]).remove(0)
+    }
+
+    fn requests(&self, requests: Vec<(Method, String, String)>) -> Vec<kube::Result<String>> {
+        use futures::StreamExt;
+        let send = |(method, path, body): (Method, String, String)| {
+            let kind = if method == Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
+            let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
+            self.client.request_text(request.body(body.into_bytes()).unwrap())
+        };
+        self.node.enter(|| self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect()))
+    }
+
+    pub fn apply(&self, object: &Value) {
+        self.apply_all(std::slice::from_ref(object));
+    }
+
+    /// Creates or replaces the objects, several at a time.
+    pub fn apply_all(&self, objects: &[Value]) {
+        let patch = |object, part| (Method::PATCH, format!("{}{part}?fieldManager=lab&force=true", path(object)), object.to_string());
+        let with_status = objects.iter().filter(|object| object.get("status").is_some());
+        for requests in [Vec::from_iter(objects.iter().map(|it| patch(it, ""))), with_status.map(|it| patch(it, "/status")).collect()] {
+            self.requests(requests).into_iter().for_each(|result| drop(result.unwrap()));
+        }
+    }
+
+    pub fn apply_yaml(&self, text: &str) {
+        serde_saphyr::from_multiple::<Value>(text).unwrap().iter().for_each(|object| self.apply(object));
+    }
+
+    pub fn delete(&self, object: &Value) {
+        self.request(Method::DELETE, &path(object), r#"{"gracePeriodSeconds": 0}"#).unwrap();
+    }
+}
+
+fn path(object: &Value) -> String {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let root = if text("/apiVersion") == "v1" { "api" } else { "apis" };
+    let scope = Some(text("/metadata/namespace")).filter(|it| !it.is_empty()).map(|it| format!("namespaces/{it}/")).unwrap_or_default();
+    let kind = text("/kind").to_lowercase();
+    format!("/{root}/{}/{scope}{}s/{}", text("/apiVersion"), kind.trim_end_matches('s'), text("/metadata/name"))
+}
+
+pub fn kubeconfig(node: &Namespace, user: &str, url: &str) -> PathBuf {
+    let files = node.root.join("api");
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": user}}],
+        "clusters": [{"name": "lab", "cluster": {"server": url, "certificate-authority": files.join("tls.crt")}}],
+        "users": [{"name": user, "user": {"tokenFile": files.join(format!("{user}.token"))}}],
+    });
+    node.write(&format!("api/{user}-{:x}.kubeconfig", rand::random::<u32>()), config.to_string())
+}

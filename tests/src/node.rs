@@ -1,0 +1,174 @@
+//! A node, its pods and one other host.
+//!
+//! ```text
+//! host 192.168.50.2 ── eth0 ─ node ─┬─ veth ── routed pods, 10.244.0.N
+//!                                   └─ cni0 ── bridged pods, 10.244.1.N
+//! ```
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    ops::Deref,
+    os::fd::AsRawFd,
+    sync::atomic::{AtomicU8, Ordering},
+};
+
+use crate::namespace::Namespace;
+
+pub const DNS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 96, 0, 10));
+pub const DNS6: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfd00, 0x96, 0, 0, 0, 0, 0, 0xa));
+/// The node's own address, as routed pods see it.
+pub const GATEWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 244, 0, 1));
+pub const NAME: &str = "node-1";
+const RESOLV_CONF: &str = "nameserver 10.96.0.10\nsearch shop.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n";
+
+pub struct Node {
+    namespace: Namespace,
+    /// Another machine, which reaches the DNS Service through the node's NIC.
+    pub host: Namespace,
+    last_pod: AtomicU8,
+}
+
+pub struct Pod {
+    namespace: Namespace,
+    /// The node's end.
+    pub veth: String,
+    pub address: IpAddr,
+    pub address6: IpAddr,
+}
+
+impl Deref for Node {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
+}
+
+impl Deref for Pod {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
+}
+
+impl Pod {
+    pub fn port(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.address, port)
+    }
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        let (namespace, host) = (Namespace::default(), Namespace::default());
+        namespace.sysctl("ipv4/ip_forward", "1");
+        namespace.sysctl("ipv6/conf/all/forwarding", "1");
+        namespace.ip(&format!(
+            "link add eth0 type veth peer name eth0 netns {}
+             address add 192.168.50.1/24 dev eth0
+             address add fd50::1/64 dev eth0
+             link set eth0 up
+             route add default via 192.168.50.2
+             route add default via fd50::2
+             address add {GATEWAY}/32 dev lo
+             link add cni0 address 02:00:00:00:01:01 type bridge
+             address add 10.244.1.1/24 dev cni0
+             address add fd00:244:1::1/64 dev cni0
+             link set cni0 up",
+            host.path()
+        ));
+        host.ip("address add 192.168.50.2/24 dev eth0
+                 address add fd50::2/64 dev eth0
+                 link set eth0 up
+                 route add 10.0.0.0/8 via 192.168.50.1
+                 route add fd00::/16 via fd50::1");
+        host.write("etc/resolv.conf", RESOLV_CONF);
+        enable_gro(&host);
+        Self { namespace, host, last_pod: AtomicU8::new(1) }
+    }
+}
+
+/// A veth delivers `XDP_TX` frames only to a peer that polls, which it does with GRO on.
+fn enable_gro(host: &Namespace) {
+    const ETHTOOL_SGRO: u32 = 0x2c;
+    let socket = host.enter(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+    let (mut setting, mut ifr_name) = ([ETHTOOL_SGRO, 1], [0; libc::IFNAMSIZ]);
+    ifr_name[..4].copy_from_slice(&b"eth0".map(|byte| byte as libc::c_char));
+    let mut request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: setting.as_mut_ptr().cast() } };
+    // SAFETY: the request, and the `ethtool_value` that it points at, outlive the call.
+    assert_eq!(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) }, 0);
+}
+
+impl Node {
+    fn next_number(&self) -> u8 {
+        self.last_pod.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Wired as Calico does it, with a route to each pod.
+    pub fn pod(&self) -> Pod {
+        self.pod_numbered(self.next_number())
+    }
+
+    pub fn pod_numbered(&self, number: u8) -> Pod {
+        let pod = self.plug(0, number);
+        let Pod { veth, address, address6, .. } = &pod;
+        self.ip(&format!(
+            "address add {GATEWAY}/32 dev {veth}
+             address add fe80::1/64 dev {veth}
+             link set {veth} up
+             route add {address} dev {veth}
+             route add {address6} dev {veth}"
+        ));
+        pod.ip(&format!(
+            "address add {address}/32 dev eth0
+             address add {address6}/128 dev eth0
+             route add default via {GATEWAY} dev eth0 onlink
+             route add default via fe80::1 dev eth0"
+        ));
+        pod
+    }
+
+    /// Wired as Flannel does it.
+    pub fn bridged_pod(&self) -> Pod {
+        let pod = self.plug(1, self.next_number());
+        let Pod { veth, address, address6, .. } = &pod;
+        self.ip(&format!("link set {veth} master cni0 up"));
+        pod.ip(&format!(
+            "address add {address}/24 dev eth0
+             address add {address6}/64 dev eth0
+             route add default via 10.244.1.1
+             route add default via fd00:244:1::1"
+        ));
+        pod
+    }
+
+    fn plug(&self, subnet: u8, number: u8) -> Pod {
+        let (namespace, veth) = (Namespace::default(), format!("veth{number}"));
+        self.ip(&format!("link add {veth} type veth peer name eth0 netns {}", namespace.path()));
+        namespace.ip("link set eth0 up");
+        namespace.write("etc/resolv.conf", RESOLV_CONF);
+        let address6 = Ipv6Addr::new(0xfd00, 0x244, subnet.into(), 0, 0, 0, 0, number.into()).into();
+        Pod { namespace, veth, address: [10, 244, subnet, number].into(), address6 }
+    }
+
+    pub fn unplug(&self, pod: Pod) {
+        self.ip(&format!("link delete {}", pod.veth));
+    }
+
+    /// Rules of kube-proxy's shape: each new flow to the DNS Service gets a backend at random.
+    pub fn proxy_dns_to(&self, backends: &[&Pod], port: u16) {
+        let rule = |family, service, address_of: fn(&Pod) -> IpAddr| {
+            let choices = Vec::from_iter((0..).zip(backends).map(|(at, pod)| format!("{at} : {} . {port}", address_of(pod))));
+            let choice = format!("numgen random mod {} map {{ {} }}", choices.len(), choices.join(", "));
+            format!("{family} daddr {service} meta l4proto {{ udp, tcp }} th dport 53 dnat {family} addr . port to {choice}\n")
+        };
+        let rules = rule("ip", DNS, |pod| pod.address) + &rule("ip6", DNS6, |pod| pod.address6);
+        let chain = |hook| format!("chain {hook} {{\ntype nat hook {hook} priority -100\n{rules}}}\n");
+        self.nft("proxy", &(chain("prerouting") + &chain("output")));
+    }
+
+    /// The UDP flows from `source` that conntrack knows.
+    pub fn tracked_flows(&self, source: IpAddr) -> usize {
+        self.run(&format!("conntrack -L -p udp -s {source}")).lines().count()
+    }
+}

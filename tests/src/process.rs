@@ -1,0 +1,92 @@
+//! A server that runs for as long as its handle is held.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    path::PathBuf,
+    process::{Child, Command, ExitStatus},
+    thread,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::{eventually, namespace::scratch_folder};
+
+pub fn spawn(command: &mut Command) -> Child {
+    command.spawn().unwrap_or_else(|error| match (error.kind(), command.get_program().display()) {
+        (ErrorKind::NotFound, program) => panic!("{program} is missing: `cargo xtask test` installs it"),
+        (_, program) => panic!("cannot start {program}: {error}"),
+    })
+}
+
+pub struct Process {
+    child: Child,
+    name: String,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let log = scratch_folder().join("log");
+        let file = File::create(&log).unwrap();
+        let child = spawn(command.stdout(file.try_clone().unwrap()).stderr(file));
+        Self { child, name: command.get_program().display().to_string(), log }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(&format!("{} logs {text:?}", self.name), || self.log().contains(text));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn assert_running(&mut self) {
+        if let Some(status) = self.child.try_wait().unwrap() {
+            panic!("{} has ended ({status})", self.name);
+        }
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        eventually(&format!("{} ends", self.name), || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+
+    /// A field of `/proc/PID/status`, such as `VmRSS`, in KiB.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            let (log, is_agent) = (self.log(), self.name.ends_with("dns-agent"));
+            let lines = Vec::from_iter(log.lines());
+            let shown = &lines[lines.len().saturating_sub(if is_agent { 40 } else { 3 })..];
+            eprintln!("--- the end of the log of {}\n{}", self.name, shown.join("\n"));
+        }
+    }
+}
