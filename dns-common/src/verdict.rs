@@ -76,7 +76,7 @@ outcomes! {
     /// NXDOMAIN, because the Service or namespace is absent.
     AnswerProof = Answer "proof",
     PuntMiss = Punt "miss",
-    /// The stored reply exceeds the client's size or the MTU.
+    /// The stored reply exceeds the client's size, the MTU or the packet's buffer.
     PuntTooBig = Punt "too_big",
     /// `--misses steer`.
     SteerMiss = Steer "miss",
@@ -97,7 +97,7 @@ outcomes! {
     PassMalformed = Pass "malformed",
     /// Well formed, but not a plain lookup: another opcode or class, DO, CD, client subnet, TSIG.
     PassUnsupported = Pass "unsupported",
-    /// The packet could not grow to hold the reply.
+    /// The packet could not be overwritten with the reply.
     PassNoRoom = Pass "no_room",
 }
 

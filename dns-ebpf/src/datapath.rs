@@ -78,7 +78,7 @@ fn decide(
         (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
     } else {
         let punted = match find(scratch, state) {
-            Some(answered) if reply::fits(scratch, packet.ifindex()) => {
+            Some(answered) if reply::make_room(packet, scratch) => {
                 reply::build(scratch);
                 return headers::send_back(packet, scratch)
                     .map(|()| answered)

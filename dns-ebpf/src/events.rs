@@ -29,7 +29,10 @@ pub fn report(packet: &impl Packet, scratch: &mut Scratch, outcome: Outcome) {
             warn!(packet, "the lease lapsed: queries on interface {} bypassed the agent", ifindex);
         }
         Outcome::PassNoRoom if is_due() => {
-            warn!(packet, "a packet on interface {} could not grow to hold its reply", ifindex);
+            warn!(
+                packet,
+                "a packet on interface {} could not be overwritten with its reply", ifindex
+            );
         }
         _ => {}
     }

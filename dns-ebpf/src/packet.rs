@@ -5,7 +5,10 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{
     EbpfContext,
     bindings::BPF_F_MARK_MANGLED_0,
-    helpers::{bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes, bpf_xdp_adjust_tail},
+    helpers::{
+        bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes, bpf_xdp_adjust_head,
+        bpf_xdp_adjust_tail,
+    },
     programs::{TcContext, XdpContext},
 };
 use bytemuck::Pod;
@@ -40,7 +43,10 @@ pub trait Packet: EbpfContext {
     /// Copies the first `len` bytes to `start` in `frame`.
     fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()>;
 
-    /// Replaces the packet with `len` bytes from `start` in `frame`, and sets its UDP checksum.
+    /// Gives the packet a length, for `replace` to fill. If that fails, the packet is as it was.
+    fn resize(&self, len: usize) -> bool;
+
+    /// Overwrites the packet with `len` bytes from `start` in `frame`, and sets its UDP checksum.
     fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()>;
 
     /// Only tc can steer: the reply has to be caught on its way back.
@@ -102,6 +108,12 @@ impl Packet for TcContext {
     }
 
     #[inline(always)]
+    fn resize(&self, len: usize) -> bool {
+        // SAFETY: the helper takes the program's own context and numbers.
+        unsafe { bpf_skb_change_tail(self.skb.skb, len as u32, 0) == 0 }
+    }
+
+    #[inline(always)]
     fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
         // A program cannot ask whether the checksum is offloaded. If it is, the field must hold
         // the pseudo-header's sum, and the helper below leaves it alone. If not, the helper turns
@@ -111,11 +123,7 @@ impl Packet for TcContext {
         let from = frame.span::<UDP, MAX_SENT>(start, len)?;
         let (len, from) = (from.len() as u32, from.as_ptr().cast());
         // SAFETY: pointer and length come from one slice. Once resized, the packet is writable.
-        let failed = unsafe {
-            bpf_skb_change_tail(self.skb.skb, len, 0) != 0
-                || bpf_skb_store_bytes(self.skb.skb, 0, from, len, 0) != 0
-        };
-        if failed {
+        if unsafe { bpf_skb_store_bytes(self.skb.skb, 0, from, len, 0) } != 0 {
             return None;
         }
         let field = UDP + UDP_CHECKSUM - start;
@@ -177,15 +185,22 @@ impl Packet for XdpContext {
         })
     }
 
+    /// A veth leaves next to no room behind a packet, but every driver leaves some in front.
+    #[inline(always)]
+    fn resize(&self, len: usize) -> bool {
+        let growth = len as i32 - self.len() as i32;
+        // SAFETY: the helpers take the program's own context and a number.
+        unsafe {
+            bpf_xdp_adjust_tail(self.ctx, growth) == 0
+                || bpf_xdp_adjust_head(self.ctx, -growth) == 0
+        }
+    }
+
     #[inline(always)]
     fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
         let sum = checksum::fold(u64::from(sums.pseudo_header) + u64::from(sums.datagram));
         // Zero would mean that there is no checksum.
         frame.set(UDP + UDP_CHECKSUM, if sum == u16::MAX { sum } else { !sum });
-        // SAFETY: the helper takes the program's own context and a number.
-        if unsafe { bpf_xdp_adjust_tail(self.ctx, len as i32 - self.len() as i32) } != 0 {
-            return None;
-        }
         // SAFETY: `each_word` yields only addresses within the packet.
         each_word::<MAX_SENT>(self, len, |at, word| unsafe { store(word, frame.get(start + at)) })
     }

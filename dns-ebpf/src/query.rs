@@ -3,7 +3,7 @@
 use dns_common::{
     hash::lowercase,
     verdict::Outcome,
-    wire::{CLASS_IN, HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN, flag, rtype},
+    wire::{CLASS_IN, HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, QUESTION_TAIL_LEN, flag, rtype},
 };
 
 use crate::{
@@ -96,7 +96,7 @@ fn read_opt(scratch: &mut Scratch, opt: usize, end: usize) -> Result<(), Outcome
     if !is_plain_opt {
         return Err(Outcome::PassUnsupported);
     }
-    scratch.edns_size.set(frame.be16(opt + 3));
+    scratch.edns_size.set(frame.be16(opt + 3).max(MIN_UDP_SIZE));
     let mut at = opt + OPT_LEN;
     if at + usize::from(frame.be16(opt + 9)) != end {
         return Err(Outcome::PassMalformed);

@@ -10,8 +10,9 @@ use dns_common::{
 
 use crate::{
     buffer::up_to,
-    headers::Family,
+    headers::{ETHERNET_LEN, Family},
     maps,
+    packet::Packet,
     query::question_end,
     scratch::{DNS, Scratch, UDP_LEN},
 };
@@ -19,19 +20,20 @@ use crate::{
 /// Every IP link carries a packet of this size.
 const MIN_MTU: usize = 576;
 
-/// Whether the reply fits both the client's buffer and the link.
+/// Resizes the packet for the reply, if that fits the client's buffer, the link and the packet's.
 #[inline(always)]
-pub fn fits(scratch: &Scratch, ifindex: u32) -> bool {
+pub fn make_room(packet: &impl Packet, scratch: &Scratch) -> bool {
     let mut len = question_end(scratch) - DNS + usize::from(scratch.head.body_len);
     let mut limit = MIN_UDP_SIZE;
     if scratch.has_edns.get() {
         len += OPT_LEN;
-        limit = scratch.edns_size.get().clamp(MIN_UDP_SIZE, MAX_REPLY as u16);
+        limit = scratch.edns_size.get().min(MAX_REPLY as u16);
     }
     let packet_len = Family::of(scratch).header_len() + UDP_LEN + len;
     len <= usize::from(limit)
         && (packet_len <= MIN_MTU
-            || maps::link(ifindex).is_some_and(|link| packet_len <= link.mtu as usize))
+            || maps::link(packet.ifindex()).is_some_and(|link| packet_len <= link.mtu as usize))
+        && packet.resize(ETHERNET_LEN + packet_len)
 }
 
 /// Points a denial's SOA at the zone's name within the question.

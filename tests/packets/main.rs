@@ -1,1 +1,8 @@
+//! Frames through the real programs, by `BPF_PROG_TEST_RUN`. Nothing is attached, and none is sent.
 
+mod answers;
+mod mutations;
+mod passes;
+mod rig;
+mod steering;
+mod table;

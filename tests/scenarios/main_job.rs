@@ -30,7 +30,10 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
     for (from, hook) in [(&*cluster.pod, "tc"), (&*bridged, "tc"), (&cluster.node.host, "xdp")] {
         let before = agent.queries(&[hook, "answer"]);
         for server in [DNS, DNS6] {
-            assert_eq!(from.run(&format!("dig +short +tries=1 @{server} {}", in_shop("new"))), "10.96.0.77\n");
+            assert_eq!(
+                from.run(&format!("dig +short +tries=1 @{server} {}", in_shop("new"))),
+                "10.96.0.77\n"
+            );
         }
         for stub in &stubs {
             assert_eq!(stub.addresses(from, "new"), "10.96.0.77 fd00:96::77");
@@ -41,10 +44,18 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
     }
     assert_eq!(agent.queries(&[]), agent.queries(&["answer"]));
     let hosts = ["192.168.50.2", "fd50::2"].map(|host| host.parse().unwrap());
-    for source in [cluster.pod.address, cluster.pod.address6, bridged.address, bridged.address6].into_iter().chain(hosts) {
+    for source in [cluster.pod.address, cluster.pod.address6, bridged.address, bridged.address6]
+        .into_iter()
+        .chain(hosts)
+    {
         assert_eq!(cluster.node.tracked_flows(source), 0, "from {source}");
     }
-    assert!(cluster.node.run("bpftool map dump name reflex_records").contains("\"new.shop.svc.cluster.local.\""));
+    assert!(
+        cluster
+            .node
+            .run("bpftool map dump name reflex_records")
+            .contains("\"new.shop.svc.cluster.local.\"")
+    );
 
     agent.terminate();
     assert_eq!(client.waiting(millis(300)).lookup(&in_shop("new")), "no reply");
@@ -56,7 +67,9 @@ fn names_follow_their_objects() {
     let cluster = Cluster::start("cache 30");
     let agent = cluster.agent("");
     let (api, client) = (&cluster.api, Client::new(&cluster.pod));
-    let becomes = |name: &str, gist: &str| eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist);
+    let becomes = |name: &str, gist: &str| {
+        eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist)
+    };
     (0..5).for_each(|_| assert_eq!(client.lookup(&in_shop("late")), "NXDOMAIN"));
     api.apply(&objects::service("late", &["10.96.0.30"]));
     becomes("late", "10.96.0.30");
@@ -86,20 +99,31 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
     let cluster = Cluster::start("");
     // Each version of a Service has its own size, and addresses that say whose they are.
     let version = |service: u8, round: u8| {
-        let endpoints = Vec::from_iter((1..=round % 25 + 1).map(|host| ("", [10, service, round, host].into())));
+        let endpoints = Vec::from_iter(
+            (1..=round % 25 + 1).map(|host| ("", [10, service, round, host].into())),
+        );
         objects::slice(&format!("s{service}"), &endpoints)
     };
-    cluster.api.apply_all(&Vec::from_iter((0..SERVICES).flat_map(|it| [objects::headless(&format!("s{it}")), version(it, 0)])));
+    cluster.api.apply_all(&Vec::from_iter(
+        (0..SERVICES).flat_map(|it| [objects::headless(&format!("s{it}")), version(it, 0)]),
+    ));
     let (agent, is_done) = (cluster.agent(""), AtomicBool::new(false));
     let check = |client: Client| {
         let mut rounds = std::collections::HashSet::new();
-        for service in (0..SERVICES).cycle().take(20_000_000).take_while(|_| !is_done.load(Relaxed)) {
+        for service in (0..SERVICES).cycle().take(20_000_000).take_while(|_| !is_done.load(Relaxed))
+        {
             let reply = client.ask(&in_shop(&format!("s{service}")), A);
             let mut addresses = reply.addresses();
             addresses.sort();
             let Some(std::net::IpAddr::V4(first)) = addresses.first() else { panic!("{reply}") };
             let round = first.octets()[2];
-            assert_eq!(addresses, Vec::from_iter((1..=round % 25 + 1).map(|host| std::net::IpAddr::from([10, service, round, host]))));
+            assert_eq!(
+                addresses,
+                Vec::from_iter(
+                    (1..=round % 25 + 1)
+                        .map(|host| std::net::IpAddr::from([10, service, round, host]))
+                )
+            );
             rounds.insert(round);
         }
         assert!(rounds.len() > 20, "the client saw the churn");
@@ -109,7 +133,9 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
             scope.spawn(|| check(client));
         }
         for round in 1..120 {
-            cluster.api.apply_all(&Vec::from_iter((0..SERVICES).map(|service| version(service, round))));
+            cluster
+                .api
+                .apply_all(&Vec::from_iter((0..SERVICES).map(|service| version(service, round))));
         }
         is_done.store(true, Relaxed);
     });

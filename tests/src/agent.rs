@@ -31,7 +31,8 @@ impl DerefMut for Agent {
 }
 
 pub fn program() -> String {
-    std::env::var("LAB_AGENT").expect("LAB_AGENT must name the dns-agent program: `cargo xtask` sets it")
+    std::env::var("LAB_AGENT")
+        .expect("LAB_AGENT must name the dns-agent program: `cargo xtask` sets it")
 }
 
 /// What every agent in the lab is told. It goes by variables, which leaves the flags to the tests.
@@ -86,8 +87,11 @@ impl Agent {
     #[track_caller]
     pub fn metric(&self, name: &str, values: &[&str]) -> u64 {
         let (text, name) = (self.metrics(), format!("reflex_{name}"));
-        let series = text.lines().filter_map(|line| line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' '])));
-        let matching = series.filter(|line| values.iter().all(|value| line.contains(&format!("=\"{value}\""))));
+        let series = text.lines().filter_map(|line| {
+            line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' ']))
+        });
+        let matching = series
+            .filter(|line| values.iter().all(|value| line.contains(&format!("=\"{value}\""))));
         matching.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
@@ -98,7 +102,9 @@ impl Agent {
 
     #[track_caller]
     pub fn await_metric(&self, name: &str, values: &[&str], wanted: u64) -> std::time::Duration {
-        eventually(&format!("reflex_{name} {values:?} is {wanted}"), || self.metric(name, values) == wanted)
+        eventually(&format!("reflex_{name} {values:?} is {wanted}"), || {
+            self.metric(name, values) == wanted
+        })
     }
 
     #[track_caller]

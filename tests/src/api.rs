@@ -41,8 +41,12 @@ pub fn url(host: impl std::fmt::Display) -> String {
 
 impl ControlPlane {
     pub fn start(node: &Node, servers: usize) -> Self {
-        let servers = Vec::from_iter((0..servers).map(|_| ApiServer { host: node.pod(), process: None }));
-        let names = servers.iter().map(|server| server.host.address.to_string()).chain([HOST_NAME.to_owned()]);
+        let servers =
+            Vec::from_iter((0..servers).map(|_| ApiServer { host: node.pod(), process: None }));
+        let names = servers
+            .iter()
+            .map(|server| server.host.address.to_string())
+            .chain([HOST_NAME.to_owned()]);
         let identity = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
         node.write("api/tls.crt", identity.cert.pem());
         node.write("api/tls.key", identity.signing_key.serialize_pem());
@@ -56,15 +60,27 @@ impl ControlPlane {
         );
         let etcd = Process::start(node.command("etcd").args(etcd.split_whitespace()));
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let file = Kubeconfig::read_from(kubeconfig(node, "admin", &url(servers.last().unwrap().host.address))).unwrap();
+        let file = Kubeconfig::read_from(kubeconfig(
+            node,
+            "admin",
+            &url(servers.last().unwrap().host.address),
+        ))
+        .unwrap();
         let client = runtime.block_on(async {
-            kube::Client::try_from(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap()).unwrap()
+            kube::Client::try_from(
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                    .await
+                    .unwrap(),
+            )
+            .unwrap()
         });
         let mut plane = Self { servers, _etcd: etcd, node: (**node).clone(), runtime, client };
         plane.issue_agent_token("first-token");
         (0..plane.servers.len()).for_each(|index| plane.launch(index));
         plane.await_ready();
-        eventually("kube-system exists", || plane.request(Method::GET, "/api/v1/namespaces/kube-system", "").is_ok());
+        eventually("kube-system exists", || {
+            plane.request(Method::GET, "/api/v1/namespaces/kube-system", "").is_ok()
+        });
         plane.apply_yaml(RBAC);
         plane.apply(&objects::namespace("shop"));
         plane
@@ -73,7 +89,9 @@ impl ControlPlane {
     /// Writes the agent's token file. The servers accept only this token from their next start on.
     pub fn issue_agent_token(&self, token: &str) {
         self.node.write("api/agent.token", token);
-        let users = format!("{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:reflex,2\n");
+        let users = format!(
+            "{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:reflex,2\n"
+        );
         self.node.write("api/tokens.csv", users);
     }
 
@@ -87,7 +105,9 @@ impl ControlPlane {
              --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112 --enable-priority-and-fairness=false",
             server.host.address
         );
-        server.process = Some(Process::start(server.host.command("kube-apiserver").current_dir(files).args(flags.split_whitespace())));
+        server.process = Some(Process::start(
+            server.host.command("kube-apiserver").current_dir(files).args(flags.split_whitespace()),
+        ));
     }
 
     pub fn stop(&mut self, index: usize) {
@@ -96,7 +116,10 @@ impl ControlPlane {
 
     pub fn await_ready(&mut self) {
         eventually("the API server is ready", || {
-            self.servers.iter_mut().filter_map(|server| server.process.as_mut()).for_each(Process::assert_running);
+            self.servers
+                .iter_mut()
+                .filter_map(|server| server.process.as_mut())
+                .for_each(Process::assert_running);
             self.request(Method::GET, "/readyz", "").is_ok()
         });
     }
@@ -117,11 +140,18 @@ impl ControlPlane {
     fn requests(&self, requests: Vec<(Method, String, String)>) -> Vec<kube::Result<String>> {
         use futures::StreamExt;
         let send = |(method, path, body): (Method, String, String)| {
-            let kind = if method == Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
-            let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
+            let kind = if method == Method::PATCH {
+                "application/apply-patch+yaml"
+            } else {
+                "application/json"
+            };
+            let request =
+                http::Request::builder().method(method).uri(path).header("content-type", kind);
             self.client.request_text(request.body(body.into_bytes()).unwrap())
         };
-        self.node.enter(|| self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect()))
+        self.node.enter(|| {
+            self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect())
+        })
     }
 
     pub fn apply(&self, object: &Value) {
@@ -130,15 +160,27 @@ impl ControlPlane {
 
     /// Creates or replaces the objects, several at a time.
     pub fn apply_all(&self, objects: &[Value]) {
-        let patch = |object, part| (Method::PATCH, format!("{}{part}?fieldManager=lab&force=true", path(object)), object.to_string());
+        let patch = |object, part| {
+            (
+                Method::PATCH,
+                format!("{}{part}?fieldManager=lab&force=true", path(object)),
+                object.to_string(),
+            )
+        };
         let with_status = objects.iter().filter(|object| object.get("status").is_some());
-        for requests in [Vec::from_iter(objects.iter().map(|it| patch(it, ""))), with_status.map(|it| patch(it, "/status")).collect()] {
+        for requests in [
+            Vec::from_iter(objects.iter().map(|it| patch(it, ""))),
+            with_status.map(|it| patch(it, "/status")).collect(),
+        ] {
             self.requests(requests).into_iter().for_each(|result| drop(result.unwrap()));
         }
     }
 
     pub fn apply_yaml(&self, text: &str) {
-        serde_saphyr::from_multiple::<Value>(text).unwrap().iter().for_each(|object| self.apply(object));
+        serde_saphyr::from_multiple::<Value>(text)
+            .unwrap()
+            .iter()
+            .for_each(|object| self.apply(object));
     }
 
     pub fn delete(&self, object: &Value) {
@@ -149,9 +191,17 @@ impl ControlPlane {
 fn path(object: &Value) -> String {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let root = if text("/apiVersion") == "v1" { "api" } else { "apis" };
-    let scope = Some(text("/metadata/namespace")).filter(|it| !it.is_empty()).map(|it| format!("namespaces/{it}/")).unwrap_or_default();
+    let scope = Some(text("/metadata/namespace"))
+        .filter(|it| !it.is_empty())
+        .map(|it| format!("namespaces/{it}/"))
+        .unwrap_or_default();
     let kind = text("/kind").to_lowercase();
-    format!("/{root}/{}/{scope}{}s/{}", text("/apiVersion"), kind.trim_end_matches('s'), text("/metadata/name"))
+    format!(
+        "/{root}/{}/{scope}{}s/{}",
+        text("/apiVersion"),
+        kind.trim_end_matches('s'),
+        text("/metadata/name")
+    )
 }
 
 pub fn kubeconfig(node: &Namespace, user: &str, url: &str) -> PathBuf {

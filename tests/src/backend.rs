@@ -30,7 +30,11 @@ pub enum Fault {
 
 /// Drops every packet to and from a namespace, or stops doing so.
 pub fn black_hole(namespace: &Namespace, is_on: bool) {
-    let chain = |hook| format!("chain {hook} {{\ntype filter hook {hook} priority 0\nmeta l4proto {{ udp, tcp }} drop\n}}\n");
+    let chain = |hook| {
+        format!(
+            "chain {hook} {{\ntype filter hook {hook} priority 0\nmeta l4proto {{ udp, tcp }} drop\n}}\n"
+        )
+    };
     namespace.nft("fault", &if is_on { chain("input") + &chain("output") } else { String::new() });
 }
 
@@ -47,11 +51,19 @@ impl Saboteur {
 
     pub fn cause(&self, fault: Fault) {
         self.stand_in.delay(millis(if fault == Fault::Slow { 1000 } else { 0 }));
-        self.stand_in.script(move |seen| if fault == Fault::Slow { internet(seen) } else { vec![reply_to(&seen.query, ResponseCode::Refused)] });
+        self.stand_in.script(move |seen| {
+            if fault == Fault::Slow {
+                internet(seen)
+            } else {
+                vec![reply_to(&seen.query, ResponseCode::Refused)]
+            }
+        });
         let chain = match fault {
             Fault::None | Fault::Silent => return black_hole(&self.pod, fault == Fault::Silent),
             Fault::Closed => "type filter hook input priority 0\nudp dport 53 reject".to_owned(),
-            Fault::Refusing | Fault::Slow => format!("type nat hook prerouting priority -100\nudp dport 53 redirect to :{FAULTY_PORT}"),
+            Fault::Refusing | Fault::Slow => format!(
+                "type nat hook prerouting priority -100\nudp dport 53 redirect to :{FAULTY_PORT}"
+            ),
         };
         self.pod.nft("fault", &format!("chain fault {{\n{chain}\n}}"));
     }
@@ -62,7 +74,10 @@ pub fn coredns(pod: &Pod, kubeconfig: Option<&Path>, upstream: IpAddr, plugins: 
     let zone = kubeconfig.map(|path| {
         format!("kubernetes cluster.local in-addr.arpa ip6.arpa {{\nkubeconfig {} lab\nfallthrough in-addr.arpa ip6.arpa\n}}", path.display())
     });
-    let corefile = pod.write("Corefile", format!(".:53 {{\n{}\nforward . {upstream}\n{plugins}\n}}\n", zone.unwrap_or_default()));
+    let corefile = pod.write(
+        "Corefile",
+        format!(".:53 {{\n{}\nforward . {upstream}\n{plugins}\n}}\n", zone.unwrap_or_default()),
+    );
     Process::start(pod.command("coredns").arg("-conf").arg(corefile))
 }
 

@@ -1,0 +1,203 @@
+//! The one table of right answers, for every path that can answer.
+
+use std::{path::Path, time::Instant};
+
+use dns_agent::{
+    cluster::{
+        manifests,
+        store::Store,
+        zone::{Endpoints, Scope, Settings, State, Zone},
+    },
+    resolver::{self, Resolver},
+};
+use hickory_proto::{
+    op::{Message, MessageType},
+    rr::{Record, RecordType},
+};
+
+use crate::client::{self, Reply};
+
+pub const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/cases/cluster.yaml");
+const SOA: &str =
+    "cluster.local. 5 in soa ns.dns.cluster.local. hostmaster.cluster.local. 1 7200 1800 86400 5";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Who {
+    Record,
+    Proof,
+    Used,
+    Agent,
+    Asked,
+}
+
+#[derive(Debug)]
+pub struct Case {
+    pub name: String,
+    pub qtype: RecordType,
+    pub who: Who,
+    code: String,
+    answers: Vec<String>,
+    additionals: Vec<String>,
+}
+
+pub fn all() -> Vec<Case> {
+    let mut cases = Vec::<Case>::new();
+    for line in include_str!("../cases/zone.txt")
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with(';'))
+    {
+        let spell = |word: &str| {
+            word.strip_suffix('Z').map_or(word.to_owned(), |front| format!("{front}cluster.local."))
+        };
+        let words = Vec::from_iter(line.split_whitespace().map(spell));
+        match cases.last_mut() {
+            Some(case) if words[0] == "+" => case.additionals.push(words[1..].join(" ")),
+            Some(case) if line.starts_with(' ') => case.answers.push(words.join(" ")),
+            _ => {
+                let who = [Who::Record, Who::Proof, Who::Used, Who::Agent, Who::Asked];
+                let who = who
+                    .into_iter()
+                    .find(|who| format!("{who:?}").eq_ignore_ascii_case(&words[2]))
+                    .unwrap();
+                let (name, qtype, code) = (
+                    words[0].clone(),
+                    words[1].parse().unwrap(),
+                    words.get(3).cloned().unwrap_or_default(),
+                );
+                cases.push(Case {
+                    name,
+                    qtype,
+                    who,
+                    code,
+                    answers: Vec::new(),
+                    additionals: Vec::new(),
+                });
+            }
+        }
+    }
+    cases
+}
+
+fn sorted(lines: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut lines = Vec::from_iter(lines);
+    lines.sort();
+    lines
+}
+
+/// Records as zone text, in an order of their own.
+pub fn text(records: &[Record]) -> Vec<String> {
+    sorted(records.iter().map(Record::to_string))
+}
+
+impl Case {
+    pub fn query(&self) -> Message {
+        client::query(&self.name, self.qtype)
+    }
+
+    #[track_caller]
+    pub fn check(&self, query: &Message, reply: &Message) {
+        let (header, case) = (&reply.metadata, format!("{} {}", self.name, self.qtype));
+        assert_eq!(
+            (header.id, header.message_type),
+            (query.metadata.id, MessageType::Response),
+            "{case}"
+        );
+        assert!(
+            header.authoritative
+                && header.recursion_desired
+                && !header.recursion_available
+                && !header.truncation,
+            "{case}"
+        );
+        assert!(reply.queries[0].name.eq_case(&query.queries[0].name), "{case}");
+        assert_eq!(
+            reply.edns.as_ref().map(|it| it.max_payload()),
+            query.edns.as_ref().map(|it| it.max_payload()),
+            "{case}"
+        );
+        assert_eq!(format!("{:?}", reply.code()).to_uppercase(), self.code, "{case}");
+        assert_eq!(text(&reply.answers), sorted(self.answers.clone()), "{case}");
+        assert_eq!(text(&reply.additionals), sorted(self.additionals.clone()), "{case}");
+        assert_eq!(
+            text(&reply.authorities).concat().to_lowercase(),
+            if self.answers.is_empty() { SOA } else { "" },
+            "{case}"
+        );
+    }
+}
+
+/// A resolver whose zone is live with the table's objects, and the scopes that those fill.
+pub fn resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
+    let zone = Zone::new(Settings {
+        domain: "cluster.local".parse().unwrap(),
+        ttl: 5,
+        endpoints,
+        sees_unlabelled: true,
+    });
+    let mut resolver = Resolver::new(zone, resolver::Settings::default(), 1, Instant::now());
+    let (mut store, mut scopes) = (Store::default(), Vec::new());
+    for (feed, event) in manifests::as_lists(&manifests::load(Path::new(MANIFEST)).unwrap()) {
+        for change in store.apply(feed, event).into_iter().filter(|_| feed.shapes_the_zone()) {
+            scopes.extend(resolver.apply(change));
+        }
+    }
+    resolver.set_state(State::Live);
+    (resolver, scopes)
+}
+
+/// What the resolver does about a query, with no time passing.
+pub fn effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<resolver::Effect<()>> {
+    let (query, now) =
+        (dns_agent::wire::Query::parse(&query.to_vec().into()).unwrap(), Instant::now());
+    resolver.ask(resolver::Client { query, origin: resolver::Origin::Pod(1), channel: () }, now);
+    std::iter::from_fn(|| resolver.next_effect(now)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use dns_agent::resolver::Effect;
+
+    use super::*;
+
+    fn reply(resolver: &mut Resolver<()>, query: &Message) -> Option<Message> {
+        effects(resolver, &query.to_vec().unwrap()).into_iter().find_map(|effect| match effect {
+            Effect::Reply { client, answer, ttl, .. } => {
+                Message::from_vec(&answer.render(&client.query, 512, ttl, 1)).ok()
+            }
+            _ => None,
+        })
+    }
+
+    #[test]
+    fn the_zone_logic_gives_each_answer_of_the_table() {
+        let (mut resolver, _) = resolver(Endpoints::Headless);
+        resolver.set_backends(
+            &[std::net::SocketAddr::from(([10, 0, 0, 1], 53)).into()],
+            &[],
+            Instant::now(),
+        );
+        for case in all() {
+            let query = case.query();
+            match reply(&mut resolver, &query) {
+                Some(reply) => case.check(&query, &reply),
+                None => assert_eq!(case.who, Who::Asked, "{case:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn as_the_only_dns_it_decides_every_cluster_name() {
+        let (mut resolver, _) = resolver(Endpoints::All);
+        let mut gist =
+            |name, qtype| reply(&mut resolver, &client::query(name, qtype)).unwrap().gist();
+        assert_eq!(
+            gist("1.7.244.10.in-addr.arpa", RecordType::PTR),
+            "db-0.db.shop.svc.cluster.local."
+        );
+        assert_eq!(gist("10-244-1-5.web.shop.svc.cluster.local", RecordType::A), "NXDOMAIN");
+        assert_eq!(gist("gone.shop.svc.cluster.local", RecordType::TXT), "NXDOMAIN");
+        assert_eq!(gist("web.shop.svc.cluster.local", RecordType::ANY), "NODATA");
+        assert_eq!(gist("pay.shop.svc.cluster.local", RecordType::A), "pay.example.");
+        assert_eq!(gist("example.com", RecordType::A), "SERVFAIL");
+    }
+}

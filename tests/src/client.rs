@@ -56,8 +56,12 @@ impl Reply for Message {
         addresses.sort();
         match self.code() {
             ResponseCode::NoError if self.answers.is_empty() => "NODATA".to_owned(),
-            ResponseCode::NoError if addresses.is_empty() => Vec::from_iter(self.answers.iter().map(|it| it.data.to_string())).join(" "),
-            ResponseCode::NoError => Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" "),
+            ResponseCode::NoError if addresses.is_empty() => {
+                Vec::from_iter(self.answers.iter().map(|it| it.data.to_string())).join(" ")
+            }
+            ResponseCode::NoError => {
+                Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" ")
+            }
             code => format!("{code:?}").to_uppercase(),
         }
     }
@@ -77,7 +81,9 @@ impl Client {
 
     pub fn of(namespace: &Namespace, server: impl Into<SocketAddr>) -> Self {
         let server = server.into();
-        let socket = namespace.enter(|| UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })).unwrap();
+        let socket = namespace
+            .enter(|| UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }))
+            .unwrap();
         socket.connect(server).unwrap();
         Self { socket, namespace: namespace.clone() }.waiting(TIMEOUT)
     }
@@ -100,7 +106,8 @@ impl Client {
     /// `None` if no reply comes. Late replies to earlier queries are skipped.
     pub fn exchange(&self, query: &Message) -> Option<Message> {
         self.socket.send(&query.to_vec().unwrap()).ok()?;
-        std::iter::from_fn(|| self.receive()).find(|reply| reply.metadata.id == query.metadata.id && reply.queries == query.queries)
+        std::iter::from_fn(|| self.receive())
+            .find(|reply| reply.metadata.id == query.metadata.id && reply.queries == query.queries)
     }
 
     #[track_caller]
@@ -110,7 +117,8 @@ impl Client {
 
     /// The gist of the reply to a query for A records.
     pub fn lookup(&self, name: &str) -> String {
-        self.exchange(&query(name, RecordType::A)).map_or_else(|| "no reply".to_owned(), |reply| reply.gist())
+        self.exchange(&query(name, RecordType::A))
+            .map_or_else(|| "no reply".to_owned(), |reply| reply.gist())
     }
 
     pub fn timed(&self, name: &str) -> (String, Duration) {
@@ -120,7 +128,8 @@ impl Client {
 
     pub fn over_tcp(&self, query: &Message) -> Message {
         let server = self.socket.peer_addr().unwrap();
-        let mut stream = self.namespace.enter(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();
+        let mut stream =
+            self.namespace.enter(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();
         stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write_framed(&mut stream, &query.to_vec().unwrap());
         Message::from_vec(&read_framed(&mut stream).expect("a reply comes over TCP")).unwrap()

@@ -38,7 +38,9 @@ impl Cluster {
         api.apply_all(&objects::dns_service(&backends.each_ref(), 53));
         api.apply_all(&[objects::service("web", &[WEB]), objects::pod("client", &pod)]);
         let kubeconfig = api.kubeconfig("admin");
-        let mut coredns = Vec::from_iter(backends.iter().map(|pod| coredns(pod, Some(&kubeconfig), upstream.address, plugins)));
+        let mut coredns = Vec::from_iter(
+            backends.iter().map(|pod| coredns(pod, Some(&kubeconfig), upstream.address, plugins)),
+        );
         backends.iter().zip(&mut coredns).for_each(|(pod, process)| await_service(pod, process));
         node.proxy_dns_to(&backends.each_ref(), 53);
         Self { node, api, pod, backends, coredns, upstream, internet }
@@ -82,7 +84,10 @@ impl Default for Sketch {
 
 impl Sketch {
     pub fn write(&self, file: &str, objects: &[Value]) {
-        self.node.write(&format!("manifests/{file}.json"), json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
+        self.node.write(
+            &format!("manifests/{file}.json"),
+            json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        );
     }
 
     pub fn flags(&self, more: &str) -> String {

@@ -32,7 +32,9 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) -> Duration {
     let started = Instant::now();
     while !holds() {
         assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        sleep((started.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(50)));
+        sleep(
+            (started.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(50)),
+        );
     }
     started.elapsed()
 }
@@ -43,5 +45,7 @@ pub fn millis(count: u64) -> Duration {
 
 /// For programs: a failure is one line, without Rust's trimmings.
 pub fn report_panics_plainly() {
-    std::panic::set_hook(Box::new(|panic| eprintln!("error: {}", panic.payload_as_str().unwrap_or("a check failed"))));
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("error: {}", panic.payload_as_str().unwrap_or("a check failed"))
+    }));
 }

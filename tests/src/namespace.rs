@@ -32,7 +32,8 @@ pub fn scratch_folder() -> PathBuf {
     thread_local!(static ISOLATED: OnceCell<()> = const { OnceCell::new() });
     ISOLATED.with(|isolated| {
         isolated.get_or_init(|| {
-            unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).expect("the lab needs root: run it with `cargo xtask`");
+            unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET)
+                .expect("the lab needs root: run it with `cargo xtask`");
             mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NOTHING).unwrap();
             mount(Some("lab"), SCRATCH, Some("tmpfs"), MsFlags::empty(), NOTHING).unwrap();
         });
@@ -85,11 +86,13 @@ impl Namespace {
             setns(&self.file, CloneFlags::CLONE_NEWNET).unwrap();
             work()
         };
-        thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        thread::scope(|scope| scope.spawn(inside).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
     pub fn sysctl(&self, name: &str, value: &str) {
-        self.enter(|| fs::write(format!("/proc/sys/net/{name}"), value)).unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
+        self.enter(|| fs::write(format!("/proc/sys/net/{name}"), value))
+            .unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
     }
 
     /// The program dies with the thread that starts it.
@@ -98,7 +101,10 @@ impl Namespace {
         let layers = CString::new(format!("lowerdir={root}/etc:/etc")).unwrap();
         let run = CString::new(format!("{root}/run")).unwrap();
         let mut command = Command::new(program);
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH")).stdin(Stdio::null());
+        command
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| name == "PATH"))
+            .stdin(Stdio::null());
         let prepare = move || {
             set_pdeathsig(Signal::SIGKILL)?;
             setns(&file, CloneFlags::CLONE_NEWNET)?;
@@ -119,13 +125,16 @@ impl Namespace {
     pub fn run_with(&self, line: &str, input: &str) -> String {
         let mut words = line.split_whitespace();
         let mut command = self.command(words.next().unwrap());
-        let mut child = crate::process::spawn(command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+        let mut child = crate::process::spawn(
+            command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
+        );
         let mut stdin = child.stdin.take().unwrap();
         let output = thread::scope(|scope| {
             scope.spawn(move || stdin.write_all(input.as_bytes()));
             child.wait_with_output().unwrap()
         });
-        let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let [out, errors] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         assert!(output.status.success(), "`{line}` failed: {out}{errors}\n{input}");
         out
     }

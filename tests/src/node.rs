@@ -94,9 +94,15 @@ fn enable_gro(host: &Namespace) {
     let socket = host.enter(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
     let (mut setting, mut ifr_name) = ([ETHTOOL_SGRO, 1], [0; libc::IFNAMSIZ]);
     ifr_name[..4].copy_from_slice(&b"eth0".map(|byte| byte as libc::c_char));
-    let mut request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: setting.as_mut_ptr().cast() } };
+    let mut request = libc::ifreq {
+        ifr_name,
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: setting.as_mut_ptr().cast() },
+    };
     // SAFETY: the request, and the `ethtool_value` that it points at, outlive the call.
-    assert_eq!(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) }, 0);
+    assert_eq!(
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) },
+        0
+    );
 }
 
 impl Node {
@@ -147,7 +153,8 @@ impl Node {
         self.ip(&format!("link add {veth} type veth peer name eth0 netns {}", namespace.path()));
         namespace.ip("link set eth0 up");
         namespace.write("etc/resolv.conf", RESOLV_CONF);
-        let address6 = Ipv6Addr::new(0xfd00, 0x244, subnet.into(), 0, 0, 0, 0, number.into()).into();
+        let address6 =
+            Ipv6Addr::new(0xfd00, 0x244, subnet.into(), 0, 0, 0, 0, number.into()).into();
         Pod { namespace, veth, address: [10, 244, subnet, number].into(), address6 }
     }
 
@@ -158,12 +165,18 @@ impl Node {
     /// Rules of kube-proxy's shape: each new flow to the DNS Service gets a backend at random.
     pub fn proxy_dns_to(&self, backends: &[&Pod], port: u16) {
         let rule = |family, service, address_of: fn(&Pod) -> IpAddr| {
-            let choices = Vec::from_iter((0..).zip(backends).map(|(at, pod)| format!("{at} : {} . {port}", address_of(pod))));
-            let choice = format!("numgen random mod {} map {{ {} }}", choices.len(), choices.join(", "));
-            format!("{family} daddr {service} meta l4proto {{ udp, tcp }} th dport 53 dnat {family} addr . port to {choice}\n")
+            let choices = Vec::from_iter(
+                (0..).zip(backends).map(|(at, pod)| format!("{at} : {} . {port}", address_of(pod))),
+            );
+            let choice =
+                format!("numgen random mod {} map {{ {} }}", choices.len(), choices.join(", "));
+            format!(
+                "{family} daddr {service} meta l4proto {{ udp, tcp }} th dport 53 dnat {family} addr . port to {choice}\n"
+            )
         };
         let rules = rule("ip", DNS, |pod| pod.address) + &rule("ip6", DNS6, |pod| pod.address6);
-        let chain = |hook| format!("chain {hook} {{\ntype nat hook {hook} priority -100\n{rules}}}\n");
+        let chain =
+            |hook| format!("chain {hook} {{\ntype nat hook {hook} priority -100\n{rules}}}\n");
         self.nft("proxy", &(chain("prerouting") + &chain("output")));
     }
 

@@ -21,16 +21,24 @@ pub fn service_with(name: &str, spec: Value) -> Value {
 }
 
 pub fn service(name: &str, addresses: &[&str]) -> Value {
-    let families = Vec::from_iter(addresses.iter().map(|address| if address.contains(':') { "IPv6" } else { "IPv4" }));
+    let families = Vec::from_iter(
+        addresses.iter().map(|address| if address.contains(':') { "IPv6" } else { "IPv4" }),
+    );
     let policy = if addresses.len() == 2 { "RequireDualStack" } else { "SingleStack" };
-    service_with(name, json!({
-        "clusterIP": addresses[0], "clusterIPs": addresses, "ipFamilies": families, "ipFamilyPolicy": policy,
-        "ports": [{"name": "http", "port": 80}],
-    }))
+    service_with(
+        name,
+        json!({
+            "clusterIP": addresses[0], "clusterIPs": addresses, "ipFamilies": families, "ipFamilyPolicy": policy,
+            "ports": [{"name": "http", "port": 80}],
+        }),
+    )
 }
 
 pub fn headless(name: &str) -> Value {
-    service_with(name, json!({"clusterIP": "None", "selector": {"app": "any"}, "ports": [{"name": "http", "port": 80}]}))
+    service_with(
+        name,
+        json!({"clusterIP": "None", "selector": {"app": "any"}, "ports": [{"name": "http", "port": 80}]}),
+    )
 }
 
 pub fn external_name(name: &str, target: &str) -> Value {
@@ -39,10 +47,9 @@ pub fn external_name(name: &str, target: &str) -> Value {
 
 /// As the controller writes one for a headless Service. An empty hostname is left out.
 pub fn slice(service: &str, endpoints: &[(&str, IpAddr)]) -> Value {
-    let family = if endpoints.iter().any(|(_, address)| address.is_ipv6()) { "IPv6" } else { "IPv4" };
-    let endpoint = |&(hostname, address): &(&str, IpAddr)| {
-        json!({"addresses": [address], "hostname": Some(hostname).filter(|it| !it.is_empty()), "conditions": {"ready": true}})
-    };
+    let family =
+        if endpoints.iter().any(|(_, address)| address.is_ipv6()) { "IPv6" } else { "IPv4" };
+    let endpoint = |&(hostname, address): &(&str, IpAddr)| json!({"addresses": [address], "hostname": Some(hostname).filter(|it| !it.is_empty()), "conditions": {"ready": true}});
     let mut metadata = metadata(&format!("{service}-{}", family.to_lowercase()));
     metadata["labels"] = json!({"kubernetes.io/service-name": service.rsplit('/').next(), "service.kubernetes.io/headless": ""});
     json!({
@@ -66,7 +73,10 @@ pub fn dns_service(backends: &[&Pod], port: u16) -> Vec<Value> {
     let mut service = service(NAME, &[&DNS.to_string(), &DNS6.to_string()]);
     service["spec"]["ports"] = dns_ports(53);
     let slice_of = |address_of: fn(&Pod) -> IpAddr| {
-        let mut slice = without_headless_label(slice(NAME, &Vec::from_iter(backends.iter().map(|pod| ("", address_of(pod))))));
+        let mut slice = without_headless_label(slice(
+            NAME,
+            &Vec::from_iter(backends.iter().map(|pod| ("", address_of(pod)))),
+        ));
         slice["ports"] = dns_ports(port);
         slice
     };

@@ -17,7 +17,9 @@ use crate::{eventually, namespace::scratch_folder};
 
 pub fn spawn(command: &mut Command) -> Child {
     command.spawn().unwrap_or_else(|error| match (error.kind(), command.get_program().display()) {
-        (ErrorKind::NotFound, program) => panic!("{program} is missing: `cargo xtask test` installs it"),
+        (ErrorKind::NotFound, program) => {
+            panic!("{program} is missing: `cargo xtask test` installs it")
+        }
         (_, program) => panic!("cannot start {program}: {error}"),
     })
 }

@@ -59,7 +59,9 @@ pub fn reply_to(query: &Message, code: ResponseCode) -> Message {
 /// Without addresses, a denial with an SOA.
 pub fn answer(query: &Message, code: ResponseCode, addresses: &[IpAddr], ttl: u32) -> Message {
     let (mut reply, name) = (reply_to(query, code), &query.queries[0].name);
-    reply.answers.extend(addresses.iter().map(|&address| Record::from_rdata(name.clone(), ttl, address.into())));
+    reply.answers.extend(
+        addresses.iter().map(|&address| Record::from_rdata(name.clone(), ttl, address.into())),
+    );
     if addresses.is_empty() {
         let soa = rdata::SOA::new(Name::root(), Name::root(), 1, 1, 1, 1, ttl);
         reply.authorities.push(Record::from_rdata(Name::root(), ttl, RData::SOA(soa)));
@@ -77,12 +79,26 @@ pub fn internet(seen: &Seen) -> Vec<Message> {
     let some = |count: u8| Vec::from_iter((1..=count).map(|host| IpAddr::from([198, 19, 0, host])));
     let mut reply = match many {
         _ if name.ends_with(".hang.example.") => return Vec::new(),
-        _ if name.starts_with("missing") || !(name.ends_with("example.") || name == ".") => answer(query, ResponseCode::NXDomain, &[], TTL),
-        _ if query.queries[0].query_type != RecordType::A => answer(query, ResponseCode::NoError, &[], TTL),
+        _ if name.starts_with("missing") || !(name.ends_with("example.") || name == ".") => {
+            answer(query, ResponseCode::NXDomain, &[], TTL)
+        }
+        _ if query.queries[0].query_type != RecordType::A => {
+            answer(query, ResponseCode::NoError, &[], TTL)
+        }
         _ if name == "alias.example." => {
-            let (mut reply, target) = (answer(query, ResponseCode::NoError, &some(3), TTL), Name::from_ascii("many-3.example.").unwrap());
+            let (mut reply, target) = (
+                answer(query, ResponseCode::NoError, &some(3), TTL),
+                Name::from_ascii("many-3.example.").unwrap(),
+            );
             reply.answers.iter_mut().for_each(|record| record.name = target.clone());
-            reply.answers.insert(0, Record::from_rdata(query.queries[0].name.clone(), TTL, RData::CNAME(rdata::CNAME(target))));
+            reply.answers.insert(
+                0,
+                Record::from_rdata(
+                    query.queries[0].name.clone(),
+                    TTL,
+                    RData::CNAME(rdata::CNAME(target)),
+                ),
+            );
             reply
         }
         Some(count) => answer(query, ResponseCode::NoError, &some(count), TTL),
@@ -101,8 +117,13 @@ impl Scripted {
     }
 
     pub fn on(namespace: &Namespace, address: SocketAddr) -> Self {
-        let (udp, tcp) = namespace.enter(|| (UdpSocket::bind(address).unwrap(), TcpListener::bind(address).unwrap()));
-        let state = Arc::new(Mutex::new(State { script: Box::new(internet), delay: Duration::ZERO, seen: Vec::new() }));
+        let (udp, tcp) = namespace
+            .enter(|| (UdpSocket::bind(address).unwrap(), TcpListener::bind(address).unwrap()));
+        let state = Arc::new(Mutex::new(State {
+            script: Box::new(internet),
+            delay: Duration::ZERO,
+            seen: Vec::new(),
+        }));
         let (for_udp, for_tcp) = (Arc::downgrade(&state), Arc::downgrade(&state));
         thread::spawn(move || serve_udp(&udp.into(), &for_udp));
         thread::spawn(move || serve_tcp(&tcp, &for_tcp));
@@ -120,26 +141,45 @@ impl Scripted {
 
     /// The queries so far for names with this ending.
     pub fn seen(&self, ending: &str) -> Vec<Seen> {
-        self.0.lock().unwrap().seen.iter().filter(|seen| seen.name.ends_with(ending)).cloned().collect()
+        self.0
+            .lock()
+            .unwrap()
+            .seen
+            .iter()
+            .filter(|seen| seen.name.ends_with(ending))
+            .cloned()
+            .collect()
     }
 }
 
-fn respond(state: &Weak<Mutex<State>>, bytes: &[u8], source: SocketAddr, is_tcp: bool) -> Option<(Vec<Vec<u8>>, Duration)> {
+fn respond(
+    state: &Weak<Mutex<State>>,
+    bytes: &[u8],
+    source: SocketAddr,
+    is_tcp: bool,
+) -> Option<(Vec<Vec<u8>>, Duration)> {
     let (state, query) = (state.upgrade()?, Message::from_vec(bytes).ok()?);
-    let (name, source) = (query.queries.first()?.name.to_ascii().to_lowercase(), (source.ip().to_canonical(), source.port()).into());
-    let (seen, mut state) = (Seen { name, source, is_tcp, at: Instant::now(), query }, state.lock().unwrap());
+    let (name, source) = (
+        query.queries.first()?.name.to_ascii().to_lowercase(),
+        (source.ip().to_canonical(), source.port()).into(),
+    );
+    let (seen, mut state) =
+        (Seen { name, source, is_tcp, at: Instant::now(), query }, state.lock().unwrap());
     let replies = (state.script)(&seen).iter().map(|reply| reply.to_vec().unwrap()).collect();
     state.seen.push(seen);
     Some((replies, state.delay))
 }
 
 fn serve_udp(socket: &Arc<UdpSocket>, state: &Weak<Mutex<State>>) {
-    nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::RcvBufForce, &(8 << 20)).unwrap();
+    nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::RcvBufForce, &(8 << 20))
+        .unwrap();
     socket.set_read_timeout(Some(millis(200))).unwrap();
     let mut buffer = [0; 4096];
     while state.strong_count() > 0 {
         let Ok((len, source)) = socket.recv_from(&mut buffer) else { continue };
-        let Some((replies, delay)) = respond(state, &buffer[..len], source, false) else { continue };
+        let Some((replies, delay)) = respond(state, &buffer[..len], source, false) else {
+            continue;
+        };
         let socket = socket.clone();
         let send = move || {
             thread::sleep(delay);
@@ -153,7 +193,9 @@ fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<State>>) {
     socket2::SockRef::from(listener).set_read_timeout(Some(millis(200))).unwrap();
     while state.strong_count() > 0 {
         let Ok((mut stream, source)) = listener.accept() else { continue };
-        while let Some((replies, _)) = read_framed(&mut stream).and_then(|query| respond(state, &query, source, true)) {
+        while let Some((replies, _)) =
+            read_framed(&mut stream).and_then(|query| respond(state, &query, source, true))
+        {
             replies.iter().for_each(|reply| write_framed(&mut stream, reply));
         }
     }

@@ -24,17 +24,26 @@ impl Stub {
     pub fn build(libc: Libc) -> Self {
         let builder = Namespace::default();
         let source = builder.write("lookups.c", include_str!("../c/lookups.c"));
-        let (program, compiler) = (source.with_extension(""), if matches!(libc, Libc::Musl) { "musl-gcc -static" } else { "gcc" });
-        builder.run(&format!("{compiler} -Wall -Wextra -Werror -pthread -o {} {}", program.display(), source.display()));
+        let (program, compiler) = (
+            source.with_extension(""),
+            if matches!(libc, Libc::Musl) { "musl-gcc -static" } else { "gcc" },
+        );
+        builder.run(&format!(
+            "{compiler} -Wall -Wextra -Werror -pthread -o {} {}",
+            program.display(),
+            source.display()
+        ));
         Self(program)
     }
 
     /// Starts a lookup every `gap`, whether or not the last has ended.
     pub fn look_up(&self, from: &Namespace, names: &[String], gap: Duration) -> Vec<Lookup> {
-        let output = from.run_with(&format!("{} {}", self.0.display(), gap.as_micros()), &names.join("\n"));
+        let output =
+            from.run_with(&format!("{} {}", self.0.display(), gap.as_micros()), &names.join("\n"));
         let read = |line: &str| {
             let mut words = line.split(' ');
-            let (name, micros) = (words.next().unwrap().to_owned(), words.next().unwrap().parse().unwrap());
+            let (name, micros) =
+                (words.next().unwrap().to_owned(), words.next().unwrap().parse().unwrap());
             let mut addresses = Vec::from_iter(words.map(|word| word.parse().unwrap()));
             addresses.sort();
             Lookup { name, took: Duration::from_micros(micros), addresses }
@@ -82,6 +91,7 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(&format!("{} of {} fail, worst {:.1?}", self.failed, self.lookups, self.worst))
+        formatter
+            .pad(&format!("{} of {} fail, worst {:.1?}", self.failed, self.lookups, self.worst))
     }
 }

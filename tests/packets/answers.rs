@@ -1,0 +1,201 @@
+//! What the kernel answers.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use dns_agent::{
+    resolver::{Hot, Origin},
+    wire::{Answer, Query},
+};
+use dns_common::verdict::{Hook, Outcome};
+use hickory_proto::{
+    op::{Message, ResponseCode},
+    rr::{RecordType::A, rdata::opt::EdnsOption},
+};
+use reflex_lab::{
+    cases::{self, Who},
+    client::{Reply, in_shop, query, with_edns},
+    eventually, millis, scripted,
+};
+
+use crate::rig::{Family, IFINDEX, Rig, assert_replies, every_way};
+
+#[test]
+fn each_case_of_the_table_comes_out_byte_for_byte() {
+    let mut rig = Rig::new();
+    for case in cases::all() {
+        let first = Family::V4.query(&case.query());
+        let (at_first, later) = match case.who {
+            Who::Record => (Outcome::AnswerRecord, Outcome::AnswerRecord),
+            Who::Proof => (Outcome::AnswerProof, Outcome::AnswerProof),
+            Who::Used => (Outcome::PuntMiss, Outcome::AnswerRecord),
+            Who::Agent | Who::Asked => (Outcome::PuntMiss, Outcome::PuntMiss),
+        };
+        assert_eq!(rig.run(Hook::Pod, &first).outcome, Some(at_first), "{case:?}");
+        for (hook, family) in every_way() {
+            for query in [case.query(), with_edns(case.query(), 4096)] {
+                let frame = family.query(&query);
+                let (parsed, answer) = rig.resolve(&frame).unwrap();
+                let run = rig.run(hook, &frame);
+                assert_eq!(run.outcome, Some(later), "{case:?}");
+                if later != Outcome::PuntMiss {
+                    case.check(&query, &run.message());
+                    assert_replies(&run.frame, &frame, &parsed, &answer, None);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn names_of_every_length_and_shape_are_denied_only_within_the_zone() {
+    let mut rig = Rig::new();
+    for len in 1..=239 {
+        for period in [2, 63] {
+            let front = String::from_iter(
+                (1..=len).map(|at| if at % period == 0 && at < len { '.' } else { 'X' }),
+            );
+            for (hook, family) in every_way() {
+                let frame =
+                    family.query(&with_edns(query(&format!("{front}.cluster.local"), A), 1232));
+                let ((parsed, answer), run) = (rig.resolve(&frame).unwrap(), rig.run(hook, &frame));
+                assert_eq!(run.outcome, Some(Outcome::AnswerProof), "{front}");
+                assert_replies(&run.frame, &frame, &parsed, &answer, None);
+            }
+            let outside = Family::V4.query(&query(&format!("{front}.cluster.locak"), A));
+            assert_eq!(rig.run(Hook::Pod, &outside).outcome, Some(Outcome::PuntMiss));
+        }
+    }
+}
+
+#[test]
+fn a_dot_inside_a_label_makes_another_name() {
+    let mut rig = Rig::new();
+    for name in [
+        r"web\.shop.svc.cluster.local",
+        r"web.shop.svc.cluster\.local",
+        r"gone.shop.svc\.cluster.local",
+    ] {
+        let run = rig.run(Hook::Pod, &Family::V4.query(&query(name, A)));
+        let is_in_zone = name.ends_with("svc.cluster.local");
+        assert!(
+            run.outcome == Some(Outcome::PuntMiss)
+                || is_in_zone && run.message().gist() == "NXDOMAIN",
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn cookies_and_padding_are_ignored_and_not_echoed() {
+    let (mut rig, mut query) = (Rig::new(), with_edns(query(&in_shop("web"), A), 1232));
+    let options = query.edns.as_mut().unwrap().options_mut();
+    options.insert(EdnsOption::Unknown(10, vec![7; 8]));
+    options.insert(EdnsOption::Unknown(12, vec![0; 380]));
+    for (hook, family) in every_way() {
+        let frame = family.query(&query);
+        let ((parsed, answer), run) = (rig.resolve(&frame).unwrap(), rig.run(hook, &frame));
+        assert!(run.message().edns.unwrap().options().as_ref().is_empty());
+        assert_replies(&run.frame, &frame, &parsed, &answer, None);
+    }
+}
+
+/// Puts the scripted Internet's answer into the kernel, and returns it.
+pub fn promote(rig: &mut Rig, query: &Message, life: Duration, origin: Origin) -> (Query, Answer) {
+    let (name, source) = (query.queries[0].name.to_ascii().to_lowercase(), Family::V4.pod().socket);
+    let seen =
+        scripted::Seen { name, source, is_tcp: true, at: Instant::now(), query: query.clone() };
+    let parsed = Query::parse(&query.to_vec().unwrap().into()).unwrap();
+    let (question, answer) = (
+        parsed.question.clone(),
+        Answer::pack(&parsed.question, scripted::internet(&seen).remove(0).into()),
+    );
+    let hot = Hot {
+        question,
+        answer: answer.clone().into(),
+        expires_at: Instant::now() + life,
+        ttl_surplus: 0,
+        scopes: Vec::new(),
+        origin,
+    };
+    rig.datapath.table.promote(hot, Instant::now());
+    (parsed, answer)
+}
+
+#[test]
+fn a_hot_reply_counts_down_and_ends() {
+    let mut rig = Rig::new();
+    rig.run(Hook::Pod, &Family::V4.query(&query("warm-up.example", A)));
+    let queries = [query("alias.example", A), query("missing.example", A)];
+    queries.iter().for_each(|query| _ = promote(&mut rig, query, millis(2900), Origin::Agent));
+    let mut ttls = [Vec::new(), Vec::new()];
+    eventually("both have expired", || {
+        let runs = queries.each_ref().map(|query| rig.run(Hook::Pod, &Family::V4.query(query)));
+        for (run, ttls) in
+            runs.iter().zip(&mut ttls).filter(|(run, _)| run.outcome == Some(Outcome::AnswerHot))
+        {
+            ttls.extend(run.message().all_sections().map(|record| record.ttl));
+        }
+        runs.iter().all(|run| run.outcome == Some(Outcome::PuntMiss))
+    });
+    for mut ttls in ttls {
+        ttls.dedup();
+        assert_eq!(ttls, [3, 2, 1]);
+    }
+}
+
+#[test]
+fn addresses_take_turns_and_cnames_stay_in_front() {
+    let (mut rig, query) = (Rig::new(), query("alias.example", A));
+    promote(&mut rig, &query, millis(600_000), Origin::Agent);
+    let mut firsts = HashMap::<_, u32>::new();
+    for _ in 0..3000 {
+        let reply = rig.run(Hook::Pod, &Family::V4.query(&query)).message();
+        assert_eq!(
+            (reply.code(), reply.answers[0].data.to_string()),
+            (ResponseCode::NoError, "many-3.example.".to_owned())
+        );
+        assert_eq!(reply.gist(), "198.19.0.1 198.19.0.2 198.19.0.3");
+        *firsts.entry(reply.addresses()[0]).or_default() += 1;
+    }
+    assert!(
+        firsts.len() == 3 && firsts.values().all(|count| (850..1150).contains(count)),
+        "{firsts:?}"
+    );
+}
+
+#[test]
+fn replies_of_every_size_fit_the_client_and_the_link_or_are_punted() {
+    let mut rig = Rig::new();
+    for (count, mtu) in (1..=76).flat_map(|count| [(count, 1500), (count, 1000)]) {
+        rig.datapath.permissions.describe(IFINDEX, mtu, true).unwrap();
+        let plain = query(&format!("many-{count}.example"), A);
+        let (_, answer) = promote(&mut rig, &plain, millis(600_000), Origin::Agent);
+        for (query, (hook, family)) in [plain.clone(), with_edns(plain, 4096)]
+            .iter()
+            .flat_map(|it| every_way().map(move |way| (it, way)))
+        {
+            let (frame, parsed) =
+                (family.query(query), Query::parse(&query.to_vec().unwrap().into()).unwrap());
+            let (run, len) =
+                (rig.run(hook, &frame), answer.render(&parsed, usize::MAX, None, 0).len());
+            let room = mtu as usize - if family == Family::V4 { 28 } else { 48 };
+            if len <= parsed.udp_limit().min(1232).min(room) {
+                assert_replies(
+                    &run.frame,
+                    &frame,
+                    &parsed,
+                    &answer,
+                    Some(run.message().answers[0].ttl),
+                );
+            } else {
+                assert!(
+                    matches!(run.outcome, Some(Outcome::PuntTooBig | Outcome::PuntMiss)),
+                    "{count} records"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The datapath, loaded and filled as the agent does it.
+
+use std::{net::IpAddr, time::Duration};
+
+use aya::programs::{TestRun, TestRunOptions};
+use dns_agent::{
+    cluster::zone::Endpoints,
+    kernel::Datapath,
+    resolver::{Effect, Resolver},
+    wire::{
+        Answer, Query,
+        frame::{self, Datagram, Endpoint},
+    },
+};
+use dns_common::{
+    maps::PUNT_HEADER_LEN,
+    verdict::{Hook, Outcome, Verdict},
+};
+use hickory_proto::op::Message;
+use reflex_lab::{
+    cases,
+    node::{DNS, DNS6},
+};
+
+/// Test runs seem to come from the loopback interface.
+pub const IFINDEX: u32 = 1;
+pub const LONG_LEASE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn pod(self) -> Endpoint {
+        let address: IpAddr =
+            if self == Self::V4 { "10.244.0.2" } else { "fd00:244::2" }.parse().unwrap();
+        Endpoint { mac: [2, 0, 0, 0, 0, 2], socket: (address, 40000).into() }
+    }
+
+    pub fn service(self) -> Endpoint {
+        Endpoint {
+            mac: [2, 0, 0, 0, 0, 1],
+            socket: (if self == Self::V4 { DNS } else { DNS6 }, 53).into(),
+        }
+    }
+
+    pub fn frame(self, message: &[u8]) -> Vec<u8> {
+        frame::build(self.pod(), self.service(), 64, message).unwrap()
+    }
+
+    pub fn query(self, query: &Message) -> Vec<u8> {
+        self.frame(&query.to_vec().unwrap())
+    }
+}
+
+pub fn every_way() -> impl Iterator<Item = (Hook, Family)> {
+    Hook::ALL.into_iter().flat_map(|hook| Family::BOTH.map(|family| (hook, family)))
+}
+
+pub struct Rig {
+    pub datapath: Datapath,
+    pub resolver: Resolver<()>,
+    counts: Vec<u64>,
+}
+
+pub struct Run {
+    /// `None` if the frame was not counted as DNS.
+    pub outcome: Option<Outcome>,
+    pub frame: Vec<u8>,
+}
+
+impl Run {
+    pub fn message(&self) -> Message {
+        Message::from_vec(&Datagram::parse(&self.frame).unwrap().payload).unwrap()
+    }
+}
+
+impl Rig {
+    /// With the objects of the table of cases.
+    pub fn new() -> Self {
+        reflex_lab::namespace::scratch_folder();
+        let ((resolver, scopes), mut datapath) =
+            (cases::resolver(Endpoints::Headless), Datapath::load(7).unwrap());
+        let Datapath { controls, table, permissions, .. } = &mut datapath;
+        let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
+        controls.configure(resolver.authority().zone.domain(), false, &allowed).unwrap();
+        controls.set_served(&[DNS, DNS6].into()).unwrap();
+        controls.set_zone_live(true).unwrap();
+        controls.renew_lease(LONG_LEASE).unwrap();
+        permissions.describe(IFINDEX, 1500, true).unwrap();
+        Family::BOTH
+            .into_iter()
+            .for_each(|family| permissions.allow(IFINDEX, family.pod().socket.ip()).unwrap());
+        table.configure(resolver.authority());
+        table.invalidate(scopes);
+        table.catch_up(resolver.authority(), usize::MAX);
+        Self { datapath, resolver, counts: vec![0; dns_common::verdict::COUNTERS] }
+    }
+
+    /// Returns the program's action and the frame that it leaves.
+    pub fn execute(&mut self, program: &'static str, frame: &[u8]) -> Option<(i32, Vec<u8>)> {
+        let mut out = vec![0; 4096];
+        let options =
+            TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..Default::default() };
+        let programs = &mut self.datapath.programs;
+        let result = if program == "reflex_nic" {
+            programs.xdp().unwrap().test_run(options)
+        } else {
+            programs.tc(program).unwrap().test_run(options)
+        };
+        let result = result.ok()?;
+        out.truncate(result.data_size_out as usize);
+        Some((result.return_value as i32, out))
+    }
+
+    #[track_caller]
+    pub fn run(&mut self, hook: Hook, frame: &[u8]) -> Run {
+        self.try_run(hook, frame).expect("the kernel takes the frame")
+    }
+
+    /// Checks what holds for every frame: the action, the counter and the ring agree, and a pass
+    /// changes nothing. `None` if the kernel will not even run a frame so short.
+    #[track_caller]
+    pub fn try_run(&mut self, hook: Hook, frame: &[u8]) -> Option<Run> {
+        let (program, [pass, consume, send]) = match hook {
+            Hook::Pod => ("reflex_pod", [-1, 2, 7]),
+            Hook::NicTc => ("reflex_nic_tc", [-1, 2, 7]),
+            Hook::NicXdp => ("reflex_nic", [2, 1, 3]),
+        };
+        let (action, out) = self.execute(program, frame)?;
+        let mut counted = Vec::new();
+        for &outcome in Outcome::ALL {
+            let (now, known) = (
+                self.datapath.counters.get(hook, outcome).unwrap(),
+                &mut self.counts[dns_common::verdict::counter_index(hook, outcome) as usize],
+            );
+            counted.extend((std::mem::replace(known, now)..now).map(|_| outcome));
+        }
+        assert!(counted.len() <= 1, "{counted:?}");
+        let punted = self.datapath.punts.next().map(|item| item.to_vec());
+        let verdict = counted.first().map_or(Verdict::Pass, |outcome| outcome.verdict());
+        assert_eq!(punted.is_some(), verdict == Verdict::Punt);
+        match verdict {
+            Verdict::Answer => assert_eq!(action, send),
+            Verdict::Steer => assert_eq!(action, pass),
+            Verdict::Pass => assert_eq!((action, &out[..]), (pass, frame)),
+            Verdict::Punt => {
+                let (ifindex, copy) = punted.as_ref().unwrap().split_at(PUNT_HEADER_LEN);
+                assert_eq!((action, ifindex), (consume, &IFINDEX.to_ne_bytes()[..]));
+                assert!(
+                    frame.starts_with(copy) && Datagram::parse(copy).is_some(),
+                    "every punt can be replied to"
+                );
+            }
+        }
+        Some(Run { outcome: counted.pop(), frame: out })
+    }
+
+    /// Does what the agent does with a punt, and returns the zone's answer if it has one.
+    pub fn resolve(&mut self, frame: &[u8]) -> Option<(Query, std::sync::Arc<Answer>)> {
+        let mut reply = None;
+        for effect in cases::effects(&mut self.resolver, &Datagram::parse(frame).unwrap().payload) {
+            match effect {
+                Effect::Load(question, own) => self.datapath.table.load(question, own),
+                Effect::Reply { client, answer, .. } => reply = Some((client.query, answer)),
+                _ => {}
+            }
+        }
+        reply
+    }
+}
+
+/// The frame is the agent's own reply to the byte, in one of its rotations.
+#[track_caller]
+pub fn assert_replies(frame: &[u8], to: &[u8], query: &Query, answer: &Answer, ttl: Option<u32>) {
+    let reply =
+        |turn| Datagram::parse(to).unwrap().reply(&answer.render(query, 1232, ttl, turn)).unwrap();
+    let turn = (0..answer.run().count).find(|&turn| reply(turn) == frame).unwrap_or(0);
+    assert_eq!(frame, reply(turn), "{}", query.question);
+}

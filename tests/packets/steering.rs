@@ -1,0 +1,102 @@
+//! The kernel's own choice of backend.
+
+use std::{collections::HashSet, net::SocketAddr};
+
+use dns_agent::wire::frame::{self, Datagram, Endpoint};
+use dns_common::verdict::{Hook, Outcome};
+use hickory_proto::rr::RecordType::A;
+use reflex_lab::client::{in_shop, query};
+
+use crate::rig::{Family, IFINDEX, Rig};
+
+fn backends() -> Vec<SocketAddr> {
+    (1..=3)
+        .flat_map(|host| [format!("10.244.9.{host}:5353"), format!("[fd00:9::{host}]:5353")])
+        .map(|it| it.parse().unwrap())
+        .collect()
+}
+
+fn steering_rig() -> Rig {
+    let mut rig = Rig::new();
+    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true, &[]).unwrap();
+    rig.datapath.controls.set_backends(&backends()).unwrap();
+    rig
+}
+
+#[test]
+fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
+    let mut rig = steering_rig();
+    for family in Family::BOTH {
+        let (pod, service, mut firsts) = (family.pod(), family.service(), HashSet::new());
+        for id in 0..100 {
+            let mut query = query("a.example", A);
+            query.metadata.id = id;
+            let message = query.to_vec().unwrap();
+            let visited = [(); 3].map(|()| {
+                let run = rig.run(Hook::Pod, &family.frame(&message));
+                let backend = Datagram::parse(&run.frame).unwrap().to;
+                assert_eq!(
+                    (run.outcome, run.frame),
+                    (Some(Outcome::SteerMiss), frame::build(pod, backend, 64, &message).unwrap())
+                );
+                backend.socket
+            });
+            assert!(
+                HashSet::from(visited).len() == 3
+                    && visited.iter().all(|it| backends().contains(it))
+            );
+            firsts.insert(visited[0]);
+
+            let reply = |from, message: &[u8]| frame::build(from, pod, 63, message).unwrap();
+            let backend = Endpoint { socket: visited[1], ..service };
+            assert_eq!(
+                rig.execute("reflex_pod_out", &reply(backend, &message)),
+                Some((-1, reply(service, &message)))
+            );
+            let unrelated = reply(backend, &[&[0xff], &message[1..]].concat());
+            assert_eq!(rig.execute("reflex_pod_out", &unrelated), Some((-1, unrelated.clone())));
+            // Once the pod asks that backend itself, the reply is the backend's own.
+            rig.run(Hook::Pod, &frame::build(pod, backend, 64, &message).unwrap());
+            assert_eq!(
+                rig.execute("reflex_pod_out", &reply(backend, &message)),
+                Some((-1, reply(backend, &message)))
+            );
+        }
+        assert_eq!(firsts.len(), 3);
+    }
+}
+
+#[test]
+fn it_steers_only_where_and_while_it_may() {
+    let mut rig = steering_rig();
+    let outcome = |rig: &mut Rig, hook, name: &str| {
+        rig.run(hook, &Family::V4.query(&query(name, A))).outcome.unwrap()
+    };
+    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::AnswerRecord);
+    assert_eq!(outcome(&mut rig, Hook::NicXdp, "a.example"), Outcome::PassMiss);
+    rig.datapath.permissions.describe(IFINDEX, 1500, false).unwrap();
+    assert_eq!(outcome(&mut rig, Hook::Pod, "a.example"), Outcome::PassMiss);
+    rig.datapath.permissions.describe(IFINDEX, 1500, true).unwrap();
+    rig.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
+    std::thread::sleep(reflex_lab::millis(50));
+    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::SteerLeaseLapsed);
+    rig.datapath.controls.end_lease().unwrap();
+    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::PassLeaseLapsed);
+}
+
+#[test]
+fn a_full_ring_steers_and_does_not_drop() {
+    let mut rig = Rig::new();
+    rig.datapath.controls.set_backends(&backends()).unwrap();
+    let frame = Family::V4.query(&query("a.example", A));
+    let actions = Vec::from_iter((0..40_000).map(|_| rig.execute("reflex_pod", &frame).unwrap().0));
+    let count = |outcome| rig.datapath.counters.get(Hook::Pod, outcome).unwrap() as usize;
+    let (punted, steered) =
+        (count(Outcome::PuntMiss), count(Outcome::SteerRingFull) + count(Outcome::SteerPuntBudget));
+    assert!(punted > 1000 && steered > 1000);
+    assert_eq!(actions.iter().filter(|&&action| action == -1).count(), steered);
+    assert_eq!(
+        std::iter::from_fn(|| rig.datapath.punts.next().map(drop)).count(),
+        40_000 - steered
+    );
+}
