@@ -41,7 +41,8 @@ pub struct State {
     pub zone_labels: u8,
     /// One of `MISSES_*`.
     pub misses: u8,
-    pub padding: [u8; 2],
+    /// The port of a loopback socket that is open for as long as the agent lives, or zero.
+    pub sentinel_port: u16,
 }
 
 pub const MISSES_PUNT: u8 = 0;

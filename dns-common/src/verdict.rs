@@ -88,6 +88,8 @@ outcomes! {
     PassPuntBudget = Pass "punt_budget",
     PassRingFull = Pass "ring_full",
     PassLeaseLapsed = Pass "lease_lapsed",
+    /// The agent has died, and its links have yet to close.
+    PassAgentGone = Pass "agent_gone",
     /// Addressed to some other server.
     PassNotServed = Pass "not_served",
     /// Not the pod's own address, or not an allowed source.

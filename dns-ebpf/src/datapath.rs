@@ -18,7 +18,7 @@ use crate::{
     punt::{self, Refusal},
     query, reply,
     scratch::{Scratch, UDP},
-    steer,
+    sentinel, steer,
 };
 
 pub enum Action {
@@ -87,6 +87,9 @@ fn decide(
             Some(_) => Some(Outcome::PuntTooBig),
             None => (state.misses != MISSES_STEER).then_some(Outcome::PuntMiss),
         };
+        if sentinel::is_agent_gone(packet, state) {
+            return Err(Outcome::PassAgentGone);
+        }
         match punted.map(|punted| (punted, punt::punt(scratch, packet.ifindex()))) {
             Some((punted, Ok(()))) => return Ok(punted),
             Some((_, Err(Refusal::Budget))) => (Outcome::SteerPuntBudget, Outcome::PassPuntBudget),

@@ -20,6 +20,7 @@ mod restore;
 mod rewrite;
 mod runtime;
 mod scratch;
+mod sentinel;
 mod steer;
 
 use aya_ebpf::{

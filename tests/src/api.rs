@@ -60,20 +60,7 @@ impl ControlPlane {
         );
         let etcd = Process::start(node.command("etcd").args(etcd.split_whitespace()));
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let file = Kubeconfig::read_from(kubeconfig(
-            node,
-            "admin",
-            &url(servers.last().unwrap().host.address),
-        ))
-        .unwrap();
-        let client = runtime.block_on(async {
-            kube::Client::try_from(
-                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                    .await
-                    .unwrap(),
-            )
-            .unwrap()
-        });
+        let client = admin_client(node, &runtime, servers.last().unwrap().host.address);
         let mut plane = Self { servers, _etcd: etcd, node: (**node).clone(), runtime, client };
         plane.issue_agent_token("first-token");
         (0..plane.servers.len()).for_each(|index| plane.launch(index));
@@ -121,6 +108,21 @@ impl ControlPlane {
                 .filter_map(|server| server.process.as_mut())
                 .for_each(Process::assert_running);
             self.request(Method::GET, "/readyz", "").is_ok()
+        });
+    }
+
+    /// Waits until one server in particular can read from etcd.
+    pub fn await_server(&self, index: usize) {
+        let client = admin_client(&self.node, &self.runtime, self.servers[index].host.address);
+        let read = || {
+            client.request_text(
+                http::Request::get("/api/v1/namespaces?limit=1&timeout=2s")
+                    .body(Vec::new())
+                    .unwrap(),
+            )
+        };
+        eventually("the API server answers", || {
+            self.node.enter(|| self.runtime.block_on(read())).is_ok()
         });
     }
 
@@ -186,6 +188,16 @@ impl ControlPlane {
     pub fn delete(&self, object: &Value) {
         self.request(Method::DELETE, &path(object), r#"{"gracePeriodSeconds": 0}"#).unwrap();
     }
+}
+
+fn admin_client(node: &Namespace, runtime: &Runtime, server: IpAddr) -> kube::Client {
+    let (file, options) = (
+        Kubeconfig::read_from(kubeconfig(node, "admin", &url(server))).unwrap(),
+        KubeConfigOptions::default(),
+    );
+    runtime.block_on(async {
+        kube::Config::from_custom_kubeconfig(file, &options).await.unwrap().try_into().unwrap()
+    })
 }
 
 fn path(object: &Value) -> String {

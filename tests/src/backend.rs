@@ -89,3 +89,13 @@ pub fn await_service(pod: &Pod, process: &mut Process) {
         client.lookup("ready.example") == address_of("ready.example").to_string()
     });
 }
+
+/// A forwarder with dnsmasq's usual 150 slots.
+pub fn dnsmasq(namespace: &Namespace, address: IpAddr, upstream: IpAddr) -> Process {
+    let flags = format!(
+        "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces --listen-address={address} --server={upstream}"
+    );
+    let process = Process::start(namespace.command("dnsmasq").args(flags.split(' ')));
+    process.await_log("using nameserver");
+    process
+}

@@ -1,1 +1,124 @@
+//! Streams of queries, bounded in time.
 
+use std::{
+    net::UdpSocket,
+    thread,
+    time::{Duration, Instant},
+};
+
+use hickory_proto::{op::ResponseCode, rr::RecordType};
+use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
+
+use crate::{
+    client::{Client, query},
+    millis,
+};
+
+/// For the replies to the last queries.
+const GRACE: Duration = Duration::from_millis(700);
+
+/// What became of one query of a stream.
+#[derive(Clone, Copy)]
+pub struct Fate {
+    pub sent_at: Instant,
+    pub code: Option<ResponseCode>,
+}
+
+/// An A query, built without a parser's cost, so that one thread can keep a high rate.
+fn encode(id: u16, name: &str) -> Vec<u8> {
+    let mut bytes = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
+    for label in name.split_terminator('.') {
+        bytes.push(label.len() as u8);
+        bytes.extend(label.bytes());
+    }
+    [bytes, vec![0, 0, 1, 0, 1]].concat()
+}
+
+/// Sends `rate` queries a second, whether or not they are answered. `name_of` gets their number.
+pub fn stream(
+    client: &Client,
+    rate: u32,
+    length: Duration,
+    name_of: impl Fn(usize) -> String,
+) -> Vec<Fate> {
+    let (socket, started) = (&client.socket, Instant::now());
+    setsockopt(socket, RcvBufForce, &(16 << 20)).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let (mut fates, mut buffer) = (Vec::<Fate>::new(), [0; 1500]);
+    while started.elapsed() < length + GRACE {
+        while fates.len() < (started.elapsed().min(length).as_secs_f64() * f64::from(rate)) as usize
+        {
+            let query = encode(fates.len() as u16, &name_of(fates.len()));
+            fates.push(Fate { sent_at: Instant::now(), code: None });
+            let _ = socket.send(&query);
+        }
+        while socket.recv(&mut buffer).is_ok() {
+            // IDs wrap, so a reply counts for the latest query with its ID that still lacks one.
+            let with_id = fates
+                .iter_mut()
+                .skip(u16::from_be_bytes([buffer[0], buffer[1]]).into())
+                .step_by(1 << 16);
+            if let Some(fate) = with_id.rev().find(|fate| fate.code.is_none()) {
+                fate.code = Some(ResponseCode::from_low(buffer[3] & 0xf));
+            }
+        }
+        thread::sleep(Duration::from_micros(500));
+    }
+    socket.set_nonblocking(false).unwrap();
+    fates
+}
+
+/// Runs a stream, and `event` a third of the way through it. Returns also when `event` began.
+pub fn stream_around(
+    client: &Client,
+    rate: u32,
+    length: Duration,
+    name_of: impl Fn(usize) -> String + Send,
+    event: impl FnOnce(),
+) -> (Vec<Fate>, Instant) {
+    thread::scope(|scope| {
+        let fates = scope.spawn(move || stream(client, rate, length, name_of));
+        thread::sleep(length / 3);
+        let at = Instant::now();
+        event();
+        (fates.join().unwrap(), at)
+    })
+}
+
+/// Asks for the names in turn with `window` queries in flight, and returns each answer's latency.
+///
+/// Every reply must be NOERROR with this many answers, and none may be lost.
+pub fn hammer(
+    socket: &UdpSocket,
+    names: &[String],
+    window: usize,
+    length: Duration,
+    answers: u8,
+) -> Vec<Duration> {
+    let mut queries =
+        Vec::from_iter(names.iter().map(|name| query(name, RecordType::A).to_vec().unwrap()));
+    let (mut sent_at, mut latencies, mut buffer) =
+        (vec![Instant::now(); 1 << 16], Vec::with_capacity(1 << 21), [0; 1500]);
+    let (mut now, mut sent) = (Instant::now(), 0);
+    let ends_at = now + length;
+    socket.set_read_timeout(Some(millis(5000))).unwrap();
+    while now < ends_at || latencies.len() < sent {
+        if now < ends_at && sent - latencies.len() < window {
+            let query = &mut queries[sent % names.len()];
+            query[..2].copy_from_slice(&(sent as u16).to_be_bytes());
+            sent_at[sent % (1 << 16)] = now;
+            socket.send(query).unwrap();
+            sent += 1;
+            continue;
+        }
+        socket.recv(&mut buffer).expect("no query is lost");
+        assert!(
+            buffer[2] & 0x80 != 0 && buffer[3] & 0xf == 0 && buffer[7] == answers,
+            "a wrong reply: {:02x?}",
+            &buffer[..12]
+        );
+        now = Instant::now();
+        latencies.push(now - sent_at[usize::from(u16::from_be_bytes([buffer[0], buffer[1]]))]);
+    }
+    latencies
+}

@@ -36,7 +36,7 @@ enum Task {
     Lint,
     /// Measure speed, freshness and behaviour in outages.
     Bench {
-        /// The parts to run: speed, freshness, outages. All by default.
+        /// The parts to run: speed, freshness, lifecycle, outages. All by default.
         parts: Vec<String>,
     },
     /// Check lookups while backends, the API server and the agent are killed at random.

@@ -18,7 +18,7 @@ use ipnet::IpNet;
 use nix::time::{ClockId, clock_gettime};
 
 use super::{
-    Error, Programs,
+    Error, Programs, Sentinel,
     plain::{Array, HashMap, Plain},
 };
 use crate::wire::Name;
@@ -80,6 +80,11 @@ impl Controls {
             state.zone_labels = zone.labels().count() as u8;
             state.misses = if steers_misses { MISSES_STEER } else { MISSES_PUNT };
         })
+    }
+
+    /// Once the sentinel closes, misses pass.
+    pub fn watch_for(&mut self, sentinel: &Sentinel) -> Result<(), Error> {
+        self.edit(|state| state.sentinel_port = sentinel.port)
     }
 
     /// Lets the kernel answer and punt for this long.

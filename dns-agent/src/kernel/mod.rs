@@ -8,10 +8,12 @@ mod load;
 mod plain;
 pub mod preflight;
 mod record;
+mod sentinel;
 mod table;
 
 pub use controls::{Controls, monotonic_ns};
 pub use counters::Counters;
 pub use inject::Injector;
 pub use load::{Datapath, Error, Programs};
+pub use sentinel::Sentinel;
 pub use table::Table;

@@ -41,7 +41,7 @@ use crate::{
         zone::{State, Zone},
     },
     kernel::{
-        self, Datapath, Injector,
+        self, Datapath, Injector, Sentinel,
         hooks::{Hooked, Hooks, Wanted},
         preflight,
     },
@@ -127,6 +127,9 @@ async fn serve(run: &Run) -> Result<(), Error> {
     resolver
         .set_upstreams(follower.as_ref().map_or(&run.upstream, |it| &it.servers), Instant::now());
     controls.configure(&run.cluster_domain, run.misses == Misses::Steer, &run.allowed_on_nics())?;
+    // It takes a loopback interface. Without one, the lease alone covers the agent's death.
+    let sentinel = Sentinel::open();
+    sentinel.iter().try_for_each(|sentinel| controls.watch_for(sentinel))?;
     table.configure(resolver.authority());
     let (metrics, status) = (Metrics::default(), Arc::new(Status::default()));
     report::zone_state(State::Empty, &metrics);

@@ -47,7 +47,8 @@ pub struct Flight {
     /// Servers that turned it down, and what is to be said if all do.
     declined: Vec<Server>,
     failure: Failure,
-    needs_budget: bool,
+    errors: u8,
+    has_servfail: bool,
     hedges: u8,
     retry_at: Instant,
     retry_gap: Duration,
@@ -65,7 +66,8 @@ impl Flight {
             pending: Vec::new(),
             declined: Vec::new(),
             failure: Failure::Unreachable,
-            needs_budget: false,
+            errors: 0,
+            has_servfail: false,
             hedges: 0,
             retry_at: now + time,
             retry_gap: FIRST_RETRY,
@@ -78,8 +80,8 @@ impl Flight {
             Outcome::Reply(reply)
                 if matches!(reply.rcode(), ResponseCode::Refused | ResponseCode::ServFail) =>
             {
-                // SERVFAIL is often about the name, or about load: not a reason to ask everyone.
-                self.needs_budget = reply.rcode() == ResponseCode::ServFail;
+                self.errors += 1;
+                self.has_servfail |= reply.rcode() == ResponseCode::ServFail;
                 Failure::Error(reply)
             }
             Outcome::Reply(reply) => return Some(reply),
@@ -87,8 +89,11 @@ impl Flight {
             Outcome::Unreachable => Failure::Unreachable,
             Outcome::NotSent => Failure::Overload,
         };
-        self.pending.retain(|pending| pending.server != attempt.server);
-        self.declined.push(attempt.server);
+        self.pending.retain(|it| (it.server, it.sent_at) != (attempt.server, attempt.sent_at));
+        // A server that turns a repeat down may still be working on the first.
+        if !self.pending.iter().any(|pending| pending.server == attempt.server) {
+            self.declined.push(attempt.server);
+        }
         if failure != Failure::Unreachable {
             self.failure = failure;
         }
@@ -115,7 +120,9 @@ impl Flight {
             None => None,
             Some(_) if self.tried.is_empty() => Some(Reason::First),
             Some(_) if !is_covered => {
-                let is_allowed = !self.needs_budget || (pool.races() && pool.budget.spend(now));
+                // Errors are often about the name or about load: no reason to ask everyone.
+                let is_free = !self.has_servfail && (self.errors < 2 || !pool.races());
+                let is_allowed = is_free || (pool.races() && pool.budget.spend(now));
                 is_allowed.then_some(Reason::Failover)
             }
             Some(_) if now >= self.retry_at => Some(Reason::Retry),
@@ -144,7 +151,7 @@ impl Flight {
         match reason {
             Reason::Hedge => self.hedges += 1,
             Reason::Retry => self.retry_gap *= 2,
-            Reason::First | Reason::Failover => self.needs_budget = false,
+            Reason::First | Reason::Failover => {}
         }
         self.retry_at = at + self.retry_gap;
         self.tried.push(server);

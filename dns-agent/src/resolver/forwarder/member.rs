@@ -77,14 +77,12 @@ impl Member {
         self.probe_at.into_iter().chain(self.late_at).min()
     }
 
-    /// A packet sent at `sent_at` is overdue or was refused. Returns whether that is news.
-    pub fn suspect(&mut self, sent_at: Instant, now: Instant) -> bool {
+    /// A packet sent at `sent_at` is overdue or was refused.
+    pub fn suspect(&mut self, sent_at: Instant, now: Instant) {
         let is_cleared = self.answered_through.is_some_and(|through| through > sent_at);
-        let is_news = !is_cleared && self.health == Health::Up && self.probe_at.is_none();
-        if is_news {
-            self.probe_at = Some(now);
+        if !is_cleared && self.health == Health::Up {
+            self.probe_at.get_or_insert(now);
         }
-        is_news
     }
 
     pub fn measure(&mut self, sent_at: Instant, now: Instant) {

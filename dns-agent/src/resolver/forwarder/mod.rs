@@ -314,8 +314,8 @@ impl<W> Forwarder<W> {
         let Some(mut entry) = self.entries.remove(&id) else { return };
         self.by_question.remove(&entry.question);
         self.timers.remove(&(entry.wakes_at, id));
-        let was_answered = matches!(result, Ok(_) | Err(Failure::Error(_)));
-        self.moved.extend(entry.leave_gates(id, &mut self.gates, was_answered, now));
+
+        self.moved.extend(entry.leave_gates(id, &mut self.gates, result.is_ok(), now));
         let waiters = self.discharge(entry.waiters);
         self.events.push_back(Event::Finished {
             question: entry.question,

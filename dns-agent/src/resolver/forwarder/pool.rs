@@ -122,7 +122,7 @@ impl Pool {
     pub fn hedge_delay(&self, server: Server) -> Duration {
         let usual =
             self.members.iter().find(|it| it.server == server).and_then(Member::usual_limit);
-        usual.unwrap_or(MIN_PATIENCE).clamp(MIN_HEDGE_DELAY, self.patience())
+        usual.unwrap_or(MIN_PATIENCE).clamp(MIN_HEDGE_DELAY, self.patience() / 2)
     }
 
     /// When the next query may go to `server`, unless its packet budget is spent for long.

@@ -1,0 +1,37 @@
+//! Tells at once that the agent has died.
+//!
+//! A killed process's links close one by one, each after an RCU grace period, which on a full node
+//! takes longer than the lease. A socket that the agent holds closes before any of them.
+
+use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release};
+use dns_common::maps::State;
+
+use crate::packet::Packet;
+
+const CURRENT_NAMESPACE: u64 = u64::MAX;
+
+/// The IPv4 form of `bpf_sock_tuple`.
+#[repr(C)]
+struct Tuple {
+    addresses: [[u8; 4]; 2],
+    ports: [u16; 2],
+}
+
+#[inline(always)]
+pub fn is_agent_gone(packet: &impl Packet, state: &State) -> bool {
+    let port = state.sentinel_port;
+    if port == 0 {
+        return false;
+    }
+    let mut tuple = Tuple { addresses: [[127, 0, 0, 1]; 2], ports: [port.to_be(); 2] };
+    let (at, len) = ((&raw mut tuple).cast(), size_of::<Tuple>() as u32);
+    // SAFETY: pointer and length describe `tuple`, and a socket that is found is released.
+    unsafe {
+        let socket = bpf_sk_lookup_udp(packet.as_ptr(), at, len, CURRENT_NAMESPACE, 0);
+        if socket.is_null() {
+            return true;
+        }
+        bpf_sk_release(socket.cast());
+    }
+    false
+}

@@ -1,0 +1,131 @@
+//! Two of three hosts stop. Each is an API server and a DNS endpoint that stays listed.
+
+use std::{thread, time::Instant};
+
+use super::{Report, Stubs};
+use crate::{
+    agent::Agent,
+    api::{self, ControlPlane},
+    backend::{await_service, black_hole, coredns},
+    client::{Client, in_shop},
+    cluster::WEB,
+    eventually, millis,
+    namespace::Namespace,
+    node::{DNS, Node},
+    objects,
+    scripted::{Scripted, address_of},
+    stub::new_names,
+};
+
+/// How many of 30 runs of `dig` fail. Half ask for a Service, and half for a new outside name.
+fn dig_failures(from: &Namespace) -> usize {
+    let outside = new_names(15).into_iter().map(|name| (address_of(&name).to_string(), name));
+    let dig = |(address, name): (String, String)| {
+        let output = crate::process::spawn(
+            from.command("dig")
+                .args(["+short", "+edns", "+tries=1", "+time=3", &format!("@{DNS}"), &name])
+                .stdout(std::process::Stdio::piped()),
+        );
+        output.wait_with_output().unwrap().stdout.trim_ascii() != address.as_bytes()
+    };
+    thread::scope(|scope| {
+        let runs = Vec::from_iter(
+            outside
+                .chain(vec![(WEB.to_owned(), in_shop("web")); 15])
+                .map(|case| scope.spawn(move || dig(case))),
+        );
+        runs.into_iter().map(|run| usize::from(run.join().unwrap())).sum()
+    })
+}
+
+pub fn control_plane() -> Report {
+    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
+    let (mut api, pod, upstream) = (ControlPlane::start(&node, 3), node.pod(), node.pod());
+    let _internet = Scripted::start(&upstream, 53);
+    let hosts = Vec::from_iter(api.servers.iter().map(|server| &server.host));
+    api.apply_all(
+        &[
+            objects::dns_service(&hosts, 53),
+            vec![objects::service("web", &[WEB]), objects::pod("client", &pod)],
+        ]
+        .concat(),
+    );
+    node.proxy_dns_to(&hosts, 53);
+    let is_listed = |host: &&crate::node::Pod| {
+        let slice = api.request(
+            http::Method::GET,
+            "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes",
+            "",
+        );
+        slice.is_ok_and(|slice| slice.contains(&format!("\"{}\"", host.address)))
+    };
+    eventually("all API servers are listed", || hosts.iter().all(is_listed));
+    let start_coredns = |host: &&crate::node::Pod| {
+        let mut process = coredns(
+            host,
+            Some(&api::kubeconfig(&node, "admin", &api::url(host.address))),
+            upstream.address,
+            "",
+        );
+        await_service(host, &mut process);
+        process
+    };
+    let mut servers = Vec::from_iter(hosts.iter().map(start_coredns));
+    let digs = || [dig_failures(&pod), dig_failures(&node.host)];
+    let cut_off = |api: &ControlPlane, is_on| {
+        api.servers[..2].iter().for_each(|server| black_hole(&server.host, is_on))
+    };
+
+    for (round, how) in ["black-holed", "stopped"].into_iter().enumerate() {
+        // Only the first server is named. The others are learnt.
+        let (agent, first) = (
+            format!("--kubeconfig {}", api.kubeconfig("agent").display()),
+            api::url(api.address()),
+        );
+        let agent = Agent::start(
+            &node,
+            &format!("{agent} --state-dir {}/state-{round}", node.root.display()),
+        );
+        assert!(agent.log().contains(&format!("watching the API server {first}")));
+        let (stopped_at, address) = (Instant::now(), format!("10.96.1.{}", round + 1));
+        if round == 0 {
+            cut_off(&api, true);
+        } else {
+            (0..2).for_each(|index| api.stop(index));
+            servers.drain(..2);
+        }
+        api.apply(&objects::service(how, &[&address]));
+        let moved = thread::scope(|scope| {
+            let moved = scope.spawn(|| {
+                let client = Client::new(&pod);
+                eventually("the new Service resolves", || client.lookup(&in_shop(how)) == address);
+                agent.await_log(&format!(
+                    "watching the API server {}",
+                    api::url(api.servers[2].host.address)
+                ));
+                stopped_at.elapsed()
+            });
+            report.with(how, stubs.tally(&pod, 100, millis(5)));
+            assert_eq!(digs(), [0, 0]);
+            moved.join().unwrap()
+        });
+        report.note(
+            &format!("with Reflex, {how}, dig"),
+            format!("0 of 30 fail from a pod, 0 from another host; the watch moves in {moved:.1?}"),
+        );
+        agent.terminate();
+        if round == 0 {
+            let [from_pod, from_host] = digs();
+            assert!(from_pod > 5 && from_host > 5);
+            report.note(
+                "without Reflex, dig",
+                format!("{from_pod} of 30 fail from a pod, {from_host} from another host"),
+            );
+            report.without(how, stubs.tally(&pod, 100, millis(5)));
+            cut_off(&api, false);
+            // Its connection to etcd takes a while to recover.
+            (0..2).for_each(|index| api.await_server(index));
+        }
+    }
+    report
+}

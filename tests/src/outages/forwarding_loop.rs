@@ -1,0 +1,60 @@
+//! The node's `resolv.conf` names a stub, which forwards back to the cluster's DNS.
+
+use super::{Report, Stubs};
+use crate::{
+    agent::Agent,
+    backend::dnsmasq,
+    client::Client,
+    millis,
+    node::{GATEWAY, Node},
+    process::Process,
+    scripted::Scripted,
+};
+
+pub fn forwarding_loop() -> Report {
+    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
+    let (pod, upstream) = (node.pod(), node.pod());
+    let _internet = Scripted::start(&upstream, 53);
+    let _stub = dnsmasq(&node, [127, 0, 0, 53].into(), GATEWAY);
+    pod.write("etc/resolv.conf", format!("nameserver {GATEWAY}\n"));
+    let lookups = || stubs.tally(&pod, 100, millis(5));
+    let real = format!("nameserver {}\n", upstream.address);
+    node.write("etc/resolv.conf", format!("nameserver 127.0.0.53\n{real}"));
+
+    let corefile = node.write("Corefile", format!(".:53 {{\nbind {GATEWAY}\nloop\nforward . /etc/resolv.conf {{\npolicy sequential\n}}\n}}\n"));
+    let mut coredns = Process::start(node.command("coredns").arg("-conf").arg(corefile));
+    assert!(!coredns.wait().success() && coredns.log().contains("Loop"));
+    report.without("CoreDNS exits", lookups());
+
+    let manifest = node.write("empty.yaml", "");
+    let flags = format!(
+        "--manifests {} --listen {GATEWAY}:53 --allow-from 10.0.0.0/8,127.0.0.0/8 --resolv-conf /etc/resolv.conf",
+        manifest.display()
+    );
+    let loops =
+        |agent: &Agent| agent.log().matches("forwarding loop: the upstream 127.0.0.53:53").count();
+    let agent = Agent::start(&node, &flags);
+    report.with("a second server", lookups());
+    assert_eq!(loops(&agent), 1);
+    agent.terminate();
+
+    node.write("etc/resolv.conf", "nameserver 127.0.0.53\n");
+    let agent = Agent::start(&node, &flags);
+    let (gists, times): (Vec<_>, Vec<_>) =
+        (0..20).map(|it| Client::of(&pod, (GATEWAY, 53)).timed(&format!("n{it}.example"))).unzip();
+    assert_eq!(
+        (gists, loops(&agent), agent.status("/healthz")),
+        (vec!["SERVFAIL".to_owned(); 20], 1, Some(200))
+    );
+    report.note(
+        "with Reflex, no other server",
+        format!("SERVFAIL, worst {:.1?}", times.iter().max().unwrap()),
+    );
+    agent.terminate();
+
+    node.write("run/systemd/resolve/resolv.conf", real);
+    let agent = Agent::start(&node, &flags);
+    report.with("systemd-resolved's servers", lookups());
+    assert_eq!(loops(&agent), 0);
+    report
+}
