@@ -30,6 +30,8 @@ pub struct ControlPlane {
     pub servers: Vec<ApiServer>,
     _etcd: Process,
     node: Namespace,
+    /// Where the lab's own requests come from, so that the node can be cut off alone.
+    desk: Namespace,
     runtime: Runtime,
     /// Of the last server, which is the one to leave running.
     client: kube::Client,
@@ -61,7 +63,14 @@ impl ControlPlane {
         let etcd = Process::start(node.command("etcd").args(etcd.split_whitespace()));
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let client = admin_client(node, &runtime, servers.last().unwrap().host.address);
-        let mut plane = Self { servers, _etcd: etcd, node: (**node).clone(), runtime, client };
+        let mut plane = Self {
+            servers,
+            _etcd: etcd,
+            node: (**node).clone(),
+            desk: node.host.clone(),
+            runtime,
+            client,
+        };
         plane.issue_agent_token("first-token");
         (0..plane.servers.len()).for_each(|index| plane.launch(index));
         plane.await_ready();
@@ -122,8 +131,22 @@ impl ControlPlane {
             )
         };
         eventually("the API server answers", || {
-            self.node.enter(|| self.runtime.block_on(read())).is_ok()
+            self.desk.enter(|| self.runtime.block_on(read())).is_ok()
         });
+    }
+
+    /// Drops the agent's packets to the first server, and nobody else's.
+    pub fn cut_off_node(&self, is_on: bool) {
+        let chain = format!(
+            "chain cut {{\ntype filter hook input priority 0\nip saddr {GATEWAY} tcp dport {PORT} drop\n}}"
+        );
+        self.servers[0].host.nft("cut", if is_on { &chain } else { "" });
+    }
+
+    pub fn restart(&mut self) {
+        self.stop(0);
+        self.launch(0);
+        self.await_ready();
     }
 
     pub fn address(&self) -> IpAddr {
@@ -151,7 +174,7 @@ impl ControlPlane {
                 http::Request::builder().method(method).uri(path).header("content-type", kind);
             self.client.request_text(request.body(body.into_bytes()).unwrap())
         };
-        self.node.enter(|| {
+        self.desk.enter(|| {
             self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect())
         })
     }

@@ -3,7 +3,6 @@
 use super::{Report, Stubs};
 use crate::{
     agent::Agent,
-    backend::dnsmasq,
     client::Client,
     millis,
     node::{GATEWAY, Node},
@@ -15,7 +14,9 @@ pub fn forwarding_loop() -> Report {
     let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
     let (pod, upstream) = (node.pod(), node.pod());
     let _internet = Scripted::start(&upstream, 53);
-    let _stub = dnsmasq(&node, [127, 0, 0, 53].into(), GATEWAY);
+    let stub = node.write("stub", format!(".:53 {{\nbind 127.0.0.53\nforward . {GATEWAY}\n}}\n"));
+    let stub = Process::start(node.command("coredns").arg("-conf").arg(stub));
+    stub.await_log("CoreDNS-");
     pod.write("etc/resolv.conf", format!("nameserver {GATEWAY}\n"));
     let lookups = || stubs.tally(&pod, 100, millis(5));
     let real = format!("nameserver {}\n", upstream.address);

@@ -43,6 +43,8 @@ pub fn overload() -> Report {
             .to_string(),
     );
     let agent = Agent::start(&node, &format!("--manifests {}", manifest.display()));
+    let client = Client::new(&neighbour);
+    (0..2).for_each(|_| drop(client.lookup("hot.example")));
     let (fates, memory) = thread::scope(|scope| {
         let flood = scope.spawn(|| flood(LENGTH));
         let tally = scope.spawn(|| stubs.tally(&neighbour, 200, LENGTH / 200));
@@ -54,6 +56,8 @@ pub fn overload() -> Report {
         report.with("the neighbour", tally.join().unwrap());
         (flood.join().unwrap(), memory)
     });
+    client.lookup("hot.example");
+    assert_eq!(agent.queries(&["hot"]), 1, "the neighbour keeps its hot entry");
     let shed = fates.iter().filter(|fate| fate.code == Some(ResponseCode::ServFail)).count();
     assert!(
         fates.iter().all(|fate| fate.code.is_none_or(|code| code == ResponseCode::ServFail))

@@ -1,0 +1,145 @@
+//! Which interfaces are hooked, whose queries are taken, and how the replies travel.
+
+use aya::programs::{SchedClassifier, TcAttachType};
+use hickory_proto::rr::RecordType::A;
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+use reflex_lab::{
+    client::{Client, Reply, in_shop, query, with_edns},
+    cluster::{Cluster, Sketch, WEB},
+    eventually,
+    node::{DNS, DNS6, Pod},
+    objects,
+};
+use serde_json::json;
+
+use crate::misses::assert_resolves;
+
+#[test]
+fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
+    let cluster = Cluster::start("");
+    let (node, api, agent) = (&cluster.node, &cluster.api, cluster.agent(""));
+    let is_served = |client: &Client| {
+        let before = agent.queries(&["answer"]);
+        assert_eq!(client.lookup(&in_shop("web")), WEB);
+        agent.queries(&["answer"]) > before
+    };
+    let becomes = |pod: &Pod, served| {
+        eventually("the hook follows", || is_served(&Client::new(pod)) == served)
+    };
+    for pod in [node.pod(), node.bridged_pod()] {
+        let mut object = objects::pod("new", &pod);
+        assert!(!is_served(&Client::new(&pod)));
+        api.apply(&object);
+        becomes(&pod, true);
+        for (intercept, served) in [("false", false), ("true", true)] {
+            object["metadata"]["annotations"] = json!({"reflex.dns/intercept": intercept});
+            api.apply(&object);
+            becomes(&pod, served);
+        }
+        api.delete(&object);
+        becomes(&pod, false);
+        agent.await_metric("hooked_interfaces", &["tc"], 1);
+        assert!(
+            node.enter(|| SchedClassifier::query_tcx(&pod.veth, TcAttachType::Ingress))
+                .unwrap()
+                .1
+                .is_empty()
+        );
+    }
+
+    let thief = node.pod_numbered(50);
+    api.apply(&objects::pod("thief", &thief));
+    becomes(&thief, true);
+    thief.ip(&format!("address add {}/32 dev eth0", cluster.pod.address));
+    let socket = thief.enter(|| std::net::UdpSocket::bind((cluster.pod.address, 0))).unwrap();
+    socket.send_to(&query(&in_shop("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
+    assert_eq!(agent.queries(&["pass", "source"]), 1);
+
+    node.unplug(thief);
+    agent.await_metric("hooked_interfaces", &["tc"], 1);
+    let heir = node.pod_numbered(50);
+    std::thread::sleep(reflex_lab::millis(300));
+    assert!(!is_served(&Client::new(&heir)), "the old Pod's object does not cover a new veth");
+    api.apply(&objects::pod("heir", &heir));
+    becomes(&heir, true);
+}
+
+#[test]
+fn checksums_hold_at_every_hook_with_offloads_on_and_off() {
+    let sketch = Sketch::default();
+    let (node, mut number) = (&sketch.node, 0);
+    let ends = [(&*sketch.pod, sketch.pod.veth.as_str()), (&node.host, "eth0")];
+    for (mode, hook, misses) in
+        [("native", "xdp", "punt"), ("generic", "xdp", "punt"), ("tc", "nic_tc", "steer")]
+    {
+        let agent = sketch.agent(&format!("--xdp-mode {mode} --misses {misses}"));
+        // With the node's end off, Linux finishes an offloaded checksum itself and the far end verifies it.
+        for (sender, relay) in [("on", "on"), ("on", "off"), ("off", "on"), ("off", "off")] {
+            for (from, interface) in ends {
+                from.run(&format!("ethtool -K eth0 tx {sender} rx {sender}"));
+                node.run(&format!("ethtool -K {interface} tx {relay} rx {relay}"));
+                for client in [DNS, DNS6].map(|server| Client::of(from, (server, 53))) {
+                    number += 1;
+                    assert_eq!(
+                        [client.lookup(&in_shop("web")), client.lookup(&in_shop("odd1"))],
+                        [WEB, "NXDOMAIN"]
+                    );
+                    (0..3).for_each(|_| assert_resolves(&client, &format!("n{number}.example")));
+                    (0..3).for_each(|_| {
+                        assert_eq!(
+                            client
+                                .exchange(&with_edns(query("many-60.example", A), 4096))
+                                .unwrap()
+                                .addresses()
+                                .len(),
+                            60
+                        )
+                    });
+                }
+            }
+        }
+        assert_eq!(
+            [agent.queries(&["tc", "record"]), agent.queries(&[hook, "record"])],
+            [8, 8],
+            "{mode}"
+        );
+        agent.terminate();
+        assert!(!node.run("ip link show eth0").contains("xdp"));
+    }
+}
+
+#[test]
+fn the_flags_choose_interfaces_and_sources() {
+    let sketch = Sketch::default();
+    let other = sketch.node.pod();
+    // The scripted backends deny `web`, so its address can only come from Reflex.
+    let served = || {
+        [&*sketch.pod, &*other, &sketch.node.host]
+            .map(|from| Client::new(from).lookup(&in_shop("web")) == WEB)
+    };
+    for (flags, expected, hook) in [
+        ("--nic auto", [true, true, true], "nic_tc"),
+        ("--nic auto --xdp-mode native", [true, true, true], "xdp"),
+        (&format!("--nic none --interface {}*", other.veth), [false, true, false], "tc"),
+        ("--allow-from 172.16.0.0/12", [true, true, false], "xdp"),
+    ] {
+        let agent = sketch.agent(flags);
+        assert_eq!(served(), expected, "{flags}");
+        agent.await_metric("hooked_interfaces", &[hook], 1);
+        agent.terminate();
+    }
+    sketch.agent("--nic eth9").await_log("there is no Ethernet interface \"eth9\"");
+}
+
+#[test]
+fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
+    let sketch = Sketch::default();
+    let (agent, client, web) =
+        (sketch.agent(""), Client::new(&sketch.pod), query(&in_shop("web"), A));
+    let bytes = web.to_vec().unwrap();
+    setsockopt(&client.socket, UdpGsoSegment, &(bytes.len() as i32)).unwrap();
+    client.socket.send(&bytes.repeat(3)).unwrap();
+    (0..3).for_each(|_| drop(client.receive().unwrap()));
+    assert_eq!(client.over_tcp(&web).gist(), "NXDOMAIN");
+    assert_eq!(agent.queries(&["punt"]), 0);
+}

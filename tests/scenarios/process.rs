@@ -1,0 +1,181 @@
+//! Starting, stopping, dying, and being told the wrong thing.
+
+use hickory_proto::rr::RecordType::A;
+use nix::sys::signal::Signal;
+use reflex_lab::{
+    agent::{self, Agent},
+    client::{Client, Reply, in_shop, query},
+    cluster::{Sketch, WEB},
+    eventually,
+    load::stream_around,
+    millis, objects,
+    scripted::address_of,
+};
+
+use crate::misses::assert_resolves;
+
+/// Even numbers are hits, and odd ones misses.
+fn mixed(number: usize) -> String {
+    if number.is_multiple_of(2) { in_shop("web") } else { format!("n{number}.example") }
+}
+
+#[test]
+fn an_upgrade_under_load_loses_nothing() {
+    let sketch = Sketch::default();
+    let (old, mut new) = (sketch.agent(""), None);
+    let (fates, _) = stream_around(&Client::new(&sketch.pod), 1000, millis(6000), mixed, || {
+        old.terminate();
+        new = Some(sketch.agent(""));
+    });
+    assert_eq!(fates.iter().filter(|fate| fate.code.is_none()).count(), 0);
+    assert_eq!(Client::new(&sketch.pod).lookup(&in_shop("web")), WEB);
+}
+
+#[test]
+fn sigterm_finishes_the_queries_that_it_holds() {
+    let sketch = Sketch::default();
+    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    sketch.servers.iter().for_each(|server| server.delay(millis(500)));
+    client.send(&query("slow.example", A));
+    eventually("the agent has asked", || sketch.asked("slow.example.") > 0);
+    agent.terminate();
+    assert_eq!(client.receive().unwrap().addresses(), [address_of("slow.example")]);
+}
+
+#[test]
+fn sigkill_loses_only_the_misses_that_it_held() {
+    let sketch = Sketch::default();
+    // Their links take a long time to close, and the first pod's come last.
+    let _pods = Vec::from_iter((0..30).map(|_| sketch.node.pod()));
+    let (mut agent, mut dead_at) = (sketch.agent(""), None);
+    let has_sentinel = || sketch.node.run("ss -Hun dst 127.0.0.1").contains("127.0.0.1");
+    let (fates, _) = stream_around(&Client::new(&sketch.pod), 2000, millis(3000), mixed, || {
+        assert!(has_sentinel());
+        agent.signal(Signal::SIGKILL);
+        eventually("its files begin to close", || !has_sentinel());
+        dead_at = Some(std::time::Instant::now());
+    });
+    agent.wait();
+    for (number, fate) in fates.iter().enumerate().filter(|(_, fate)| fate.code.is_none()) {
+        assert!(number % 2 == 1 && Some(fate.sent_at) < dead_at, "query {number} was lost");
+    }
+}
+
+#[test]
+fn after_sigstop_the_ordinary_path_takes_over_until_it_resumes() {
+    let sketch = Sketch::default();
+    let agent = sketch.agent("");
+    let (fates, at) = stream_around(&Client::new(&sketch.pod), 1000, millis(4500), mixed, || {
+        agent.signal(Signal::SIGSTOP)
+    });
+    // The lease is on the kernel's clock, so this limit does not depend on the machine's speed.
+    let later = Vec::from_iter(fates.iter().filter(|fate| fate.sent_at > at + millis(1000)));
+    assert!(later.len() > 1000 && later.iter().all(|fate| fate.code.is_some()));
+    assert_resolves(&Client::new(&sketch.node.host), "a.example");
+    agent.signal(Signal::SIGCONT);
+    eventually("it answers again", || Client::new(&sketch.pod).lookup(&in_shop("web")) == WEB);
+}
+
+fn launch_under(sketch: &Sketch, wrapper: &str, flags: &str) -> Agent {
+    let mut words = wrapper.split_whitespace();
+    let mut command = sketch.node.command(words.next().unwrap());
+    agent::configure(
+        command.args(words).args([&agent::program(), "run"]).args(flags.split_whitespace()),
+        &sketch.node,
+    );
+    Agent::from_command(&sketch.node, &mut command)
+}
+
+#[test]
+fn four_capabilities_are_enough() {
+    let sketch = Sketch::default();
+    let bridged = sketch.node.bridged_pod();
+    let wrapper = "setpriv --bounding-set=-all,+bpf,+perfmon,+net_admin,+net_raw --inh-caps=-all";
+    let agent = launch_under(&sketch, wrapper, &sketch.flags("--misses steer")).once("/readyz");
+    for from in [&*sketch.pod, &*bridged, &sketch.node.host] {
+        assert_eq!(Client::new(from).lookup(&in_shop("web")), WEB);
+        assert_resolves(&Client::new(from), "a.example");
+    }
+    assert_eq!((agent.queries(&["steer"]), agent.queries(&["xdp", "answer"])), (2, 1));
+    assert!(!agent.log().contains("WARN"));
+}
+
+#[test]
+fn what_keeps_it_from_starting_is_named_with_its_fix() {
+    let sketch = Sketch::default();
+    let (usual, broken) = (
+        sketch.flags(""),
+        sketch.node.write(
+            "broken.yaml",
+            "apiVersion: v1\nkind: Service\nmetadata: {name: a}\nspec:\n  clusterIP: 10.96.0\n",
+        ),
+    );
+    let first = sketch.agent("");
+    let elsewhere = format!("--state-dir {}/other", sketch.node.root.display());
+    for (wrapper, flags, expected) in [
+        (
+            "setpriv --bounding-set=-all --inh-caps=-all",
+            usual.clone(),
+            "lacks CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW. Run it as root",
+        ),
+        ("setarch --uname-2.6", usual.clone(), "is too old: Reflex needs 6.6 or later"),
+        ("env", usual.clone(), &format!("another agent (process {}) holds", first.id())),
+        (
+            "env",
+            format!("{usual} {elsewhere}"),
+            "cannot listen on 127.0.0.1:9453: Address already in use",
+        ),
+        (
+            "env",
+            format!("{usual} --state-dir /etc/reflex"),
+            "Name a writable folder with --state-dir",
+        ),
+        ("env", format!("{usual} {elsewhere} --resolv-conf /run/none"), "cannot read /run/none"),
+        ("env", elsewhere.clone(), "Pass --kubeconfig FILE or --manifests PATH"),
+        (
+            "env",
+            format!("{elsewhere} --kubeconfig /run/none"),
+            "cannot use the kubeconfig /run/none",
+        ),
+        (
+            "env",
+            format!("{elsewhere} --manifests {}", broken.display()),
+            "broken.yaml:5: spec.clusterIP",
+        ),
+        ("env REFLEX_UPSTREAM=dns.example", usual.clone(), "write an IP address"),
+    ] {
+        let mut second = launch_under(&sketch, wrapper, &flags);
+        assert!(!second.wait().success() && second.log().contains(expected), "{expected}");
+    }
+    assert_eq!(Client::new(&sketch.pod).lookup(&in_shop("web")), WEB);
+}
+
+#[test]
+fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
+    let sketch = Sketch::default();
+    let (agent, client) =
+        (sketch.agent("--cluster-domain k8s.corp --cluster-ttl 30"), Client::new(&sketch.pod));
+    let becomes = |gist: &str| {
+        eventually("the edit is served", || client.lookup("web.shop.svc.k8s.corp") == gist)
+    };
+    assert_eq!(client.ask("web.shop.svc.k8s.corp", A).answers[0].ttl, 30);
+    sketch.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
+    agent.await_log("web.json:2:");
+    assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
+    sketch.write("web", &[objects::service("web", &["10.96.0.21"])]);
+    becomes("10.96.0.21");
+    std::fs::remove_file(sketch.manifests.join("web.json")).unwrap();
+    becomes("NXDOMAIN");
+    assert_eq!((agent.queries(&["punt"]), agent.queries(&["proof"])), (0, 1));
+}
+
+#[test]
+fn names_from_the_wire_stay_text() {
+    let sketch = Sketch::default();
+    let (agent, mut query) = (sketch.agent("--log info,dns_agent=debug"), query("a.example", A));
+    query.queries[0].name =
+        hickory_proto::rr::Name::from_labels([&b"\x1b[2J\n\"x"[..], b"example"]).unwrap();
+    assert_eq!(Client::new(&sketch.pod).exchange(&query).unwrap().answers.len(), 1);
+    agent.await_log(r"\027\0912j\010\034x.example. A");
+    assert!(!agent.log().contains('\x1b') && !agent.metrics().contains("example"));
+}
