@@ -41,7 +41,7 @@ impl World {
             json!({"name": "", "port": 7, "protocol": "TCP"}),
         ];
         let ports = json!(ports[[0..1, 0..2, 2..3].choose(random).unwrap().clone()]);
-        let (v4, v6) = (format!("10.96.1.{number}"), format!("fd00:96::1:{number}"));
+        let (v4, v6) = (format!("10.96.1.{number}"), format!("fd00:96::1{number:02}"));
         let mut service = match random.random_range(0..8) {
             0 => objects::service(&key, &[&v4]),
             1 => objects::service(&key, &[&v6]),

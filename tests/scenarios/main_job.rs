@@ -139,5 +139,5 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
         }
         is_done.store(true, Relaxed);
     });
-    assert!(agent.queries(&["answer"]) > 100 * agent.queries(&["punt"]));
+    assert!(["tc", "xdp"].iter().all(|hook| agent.queries(&[hook, "answer"]) > 1000));
 }

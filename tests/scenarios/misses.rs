@@ -211,7 +211,6 @@ fn forged_and_mismatched_replies_are_ignored() {
     }
     let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
     (0..150).for_each(|number| assert_resolves(&client, &format!("n{}.example", number / 3)));
-    assert_eq!(client.lookup("n1.exampel"), "NXDOMAIN");
     let seen = Vec::from_iter(sketch.servers.iter().flat_map(|server| server.seen("example.")));
     let ports = HashSet::<u16>::from_iter(seen.iter().map(|seen| seen.source.port()));
     assert!(

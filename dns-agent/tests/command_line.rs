@@ -1,0 +1,70 @@
+//! Flags, their variables, and what is said about bad ones.
+
+use dns_agent::cli::{Command, Run};
+
+fn parse(flags: &str) -> Result<Run, String> {
+    let words = ["dns-agent", "run"].into_iter().chain(flags.split_whitespace());
+    Command::from_words(words).map(|Command::Run(run)| run).map_err(|error| error.to_string())
+}
+
+#[test]
+fn servers_are_read_with_and_without_ports() {
+    let run = parse("--upstream 192.0.2.1,192.0.2.2:5353 --upstream 2001:db8::1:53 --stub-zone Corp.Example.=[2001:db8::2]:54,[2001:db8::3]").unwrap();
+    let servers = run.upstream.iter().chain(&run.stub_zone[0].1).map(ToString::to_string);
+    assert_eq!(
+        Vec::from_iter(servers),
+        [
+            "192.0.2.1:53",
+            "192.0.2.2:5353",
+            "[2001:db8::1:53]:53",
+            "[2001:db8::2]:54",
+            "[2001:db8::3]:53"
+        ]
+    );
+    assert_eq!(run.stub_zone[0].0.as_str(), "corp.example.");
+}
+
+#[test]
+fn a_bad_flag_is_named_with_its_fix() {
+    for (flags, expected) in [
+        ("--upstream dns.example", "write an IP address"),
+        ("--upstream 0.0.0.0", "write an IP address"),
+        ("--listen 53", "write an IP address and a port"),
+        ("--allow-from 10.0.0.0/33", "write a network"),
+        ("--stub-zone corp.example", "write a zone and its servers"),
+        ("--nxdomain .", "the root covers every name"),
+        ("--nxdomain *.ads.example", "leave the `*.` out"),
+        ("--nxdomain cluster.local", "the cluster's own zone"),
+        ("--nxdomain a.example --stub-zone a.example=192.0.2.1", "given twice"),
+        ("--dns-service kube-dns", "write NAMESPACE/NAME"),
+        ("--api-server 10.0.0.1:6443", "write a URL"),
+        ("--listen 127.0.0.1:53 --upstream 127.0.0.1", "queries would loop"),
+        ("--nic none --nic eth0", "one or the other"),
+        ("--manifests a --kubeconfig b", "cannot be used with"),
+        ("--log verbose", "write error, warn, info or debug"),
+    ] {
+        let error = parse(flags).unwrap_err();
+        assert!(error.contains(expected), "{flags}: {error}");
+    }
+}
+
+#[test]
+fn every_flag_has_its_variable_and_is_in_the_manual() {
+    let (help, manual) =
+        (parse("--help").unwrap_err(), include_str!("../../docs/configuration.md"));
+    let flags = help.lines().filter_map(|line| {
+        line.strip_prefix("      --")?
+            .split(' ')
+            .next()
+            .filter(|_| line.ends_with('>') || line.contains("> "))
+    });
+    let flags = Vec::from_iter(flags);
+    assert!(flags.len() > 20, "{help}");
+    for flag in flags {
+        assert!(
+            help.contains(&format!("REFLEX_{}=", flag.to_uppercase().replace('-', "_"))),
+            "{flag}"
+        );
+        assert!(manual.contains(&format!("`--{flag} ")), "{flag}");
+    }
+}

@@ -1,0 +1,7 @@
+//! The resolver on fake time.
+
+mod backends;
+mod caching;
+mod limits;
+mod upstreams;
+mod world;

@@ -1,0 +1,57 @@
+//! The snapshot on disk. Every format that was ever written has a fixture, and must still open.
+
+use std::{
+    fs,
+    time::{Duration, SystemTime},
+};
+
+use dns_agent::cluster::snapshot::{Error, Flaw, Snapshot};
+
+const VERSION_1: &[u8] = include_bytes!("fixtures/snapshot-1.jsonl");
+
+fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at + hours * 3600)
+}
+
+#[test]
+fn format_1_opens_whole() {
+    let snapshot = Snapshot::decode(VERSION_1).unwrap();
+    assert_eq!(Vec::from_iter(snapshot.feeds.values().map(Vec::len)), [1, 3, 1, 1, 1]);
+    assert_eq!(snapshot.encode().unwrap(), VERSION_1);
+}
+
+#[test]
+fn a_saved_snapshot_loads_for_a_day() {
+    let (folder, snapshot) = (tempfile::tempdir().unwrap(), Snapshot::decode(VERSION_1).unwrap());
+    let load = |hours| Snapshot::load(folder.path(), hours_after(&snapshot, hours));
+    assert_eq!(load(0).unwrap(), None);
+    fs::write(folder.path().join("snapshot.jsonl.new"), VERSION_1.repeat(2)).unwrap();
+    snapshot.save(folder.path()).unwrap();
+    assert_eq!(load(23).unwrap().as_ref(), Some(&snapshot));
+    assert!(matches!(load(25), Err(Error::TooOld)));
+}
+
+#[test]
+fn no_cut_and_no_flipped_bit_yields_other_objects() {
+    let good = Snapshot::decode(VERSION_1).unwrap();
+    for at in 0..VERSION_1.len() - 1 {
+        assert!(Snapshot::decode(&VERSION_1[..at]).is_err());
+        let mut flipped = VERSION_1.to_vec();
+        flipped[at] ^= 1 << (at % 8);
+        assert!(Snapshot::decode(&flipped).ok().is_none_or(|read| read == good));
+    }
+}
+
+#[test]
+fn a_newer_snapshot_is_set_aside_untouched() {
+    let (folder, newer) =
+        (tempfile::tempdir().unwrap(), b"{\"version\": 2, \"codec\": \"other\"}\n\xff\x00");
+    fs::write(folder.path().join("snapshot.jsonl"), newer).unwrap();
+    let Err(Error::SetAside(aside, Flaw::Newer(2))) =
+        Snapshot::load(folder.path(), SystemTime::now())
+    else {
+        panic!("it was read")
+    };
+    assert_eq!(fs::read(aside).unwrap(), newer);
+    assert_eq!(Snapshot::load(folder.path(), SystemTime::now()).unwrap(), None);
+}

@@ -1,0 +1,221 @@
+//! `cargo xtask soak`: checked lookups while everything around them fails and changes.
+
+mod truth;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    thread,
+    time::{Duration, Instant},
+};
+
+use clap::Parser;
+use nix::sys::signal::Signal;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use reflex_lab::{
+    agent::Agent,
+    backend::{await_service, black_hole, coredns},
+    client::{Client, in_shop},
+    cluster::Cluster,
+    millis,
+    namespace::Namespace,
+    node::Pod,
+    objects,
+    scripted::address_of,
+};
+use truth::{SERVICES, Truth};
+
+/// KiB. The cache's own limit is 16 MiB, and few enough names are asked for that it fills early.
+const ALLOWED_GROWTH: u64 = 4096;
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(long, value_parser = clap::value_parser!(u64).range(120..=7200))]
+    seconds: u64,
+    #[arg(long)]
+    seed: u64,
+}
+
+/// Returns how many lookups were right, and how many got no answer. A wrong one ends the run.
+fn check_lookups(from: &Namespace, truth: &Truth, seed: u64, until: Instant) -> [usize; 2] {
+    let (mut random, mut counts) = (StdRng::seed_from_u64(seed), [0; 2]);
+    while Instant::now() < until {
+        let client = Client::new(from).waiting(millis(1000));
+        for _ in 0..20 {
+            let (service, number) =
+                (random.random_range(0..SERVICES), random.random_range(0..2000));
+            let (name, expected) = match random.random_range(0..3) {
+                0 => (in_shop(&format!("s{service}")), None),
+                1 => (in_shop(&format!("never-{number}")), Some("NXDOMAIN".to_owned())),
+                _ => (
+                    format!("n{number}.example"),
+                    Some(address_of(&format!("n{number}.example")).to_string()),
+                ),
+            };
+            let gist = client.lookup(&name);
+            let is_failure = ["no reply", "SERVFAIL"].contains(&gist.as_str());
+            if !is_failure
+                && !expected
+                    .map_or_else(|| truth.allows(service, &gist), |expected| expected == gist)
+            {
+                eprintln!("error: a wrong answer for {name}: {gist}");
+                std::process::exit(1);
+            }
+            counts[usize::from(is_failure)] += 1;
+            thread::sleep(millis(1));
+        }
+    }
+    counts
+}
+
+struct Chaos<'a> {
+    cluster: Cluster,
+    agent: Agent,
+    truth: &'a Truth,
+    versions: [u8; SERVICES],
+    pods: VecDeque<(u8, Pod)>,
+    random: StdRng,
+}
+
+impl Chaos<'_> {
+    fn flip_service(&mut self, service: usize) {
+        self.versions[service] = self.versions[service].wrapping_add(1);
+        let (api, version) = (&self.cluster.api, self.versions[service]);
+        let address = truth::address(service, version);
+        let object = objects::service(&format!("s{service}"), &[&address]);
+        if version % 2 == 1 {
+            self.truth.record(service, &address, || api.apply(&object));
+        } else {
+            self.truth.record(service, "NXDOMAIN", || api.delete(&object));
+        }
+    }
+
+    fn replace_pod(&mut self) {
+        let (number, old) = self.pods.pop_front().unwrap();
+        let (Cluster { api, node, .. }, name) = (&self.cluster, format!("pod-{number}"));
+        api.delete(&objects::pod(&name, &old));
+        node.unplug(old);
+        let new = node.pod_numbered(number);
+        api.apply(&objects::pod(&name, &new));
+        self.pods.push_back((number, new));
+    }
+
+    fn step(&mut self, may_kill_agent: bool) -> &'static str {
+        let (backend, cluster) = (self.random.random_range(0..2), &mut self.cluster);
+        match self.random.random_range(0..200) {
+            0..8 => {
+                black_hole(&cluster.backends[backend], true);
+                thread::sleep(millis(self.random.random_range(100..3000)));
+                black_hole(&cluster.backends[backend], false);
+                "backends silenced"
+            }
+            8..12 => {
+                cluster.coredns[backend].signal(Signal::SIGKILL);
+                cluster.coredns[backend] = coredns(
+                    &cluster.backends[backend],
+                    Some(&cluster.api.kubeconfig("admin")),
+                    cluster.upstream.address,
+                    "",
+                );
+                await_service(&cluster.backends[backend], &mut cluster.coredns[backend]);
+                "backends killed"
+            }
+            12 => {
+                self.truth.excuse_an_outage();
+                cluster.api.restart();
+                self.truth.excuse_an_outage();
+                // CoreDNS backs off for up to a minute, and its old answers would be blamed on Reflex.
+                for (pod, server) in cluster.backends.iter().zip(&mut cluster.coredns) {
+                    server.signal(Signal::SIGKILL);
+                    *server = coredns(
+                        pod,
+                        Some(&cluster.api.kubeconfig("admin")),
+                        cluster.upstream.address,
+                        "",
+                    );
+                    await_service(pod, server);
+                }
+                "API servers killed"
+            }
+            13..21 if may_kill_agent => {
+                self.agent.signal(if backend == 0 { Signal::SIGKILL } else { Signal::SIGTERM });
+                self.agent.wait();
+                self.agent = cluster.agent("");
+                "agents killed"
+            }
+            21..60 => {
+                self.replace_pod();
+                "pods replaced"
+            }
+            _ => {
+                let service = self.random.random_range(0..SERVICES);
+                self.flip_service(service);
+                "Services created or deleted"
+            }
+        }
+    }
+}
+
+fn main() {
+    reflex_lab::report_panics_plainly();
+    let (Arguments { seconds, seed }, truth, cluster) =
+        (Arguments::parse(), Truth::default(), Cluster::start(""));
+    let pods =
+        VecDeque::from_iter((100..105).map(|number| (number, cluster.node.pod_numbered(number))));
+    pods.iter()
+        .for_each(|(number, pod)| cluster.api.apply(&objects::pod(&format!("pod-{number}"), pod)));
+    let (agent, sources) = (cluster.agent(""), [(*cluster.pod).clone(), cluster.node.host.clone()]);
+    let mut chaos = Chaos {
+        cluster,
+        agent,
+        truth: &truth,
+        versions: [0; SERVICES],
+        pods,
+        random: StdRng::seed_from_u64(seed),
+    };
+    for service in 0..SERVICES {
+        truth.record(service, "NXDOMAIN", || {});
+        chaos.flip_service(service);
+    }
+
+    // One agent lasts the whole second half, or a leak would die with each.
+    let (started, length) = (Instant::now(), Duration::from_secs(seconds));
+    let (mut events, mut samples) = (BTreeMap::<_, usize>::new(), Vec::new());
+    let counts = thread::scope(|scope| {
+        let (truth, until) = (&truth, started + length);
+        let clients =
+            Vec::from_iter((1..).zip(&sources).map(|(own, from)| {
+                scope.spawn(move || check_lookups(from, truth, seed + own, until))
+            }));
+        while started.elapsed() < length {
+            *events.entry(chaos.step(started.elapsed() < length / 2)).or_default() += 1;
+            thread::sleep(millis(200));
+            chaos.agent.assert_running();
+            if started.elapsed() > length * 3 / 5 {
+                samples.push([chaos.agent.memory("VmRSS"), chaos.agent.descriptors() as u64]);
+            }
+        }
+        Vec::from_iter(clients.into_iter().map(|client| client.join().unwrap()))
+    });
+
+    events.iter().for_each(|(what, count)| println!("{count:>8} {what}"));
+    for (from, [right, failed]) in ["a pod", "another host"].iter().zip(counts) {
+        println!(
+            "from {from}: {right} right, 0 wrong, {failed} with SERVFAIL or no reply in a second"
+        );
+    }
+    let least = |samples: &[[u64; 2]], figure: usize| {
+        samples.iter().map(|sample| sample[figure]).min().unwrap()
+    };
+    let (early, late) = (&samples[..samples.len() / 4], &samples[samples.len() * 3 / 4..]);
+    println!(
+        "the last agent: {} to {} KiB, {} to {} descriptors",
+        least(early, 0),
+        least(late, 0),
+        least(early, 1),
+        least(late, 1)
+    );
+    assert!(
+        least(late, 0) <= least(early, 0) + ALLOWED_GROWTH && least(late, 1) <= least(early, 1),
+        "the agent has grown"
+    );
+}
