@@ -80,7 +80,7 @@ fn a_mistake_is_reported_with_its_file_and_line() {
             "cluster.yaml:21: spec.ports.0.port",
         ),
         (YAML.replace("name: web", "name: web.site"), "cluster.yaml:5:"),
-        (YAML.replace("  ports", "\tports"), "cluster.yaml:9:"),
+        (YAML.replace("  ports", "\tports"), "found a tab"),
         (KUBECTL.replace("- 10.96.0.20", "- ten"), "cluster.yaml:17: items.0.spec.clusterIPs.0"),
         (JSON.replace("}]}}", "}]"), "cluster.yaml:2:"),
     ] {

@@ -129,7 +129,7 @@ fn a_hot_reply_counts_down_and_ends() {
     let mut rig = Rig::new();
     rig.run(Hook::Pod, &Family::V4.query(&query("warm-up.example", A)));
     let queries = [query("alias.example", A), query("missing.example", A)];
-    queries.iter().for_each(|query| _ = promote(&mut rig, query, millis(2900), Origin::Agent));
+    queries.iter().for_each(|query| _ = promote(&mut rig, query, millis(3000), Origin::Agent));
     let mut ttls = [Vec::new(), Vec::new()];
     eventually("both have expired", || {
         let runs = queries.each_ref().map(|query| rig.run(Hook::Pod, &Family::V4.query(query)));

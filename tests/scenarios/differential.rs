@@ -106,16 +106,19 @@ impl World {
     }
 }
 
-/// A reply without what may differ: the order of records, the serial, and the TTL of a cached reply.
+/// A reply without what may differ: the order of records, the serial, and the TTLs of outside data.
 fn essence(reply: &Message) -> String {
-    let is_cached = reply.all_sections().any(|record| record.ttl > 5);
+    let is_from_outside = reply.all_sections().any(|record| {
+        record.to_string().contains("example. ")
+            || record.data.to_string().ends_with("example.")
+            || record.name.is_root()
+    });
     let section = |records: &[Record]| {
         let mut records = records.to_vec();
         for record in &mut records {
-            record.ttl *= u32::from(
-                !is_cached
-                    && reply.answers.iter().all(|it| !it.data.to_string().ends_with("example.")),
-            );
+            if is_from_outside {
+                record.ttl = 0;
+            }
             if let RData::SOA(soa) = &mut record.data {
                 soa.serial = 0;
             }
@@ -201,6 +204,6 @@ fn it_agrees_with_coredns_cold_and_hot() {
         differences.is_empty(),
         "{} of {compared} differ:\n{}",
         differences.len(),
-        differences[..differences.len().min(20)].join("\n")
+        differences[..differences.len().min(400)].join("\n")
     );
 }

@@ -123,7 +123,7 @@ impl Answer {
             for mut record in records {
                 let at = encoder.len();
                 let address = record.data.ip_addr().filter(|_| section == 0);
-                let owner = (record.name.clone(), record.record_type());
+                let owner = (record.name.clone(), record.record_type(), record.dns_class);
                 if address.is_some() && run_of.as_ref() == Some(&owner) {
                     // hickory gives up compressing after 120 names, so repeat the first's bytes.
                     let first = start + self.run.at;

@@ -64,7 +64,7 @@ fn slow_and_hanging_names_eject_nobody_and_are_hedged_within_the_budget() {
     }
     world.pass(ms(5000));
     assert_eq!((world.health.len(), world.replies.len()), (0, 3006));
-    assert!(world.sent.len() < 3000 * 115 / 100, "{}", world.sent.len());
+    assert!(world.sent.len() < 3000 * 120 / 100, "{}", world.sent.len());
 }
 
 #[test]

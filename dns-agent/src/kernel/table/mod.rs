@@ -28,6 +28,8 @@ const MAX_HOT: usize = 8192;
 /// So that one pod cannot take all the room.
 const MAX_HOT_PER_ORIGIN: usize = MAX_HOT / 4;
 const REFRESH_LEAD: Duration = Duration::from_millis(500);
+/// The datapath's clock is behind by up to two ticks, which must not add a second to a TTL.
+const CLOCK_LAG: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -190,11 +192,8 @@ impl Table {
                 .filter(|entry| entry.kind == Kind::Preloaded)
                 .map(|entry| entry.scopes[0].clone()),
         );
-        let expiry = Expiry {
-            at_ns: monotonic_ns()
-                + expires_at.saturating_duration_since(Instant::now()).as_nanos() as u64,
-            ttl_surplus,
-        };
+        let left = expires_at.saturating_duration_since(Instant::now() + CLOCK_LAG);
+        let expiry = Expiry { at_ns: monotonic_ns() + left.as_nanos() as u64, ttl_surplus };
         if let Some(record) =
             Encoded::new(self.seed, &question.name, question.qtype.into(), &answer, expiry)
         {
