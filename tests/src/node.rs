@@ -99,10 +99,9 @@ fn enable_gro(host: &Namespace) {
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: setting.as_mut_ptr().cast() },
     };
     // SAFETY: the request, and the `ethtool_value` that it points at, outlive the call.
-    assert_eq!(
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) },
-        0
-    );
+    let status =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
+    assert_eq!(status, 0, "cannot turn GRO on");
 }
 
 impl Node {

@@ -42,13 +42,32 @@ pub fn run(
     run_as_root(&built, program, arguments)
 }
 
-pub fn test(arguments: &[String]) -> Result<()> {
-    tools::install(tools::LAB)?;
-    shell::run(shell::cargo().args(["test", "--locked", "--workspace", "--"]).args(arguments))?;
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Suite {
+    /// What plain `cargo test` runs, without root.
+    Logic,
+    /// Frames through the real programs.
+    Packets,
+    /// The real agent among real servers.
+    Scenarios,
+}
+
+pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
+    let is_wanted = |suite| only.is_none_or(|only| only == suite);
+    if is_wanted(Suite::Scenarios) {
+        tools::install(tools::LAB)?;
+    }
+    if is_wanted(Suite::Logic) {
+        shell::run(shell::cargo().args(["test", "--locked", "--workspace", "--"]).args(arguments))?;
+    }
     let privileged = ["--workspace", "--features", FEATURE];
-    let mut built = build(&[&["build", "--bins"][..], &privileged].concat())?;
-    let suites = ["--test", "packets", "--test", "scenarios"];
-    built.extend(build(&[&["test", "--no-run"][..], &suites, &privileged].concat())?);
-    run_as_root(&built, "packets", arguments)?;
-    run_as_root(&built, "scenarios", arguments)
+    for (suite, name) in [(Suite::Packets, "packets"), (Suite::Scenarios, "scenarios")] {
+        if is_wanted(suite) {
+            let mut built = build(&[&["build", "--bin", "dns-agent"][..], &privileged].concat())?;
+            built
+                .extend(build(&[&["test", "--no-run", "--test", name][..], &privileged].concat())?);
+            run_as_root(&built, name, arguments)?;
+        }
+    }
+    Ok(())
 }

@@ -22,6 +22,9 @@ enum Task {
     },
     /// Install what is missing and run every test.
     Test {
+        /// Run only this one.
+        #[arg(long)]
+        suite: Option<lab::Suite>,
         /// Arguments for the test binaries, such as part of a test's name.
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -32,7 +35,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt and clippy on all code, with warnings denied.
+    /// Run rustfmt, clippy and shellcheck on all code, with warnings denied.
     Lint,
     /// Measure speed, freshness and behaviour in outages.
     Bench {
@@ -54,7 +57,7 @@ fn run(task: Task) -> Result<()> {
             let arguments = Vec::from_iter(keep.then(|| "--keep".to_owned()));
             lab::run("demo", "dev", tools::DEMO, &arguments)
         }
-        Task::Test { arguments } => lab::test(&arguments),
+        Task::Test { suite, arguments } => lab::test(suite, &arguments),
         Task::BuildEbpf { check: true } => ebpf::check(),
         Task::BuildEbpf { check: false } => ebpf::build(),
         Task::Lint => lint(),
@@ -67,6 +70,8 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
+    tools::install(tools::LINT)?;
+    shell::run(std::process::Command::new("shellcheck").arg(shell::workspace().join(".ci/run")))?;
     shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
     let all_host_code = ["--locked", "--workspace", "--all-targets", "--features", lab::FEATURE];
     shell::run(shell::cargo().arg("clippy").args(all_host_code).args(["--", "-D", "warnings"]))?;

@@ -37,6 +37,13 @@ pub fn is_installed(program: &str) -> bool {
 
 pub fn cargo() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Build scripts watch these, so xtask's own would cause rebuilds.
+    for (name, _) in env::vars_os() {
+        let is_own = |prefix| name.as_encoded_bytes().starts_with(prefix);
+        if is_own(b"CARGO_PKG_") || is_own(b"CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
     command.current_dir(workspace());
     command
 }

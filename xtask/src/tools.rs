@@ -21,6 +21,8 @@ pub type Tool = (&'static str, Source);
 
 pub const DEMO: &[Tool] = &[("ip", Debian("iproute2")), ("nft", Debian("nftables"))];
 
+pub const LINT: &[Tool] = &[("shellcheck", Debian("shellcheck"))];
+
 pub const LAB: &[Tool] = &[
     ("ip", Debian("iproute2")),
     ("nft", Debian("nftables")),

@@ -27,9 +27,7 @@ impl Sentinel {
         let lowest = DESCRIPTOR.min(getrlimit(Resource::RLIMIT_NOFILE)?.0 - 1);
         let copy = fcntl(&socket, FcntlArg::F_DUPFD_CLOEXEC(lowest as i32))?;
         // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(Self {
-            port: socket.local_addr()?.port(),
-            _socket: unsafe { OwnedFd::from_raw_fd(copy) },
-        })
+        let copy = unsafe { OwnedFd::from_raw_fd(copy) };
+        Ok(Self { port: socket.local_addr()?.port(), _socket: copy })
     }
 }

@@ -10,9 +10,11 @@ pub const SERVICES: usize = 20;
 /// A watch that has gone silent is trusted for 15 s, and CoreDNS needs a moment after that too.
 const LAG: Duration = Duration::from_secs(20);
 
-/// For each Service, every state that it has had, and when that was overtaken.
+/// Every state that a Service has had, and when that was overtaken.
+type History = Vec<(String, Option<Instant>)>;
+
 #[derive(Default)]
-pub struct Truth(Mutex<[Vec<(String, Option<Instant>)>; SERVICES]>);
+pub struct Truth(Mutex<[History; SERVICES]>);
 
 pub fn address(service: usize, version: u8) -> String {
     Ipv4Addr::new(10, 96, service as u8 + 1, version % 250 + 1).to_string()
