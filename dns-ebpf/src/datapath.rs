@@ -109,7 +109,7 @@ fn decide(
 /// Takes only queries to the DNS Service, from the pod's own address or an allowed source.
 #[inline(always)]
 fn admit(packet: &impl Packet, hook: Hook, scratch: &Scratch) -> Result<(), Outcome> {
-    if scratch.frame.be16(UDP + 2) != PORT || SERVED.get_ptr(&scratch.destination).is_none() {
+    if scratch.frame.be16(UDP + 2) != PORT || SERVED.get_ptr(scratch.destination).is_none() {
         if hook == Hook::Pod {
             steer::forget(scratch);
         }

@@ -179,8 +179,8 @@ impl Packet for XdpContext {
 
     #[inline(always)]
     fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
-        // SAFETY: `each_word` yields only addresses within the packet.
         each_word::<MAX_RECEIVED>(self, len, |at, word| {
+            // SAFETY: `each_word` yields only addresses within the packet.
             frame.set(start + at, unsafe { load(word) })
         })
     }

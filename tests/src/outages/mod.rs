@@ -46,11 +46,12 @@ impl Report {
         self.0.push((what.to_owned(), figure.to_string()));
     }
 
-    /// The fault must be real.
+    /// The fault must be real: lookups fail, or sit through a timeout.
     #[track_caller]
     fn without(&mut self, what: &str, [glibc, musl]: [Tally; 2]) {
         self.note(&format!("without Reflex, {what}"), format!("glibc {glibc}; musl {musl}"));
-        assert!(glibc.failed > 0 && musl.failed > 0, "{:?}", self.0.last());
+        let suffers = |tally: Tally| tally.failed > 0 || tally.worst >= Duration::from_secs(5);
+        assert!(suffers(glibc) && suffers(musl), "{:?}", self.0.last());
     }
 
     #[track_caller]
