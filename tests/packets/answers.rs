@@ -62,7 +62,12 @@ fn names_of_every_length_and_shape_are_denied_only_within_the_zone() {
                     family.query(&with_edns(query(&format!("{front}.cluster.local"), A), 1232));
                 let ((parsed, answer), run) = (rig.resolve(&frame).unwrap(), rig.run(hook, &frame));
                 assert_eq!(run.outcome, Some(Outcome::AnswerProof), "{front}");
-                assert_replies(&run.frame, &frame, &parsed, &answer, None);
+                let own = Message::from_vec(&answer.render(&parsed, 1232, None, 0)).unwrap();
+                assert_eq!(run.message(), own);
+                // Past 64 labels hickory stops compressing, and the kernel does not.
+                if own.queries[0].name.num_labels() < 60 {
+                    assert_replies(&run.frame, &frame, &parsed, &answer, None);
+                }
             }
             let outside = Family::V4.query(&query(&format!("{front}.cluster.locak"), A));
             assert_eq!(rig.run(Hook::Pod, &outside).outcome, Some(Outcome::PuntMiss));
