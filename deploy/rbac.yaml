@@ -16,6 +16,38 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # The rules of cluster DNS, and the switch for every agent's mode.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [coredns, coredns-custom, dns-default, kube-dns, reflex, rke2-coredns-rke2-coredns]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # Which other kinds of policy the cluster has, and where there are any.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [list, watch]
+  - apiGroups:
+      - cilium.io
+      - crd.antrea.io
+      - crd.projectcalico.org
+      - k8s.ovn.org
+      - networking.gke.io
+      - networking.k8s.aws
+      - policy.networking.k8s.io
+    resources:
+      - adminnetworkpolicies
+      - applicationnetworkpolicies
+      - baselineadminnetworkpolicies
+      - ciliumclusterwidenetworkpolicies
+      - ciliumnetworkpolicies
+      - clusternetworkpolicies
+      - egressfirewalls
+      - fqdnnetworkpolicies
+      - globalnetworkpolicies
+      - networkpolicies
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

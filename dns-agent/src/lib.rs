@@ -1,4 +1,7 @@
 //! Reflex's agent: fills the datapath's maps from the cluster, and resolves what they lack.
+//!
+//! The library is the inside of the `dns-agent` program, opened for its tests. It is not an interface.
+#![doc(hidden)]
 
 pub mod cli;
 pub mod cluster;
@@ -7,6 +10,7 @@ pub mod kernel;
 mod observe;
 pub mod resolver;
 pub mod server;
+pub mod sources;
 pub mod wire;
 
 /// An error and those behind it, on one line.

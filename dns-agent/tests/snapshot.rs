@@ -6,8 +6,10 @@ use std::{
 };
 
 use dns_agent::cluster::snapshot::{Error, Flaw, Snapshot};
+use serde_json::Value;
 
 const VERSION_1: &[u8] = include_bytes!("fixtures/snapshot-1.jsonl");
+const VERSION_2: &[u8] = include_bytes!("fixtures/snapshot-2.jsonl");
 
 fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at + hours * 3600)
@@ -17,7 +19,25 @@ fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
 fn format_1_opens_whole() {
     let snapshot = Snapshot::decode(VERSION_1).unwrap();
     assert_eq!(Vec::from_iter(snapshot.feeds.values().map(Vec::len)), [1, 3, 1, 1, 1]);
-    assert_eq!(snapshot.encode().unwrap(), VERSION_1);
+    let body = |bytes: &[u8]| {
+        serde_json::from_slice(bytes.splitn(2, |&byte| byte == b'\n').nth(1).unwrap()).unwrap()
+    };
+    assert!(is_part_of(&body(VERSION_1), &body(&snapshot.encode().unwrap())));
+}
+
+fn is_part_of(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), _) => old.iter().all(|(key, value)| is_part_of(value, &new[key])),
+        (Value::Array(old), Value::Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(old, new)| is_part_of(old, new))
+        }
+        _ => old == new,
+    }
+}
+
+#[test]
+fn format_2_opens_whole() {
+    assert_eq!(Snapshot::decode(VERSION_2).unwrap().encode().unwrap(), VERSION_2);
 }
 
 #[test]
@@ -45,9 +65,9 @@ fn no_cut_and_no_flipped_bit_yields_other_objects() {
 #[test]
 fn a_newer_snapshot_is_set_aside_untouched() {
     let (folder, newer) =
-        (tempfile::tempdir().unwrap(), b"{\"version\": 2, \"codec\": \"other\"}\n\xff\x00");
+        (tempfile::tempdir().unwrap(), b"{\"version\": 9, \"codec\": \"other\"}\n\xff\x00");
     fs::write(folder.path().join("snapshot.jsonl"), newer).unwrap();
-    let Err(Error::SetAside(aside, Flaw::Newer(2))) =
+    let Err(Error::SetAside(aside, Flaw::Newer(9))) =
         Snapshot::load(folder.path(), SystemTime::now())
     else {
         panic!("it was read")

@@ -15,10 +15,14 @@ pub const LARGE_RECORDS: usize = 1 << 14;
 pub const PRESENT_NAMES: usize = 1 << 17;
 /// Hooked interfaces.
 pub const LINKS: usize = 4096;
-/// Addresses of the DNS Service.
-pub const SERVED_ADDRESSES: usize = 64;
-/// Prefixes that the NIC hook serves.
-pub const ALLOWED_PREFIXES: usize = 1024;
+/// Addresses of the DNS Service and its backends.
+pub const SERVED_ADDRESSES: usize = 256;
+/// Prefixes that the NIC hook serves or refuses.
+pub const ALLOWED_PREFIXES: usize = 16384;
+/// Source prefixes share this many budgets at the NIC hook.
+pub const SOURCE_BUDGETS: usize = 4096;
+/// How far ahead of its rate a prefix may run.
+pub const SOURCE_BURST_NS: u64 = 100_000_000;
 /// Backends of one address family that the kernel steers to.
 pub const STEERED_BACKENDS: usize = 16;
 /// Steered queries that the kernel remembers.

@@ -43,10 +43,19 @@ pub struct State {
     pub misses: u8,
     /// The port of a loopback socket that is open for as long as the agent lives, or zero.
     pub sentinel_port: u16,
+    /// The NIC hook takes one query in this many nanoseconds from a prefix. Zero for any number.
+    pub nic_interval_ns: u32,
+    /// If set, every query passes, and is counted by whether it could have been answered.
+    pub only_observes: u32,
 }
 
 pub const MISSES_PUNT: u8 = 0;
 pub const MISSES_STEER: u8 = 1;
+
+/// The values of `reflex_served`.
+pub const SERVED_SERVICE: u8 = 1;
+/// Hits are answered on the backends' port, and misses pass.
+pub const SERVED_BACKEND: u8 = 2;
 
 /// A key of `reflex_pods`: a source address that may be served on an interface.
 #[repr(C)]
@@ -88,5 +97,7 @@ pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
 pub const HAND_BACK_MARK: u32 = 0x5246_4c58;
 /// The hop limit of the agent's own queries and of those that it hands back. Hooks pass them.
 pub const AGENT_HOP_LIMIT: u8 = 255;
+/// No client starts higher, so a packet above it is an agent's, whatever routers it has crossed.
+pub const MAX_CLIENT_HOP_LIMIT: u8 = 128;
 /// The hop limit of replies.
 pub const REPLY_HOP_LIMIT: u8 = 64;

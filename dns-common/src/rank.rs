@@ -17,19 +17,20 @@ pub const fn query_key(id: u16, question_key: u64) -> u64 {
 
 /// The index of the backend for an attempt, by rendezvous hashing, wrapping round after the last.
 ///
-/// At most `MAX` backends count: the verifier needs the bound.
+/// At most `MAX` backends count: the verifier needs the bound. `count` is read anew each time,
+/// or the verifier would walk the loops once for each of its values.
 #[inline(always)]
 pub fn backend_for<const MAX: usize>(
     query: u64,
     attempt: usize,
-    count: usize,
+    count: impl Fn() -> usize,
     address_of: impl Fn(usize) -> Address,
 ) -> Option<usize> {
-    let rank = attempt.checked_rem(count.min(MAX))?;
+    let rank = attempt.checked_rem(count().min(MAX))?;
     let mut ceiling = u64::MAX;
     for _ in (0..MAX).take_while(|&round| round <= rank) {
         let mut best = 0;
-        for index in (0..MAX).take_while(|&index| index < count) {
+        for index in (0..MAX).take_while(|&index| index < count()) {
             let [high, low] = address_of(index).0;
             let score = (mix(mix(mix(query, high), low), query) & !INDEX_MASK) | index as u64;
             if score < ceiling {
@@ -49,7 +50,7 @@ mod tests {
 
     fn choose(id: u16, attempt: usize, hosts: &[u8]) -> u8 {
         let address = |index: usize| IpAddr::from(Ipv4Addr::new(10, 0, 0, hosts[index])).into();
-        hosts[backend_for::<16>(query_key(id, 7), attempt, hosts.len(), address).unwrap()]
+        hosts[backend_for::<16>(query_key(id, 7), attempt, || hosts.len(), address).unwrap()]
     }
 
     #[test]
@@ -83,6 +84,6 @@ mod tests {
 
     #[test]
     fn there_is_no_choice_among_none() {
-        assert_eq!(backend_for::<16>(1, 0, 0, |_| Address::default()), None);
+        assert_eq!(backend_for::<16>(1, 0, || 0, |_| Address::default()), None);
     }
 }

@@ -90,6 +90,11 @@ outcomes! {
     PassLeaseLapsed = Pass "lease_lapsed",
     /// The agent has died, and its links have yet to close.
     PassAgentGone = Pass "agent_gone",
+    /// `--mode observe`.
+    PassObservedHit = Pass "observed_hit",
+    PassObservedMiss = Pass "observed_miss",
+    /// The source's prefix is over `--nic-rate`.
+    PassSourceRate = Pass "source_rate",
     /// Addressed to some other server.
     PassNotServed = Pass "not_served",
     /// Not the pod's own address, or not an allowed source.

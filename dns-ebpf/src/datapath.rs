@@ -1,23 +1,23 @@
 //! A packet's way to its one outcome.
 
-use aya_ebpf::{btf_maps::lpm_trie::Key, helpers::bpf_ktime_get_coarse_ns};
+use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
 use dns_common::{
     hash::record_key,
-    maps::{MISSES_STEER, PodKey, State},
+    maps::{MISSES_STEER, State},
     verdict::{Hook, Outcome, Verdict, counter_index},
     wire::PORT,
 };
 
 use crate::{
-    events,
+    admission, events,
     headers::{self, Family, PROTOCOL_UDP},
     lookup,
-    maps::{ALLOWED, COUNTS, PODS, SCRATCH, SERVED, STATE},
+    maps::{COUNTS, SCRATCH, STATE},
     packet::Packet,
     proof,
     punt::{self, Refusal},
     query, reply,
-    scratch::{Scratch, UDP},
+    scratch::Scratch,
     sentinel, steer,
 };
 
@@ -42,7 +42,7 @@ fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
     let (family, PROTOCOL_UDP) = headers::sniff(packet)? else { return None };
     let port = u16::from_be(packet.peek(family.transport() + 2)?);
     let state = STATE.get(0)?;
-    if port != PORT && (hook != Hook::Pod || port != state.backend_port) {
+    if port != PORT && port != state.backend_port {
         return None;
     }
     // SAFETY: the value is this CPU's own, and these hooks do not interrupt one another.
@@ -67,17 +67,18 @@ fn decide(
     state: &State,
 ) -> Result<Outcome, Outcome> {
     headers::read(packet, scratch)?;
-    admit(packet, hook, scratch)?;
+    // SAFETY: the helper takes nothing.
+    scratch.now_ns = unsafe { bpf_ktime_get_coarse_ns() };
+    admission::admit(packet, hook, scratch, state)?;
     query::parse(scratch)?;
     let name_hash = lookup::suffix_hash(scratch, state.seed, 0);
     scratch.key.set(record_key(name_hash, scratch.qtype.get()));
-    // SAFETY: the helper takes nothing.
-    scratch.now_ns = unsafe { bpf_ktime_get_coarse_ns() };
 
     let (if_steered, otherwise) = if scratch.now_ns >= state.lease_ns {
         (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
     } else {
         let punted = match find(scratch, state) {
+            Some(_) if state.only_observes != 0 => return Err(Outcome::PassObservedHit),
             Some(answered) if reply::make_room(packet, scratch) => {
                 reply::build(scratch);
                 return headers::send_back(packet, scratch)
@@ -87,6 +88,13 @@ fn decide(
             Some(_) => Some(Outcome::PuntTooBig),
             None => (state.misses != MISSES_STEER).then_some(Outcome::PuntMiss),
         };
+        if state.only_observes != 0 {
+            return Err(Outcome::PassObservedMiss);
+        }
+        // Its sender has chosen a backend already.
+        if scratch.is_to_backend.get() {
+            return Err(Outcome::PassMiss);
+        }
         if sentinel::is_agent_gone(packet, state) {
             return Err(Outcome::PassAgentGone);
         }
@@ -97,34 +105,16 @@ fn decide(
             None => (Outcome::SteerMiss, Outcome::PassMiss),
         }
     };
-    let may_steer = hook == Hook::Pod && scratch.now_ns < state.steer_ns;
+    let may_steer = hook == Hook::Pod
+        && scratch.now_ns < state.steer_ns
+        && state.only_observes == 0
+        && !scratch.is_to_backend.get();
     match packet.as_tc() {
         Some(context) if may_steer && steer::steer(context, scratch, state).is_some() => {
             Ok(if_steered)
         }
         _ => Ok(otherwise),
     }
-}
-
-/// Takes only queries to the DNS Service, from the pod's own address or an allowed source.
-#[inline(always)]
-fn admit(packet: &impl Packet, hook: Hook, scratch: &Scratch) -> Result<(), Outcome> {
-    if scratch.frame.be16(UDP + 2) != PORT || SERVED.get_ptr(scratch.destination).is_none() {
-        if hook == Hook::Pod {
-            steer::forget(scratch);
-        }
-        return Err(Outcome::PassNotServed);
-    }
-    let is_permitted = match hook {
-        Hook::Pod => {
-            let key = PodKey { address: scratch.source, ifindex: packet.ifindex().into() };
-            PODS.get_ptr(key).is_some()
-        }
-        Hook::NicXdp | Hook::NicTc => {
-            ALLOWED.get(&Key::new(128, bytemuck::cast(scratch.source))).is_some()
-        }
-    };
-    if is_permitted { Ok(()) } else { Err(Outcome::PassSource) }
 }
 
 /// Copies the reply into the workspace, and says what kind it is.

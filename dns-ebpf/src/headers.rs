@@ -134,6 +134,7 @@ pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> 
     if hop_limit == AGENT_HOP_LIMIT {
         return Err(Outcome::PassFromAgent);
     }
+    scratch.hop_limit.set(hop_limit.into());
     scratch.message_len.set(udp_len - UDP_LEN);
     Ok(())
 }

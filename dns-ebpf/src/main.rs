@@ -4,6 +4,7 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![allow(internal_features, reason = "`is_val_statically_known` has no stable form")]
 
+mod admission;
 mod buffer;
 mod checksum;
 mod datapath;

@@ -8,7 +8,7 @@ use aya_ebpf::{
 use dns_common::{
     limits::{
         ALLOWED_PREFIXES, LARGE_RECORDS, LINKS, PRESENT_NAMES, RING_BYTES, SERVED_ADDRESSES,
-        SMALL_RECORDS, STEERED_BACKENDS, STEERED_QUERIES,
+        SMALL_RECORDS, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES,
     },
     maps::{Address, Backends, Link, PodKey, State},
     record::{LargeRecord, SmallRecord},
@@ -32,7 +32,11 @@ pub static SERVED: HashMap<Address, u8, SERVED_ADDRESSES> = HashMap::new();
 #[btf_map(name = "reflex_pods")]
 pub static PODS: HashMap<PodKey, u8, { 2 * LINKS }, ON_DEMAND> = HashMap::new();
 
-/// The sources that the NIC hook serves.
+/// For the prefixes that hash to each, when the next query would be due at their rate.
+#[btf_map(name = "reflex_budgets")]
+pub static BUDGETS: Array<u64, SOURCE_BUDGETS> = Array::new();
+
+/// The sources that the NIC hook serves, and with the value zero those that it does not.
 #[btf_map(name = "reflex_allowed")]
 pub static ALLOWED: LpmTrie<[u8; 16], u8, ALLOWED_PREFIXES> = LpmTrie::new();
 

@@ -31,6 +31,8 @@ pub struct Scratch {
     pub destination: Address,
     pub now_ns: u64,
     pub ipv6: Slot<bool>,
+    pub hop_limit: Slot<u16>,
+    pub is_to_backend: Slot<bool>,
     pub message_len: Slot<usize>,
     pub name_len: Slot<usize>,
     pub labels: Slot<usize>,
@@ -41,6 +43,8 @@ pub struct Scratch {
     pub edns_size: Slot<u16>,
     /// For a denial, where the zone's name begins within the question's.
     pub zone_start: Slot<usize>,
+    /// The index of the backend that a query is steered to.
+    pub backend: Slot<usize>,
     /// When this CPU may next report an event.
     pub next_event_ns: u64,
 }

@@ -58,7 +58,7 @@ pub fn forget(scratch: &Scratch) {
 }
 
 #[inline(always)]
-pub fn steer(context: &TcContext, scratch: &Scratch, state: &State) -> Option<()> {
+pub fn steer(context: &TcContext, scratch: &mut Scratch, state: &State) -> Option<()> {
     maps::link(context.ifindex()).filter(|link| link.may_steer != 0)?;
     let backends = BACKENDS.get(backends_index(state.backend_bank, scratch.ipv6.get()))?;
 
@@ -68,8 +68,15 @@ pub fn steer(context: &TcContext, scratch: &Scratch, state: &State) -> Option<()
     // SAFETY: the value stays mapped while the program runs.
     let attempt = ATTEMPTS.get_ptr(query).map_or(0, |count| unsafe { *count });
     let address_of = |index| backends.addresses[opaque(index) % STEERED_BACKENDS];
-    let (count, rank) = (backends.count as usize, attempt as usize);
-    let backend = address_of(backend_for::<STEERED_BACKENDS>(ranking, rank, count, address_of)?);
+    // SAFETY: a reference is valid and aligned.
+    let count = || unsafe { (&raw const backends.count).read_volatile() } as usize;
+    scratch.backend.set(backend_for::<STEERED_BACKENDS>(
+        ranking,
+        attempt as usize,
+        count,
+        address_of,
+    )?);
+    let backend = address_of(scratch.backend.get());
 
     let service = scratch.destination;
     FLOWS.insert(flow_to(backend, scratch), Steered { service, query }, 0).ok()?;

@@ -7,6 +7,7 @@ use dns_agent::{
     cluster::zone::Endpoints,
     kernel::Datapath,
     resolver::{Effect, Resolver},
+    sources::Sources,
     wire::{
         Answer, Query,
         frame::{self, Datagram, Endpoint},
@@ -87,8 +88,9 @@ impl Rig {
             (cases::resolver(Endpoints::Headless), Datapath::load(7).unwrap());
         let Datapath { controls, table, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
-        controls.configure(resolver.authority().zone.domain(), false, &allowed).unwrap();
-        controls.set_served(&[DNS, DNS6].into()).unwrap();
+        controls.configure(resolver.authority().zone.domain(), false).unwrap();
+        permissions.set_served(&[DNS, DNS6], &[]).unwrap();
+        permissions.set_sources(&Sources::of(&allowed), &[]).unwrap();
         controls.set_zone_live(true).unwrap();
         controls.renew_lease(LONG_LEASE).unwrap();
         permissions.describe(IFINDEX, 1500, true).unwrap();

@@ -18,7 +18,7 @@ fn backends() -> Vec<SocketAddr> {
 
 fn steering_rig() -> Rig {
     let mut rig = Rig::new();
-    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true, &[]).unwrap();
+    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
     rig.datapath.controls.set_backends(&backends()).unwrap();
     rig
 }

@@ -40,6 +40,7 @@ fn set_services(rig: &mut Rig, numbers: std::ops::Range<usize>, exist: bool) {
             ports: Vec::new(),
             external_addresses: Vec::new(),
             is_node_local: false,
+            selector: None,
         })));
         let change = if exist {
             Change { old: None, new: service }

@@ -121,7 +121,7 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     let good = fs::read_to_string(&snapshot).unwrap();
     for (text, message) in [
         (good.replace("10.96.0.30", "10.96.0.66"), "damaged"),
-        (good.replacen("\"version\":1", "\"version\":2", 1), "a newer Reflex"),
+        (good.replacen("\"version\":2", "\"version\":3", 1), "a newer Reflex"),
     ] {
         fs::write(&snapshot, &text).unwrap();
         let agent = cluster.agent("");
@@ -141,8 +141,11 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
 fn an_unsynced_agent_asks_cluster_dns_and_denies_nothing_itself() {
     let cluster = Cluster::start("");
     cluster.api.cut_off_node(true);
-    let agent = Agent::launch(&cluster.node, &cluster.flags(&format!("--cluster-dns {DNS}")))
-        .once("/healthz");
+    let agent = Agent::launch(
+        &cluster.node,
+        &cluster.flags(&format!("--cluster-dns {DNS} --assume-dns-allowed")),
+    )
+    .once("/healthz");
     agent.await_metric("hooked_interfaces", &["xdp"], 1);
     let client = Client::new(&cluster.node.host);
     assert_eq!(

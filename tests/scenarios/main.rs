@@ -1,12 +1,16 @@
 //! The real agent on the real kernel, in a cluster of namespaces.
 
 mod api_server;
+mod corefile;
+mod dataplanes;
 mod differential;
 mod hooks;
 mod listener;
 mod main_job;
 mod misses;
+mod netlink;
 mod outages;
 mod own_resolver;
+mod policy;
 mod process;
 mod steering;

@@ -107,7 +107,7 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
     cluster.api.apply_all(&Vec::from_iter(
         (0..SERVICES).flat_map(|it| [objects::headless(&format!("s{it}")), version(it, 0)]),
     ));
-    let (agent, is_done) = (cluster.agent(""), AtomicBool::new(false));
+    let (agent, is_done) = (cluster.agent("--nic-rate 0"), AtomicBool::new(false));
     let check = |client: Client| {
         let mut rounds = std::collections::HashSet::new();
         for service in (0..SERVICES).cycle().take(20_000_000).take_while(|_| !is_done.load(Relaxed))

@@ -118,7 +118,7 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
             usual.clone(),
             "lacks CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW. Run it as root",
         ),
-        ("setarch --uname-2.6", usual.clone(), "is too old: Reflex needs 6.6 or later"),
+        ("setarch --uname-2.6", usual.clone(), "is too old: Reflex needs 5.15 or later"),
         ("env", usual.clone(), &format!("another agent (process {}) holds", first.id())),
         (
             "env",

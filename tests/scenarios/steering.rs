@@ -78,6 +78,9 @@ fn a_closed_port_is_an_error_and_not_a_timeout() {
 fn it_passes_for_a_backend_and_beside_a_foreign_filter() {
     let sketch = Sketch::default();
     sketch.node.run(&format!("tc qdisc add dev {} clsact", sketch.pod.veth));
+    sketch
+        .node
+        .run(&format!("tc filter add dev {} egress u32 match u8 0 0 flowid 1:1", sketch.pod.veth));
     let agent = sketch.agent("--misses steer");
     assert_resolves(&Client::new(&sketch.pod), "a.example");
     Client::new(&sketch.backends[0]).send(&query("b.example", A));

@@ -230,13 +230,8 @@ fn path(object: &Value) -> String {
         .filter(|it| !it.is_empty())
         .map(|it| format!("namespaces/{it}/"))
         .unwrap_or_default();
-    let kind = text("/kind").to_lowercase();
-    format!(
-        "/{root}/{}/{scope}{}s/{}",
-        text("/apiVersion"),
-        kind.trim_end_matches('s'),
-        text("/metadata/name")
-    )
+    let plural = format!("{}s", text("/kind").to_lowercase()).replace("policys", "policies");
+    format!("/{root}/{}/{scope}{plural}/{}", text("/apiVersion"), text("/metadata/name"))
 }
 
 pub fn kubeconfig(node: &Namespace, user: &str, url: &str) -> PathBuf {

@@ -131,6 +131,7 @@ pub fn resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
     let zone = Zone::new(Settings {
         domain: "cluster.local".parse().unwrap(),
         ttl: 5,
+        pod_names: Default::default(),
         endpoints,
         sees_unlabelled: true,
     });

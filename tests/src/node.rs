@@ -157,6 +157,49 @@ impl Node {
         Pod { namespace, veth, address: [10, 244, subnet, number].into(), address6 }
     }
 
+    /// Wired by a real CNI plugin, `bridge` or `ptp`, in 10.244.`subnet`.0/24.
+    pub fn cni_pod(&self, plugin: &str, subnet: u8) -> Pod {
+        let folder = ["/opt/cni/bin", "/usr/lib/cni"]
+            .into_iter()
+            .find(|it| std::path::Path::new(it).join(plugin).exists());
+        let folder =
+            folder.expect("containernetworking-plugins is missing: `cargo xtask test` installs it");
+        let namespace = Namespace::default();
+        namespace.write("etc/resolv.conf", RESOLV_CONF);
+        let ranges = serde_json::json!([[{"subnet": format!("10.244.{subnet}.0/24")}], [{"subnet": format!("fd00:244:{subnet}::/64")}]]);
+        let config = serde_json::json!({
+            "cniVersion": "1.0.0", "name": plugin, "type": plugin, "bridge": format!("br{subnet}"), "isGateway": true,
+            "ipam": {"type": "host-local", "dataDir": self.root.join("ipam"), "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]},
+        });
+        let variables = format!(
+            "CNI_COMMAND=ADD CNI_CONTAINERID=c{} CNI_NETNS={} CNI_IFNAME=eth0 CNI_PATH={folder}",
+            self.next_number(),
+            namespace.path()
+        );
+        let result: serde_json::Value = serde_json::from_str(
+            &self.run_with(&format!("env {variables} {folder}/{plugin}"), &config.to_string()),
+        )
+        .unwrap();
+        let [address, address6] = [0, 1].map(|at| {
+            result["ips"][at]["address"]
+                .as_str()
+                .unwrap()
+                .split('/')
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
+        });
+        let mut names =
+            result["interfaces"].as_array().unwrap().iter().filter_map(|it| it["name"].as_str());
+        Pod {
+            namespace,
+            veth: names.find(|name| name.starts_with("veth")).unwrap().to_owned(),
+            address,
+            address6,
+        }
+    }
+
     pub fn unplug(&self, pod: Pod) {
         self.ip(&format!("link delete {}", pod.veth));
     }

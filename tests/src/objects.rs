@@ -72,6 +72,7 @@ pub fn dns_service(backends: &[&Pod], port: u16) -> Vec<Value> {
     const NAME: &str = "kube-system/kube-dns";
     let mut service = service(NAME, &[&DNS.to_string(), &DNS6.to_string()]);
     service["spec"]["ports"] = dns_ports(53);
+    service["spec"]["selector"] = json!({"k8s-app": "kube-dns"});
     let slice_of = |address_of: fn(&Pod) -> IpAddr| {
         let mut slice = without_headless_label(slice(
             NAME,
@@ -89,4 +90,12 @@ pub fn pod(name: &str, pod: &Pod) -> Value {
         "spec": {"nodeName": node::NAME, "containers": [{"name": "main", "image": "none"}]},
         "status": {"phase": "Running", "podIP": pod.address, "podIPs": [{"ip": pod.address}, {"ip": pod.address6}]},
     })
+}
+
+pub fn config_map(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name), "data": data})
+}
+
+pub fn network_policy(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(name), "spec": spec})
 }

@@ -34,7 +34,9 @@ pub fn build() -> Result<()> {
     btf::mark_i8_as_char(&mut datapath)?;
     let root = shell::workspace();
     fs::write(root.join("dns-agent/bpf/reflex.o"), datapath)?;
-    fs::write(root.join("tests/bpf/reflector.o"), stripped("reflector")?)?;
+    for program in ["foreign", "reflector"] {
+        fs::write(root.join(format!("tests/bpf/{program}.o")), stripped(program)?)?;
+    }
     Ok(fs::write(root.join(DIGEST), digest()?)?)
 }
 

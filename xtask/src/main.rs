@@ -3,6 +3,7 @@
 mod btf;
 mod ebpf;
 mod lab;
+mod old_kernel;
 mod shell;
 mod tools;
 

@@ -34,6 +34,7 @@ pub const LAB: &[Tool] = &[
     ("gcc", Debian("gcc")),
     ("musl-gcc", Debian("musl-tools")),
     ("setpriv", Debian("util-linux")),
+    ("/usr/lib/cni/ptp", Debian("containernetworking-plugins")),
     ("coredns", CondaForge("coredns")),
     ("etcd", CondaForge("etcd")),
     ("kube-apiserver", CondaForge("kubernetes-server=1.34.3")),

@@ -11,14 +11,13 @@ use std::{
 };
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum, error::ErrorKind};
-use dns_common::limits::{ALLOWED_PREFIXES, SERVED_ADDRESSES};
 use glob::Pattern;
 use http::Uri;
 use ipnet::IpNet;
 
 use crate::{
-    cluster::{api, dns_service, objects::Key, zone, zone::Endpoints},
-    kernel::hooks::{self, XdpMode},
+    cluster::{api, dns_service, objects::Key, rules::Rules, zone, zone::Endpoints},
+    kernel::hooks::{self, TcMode, XdpMode},
     resolver::{self, Server},
     wire::Name,
 };
@@ -26,8 +25,10 @@ use crate::{
 const PRIVATE: &[&str] =
     &["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
 const LOOPBACK: &[&str] = &["127.0.0.0/8", "::1/128"];
-/// The rest of the kernel's room is for the DNS Service's own addresses.
-const MAX_CLUSTER_DNS: usize = SERVED_ADDRESSES / 2;
+const USUAL_TTL: u32 = 5;
+/// The kernel's maps need room for more than the flags.
+const MAX_CLUSTER_DNS: usize = 32;
+const MAX_ALLOWED: usize = 1024;
 
 #[derive(Debug, Parser)]
 #[command(name = "dns-agent", version, about)]
@@ -42,7 +43,14 @@ pub enum Misses {
     Steer,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Mode {
+    Serve,
+    Observe,
+    Off,
+}
+
+#[derive(Clone, Debug, Args)]
 #[command(
     after_help = "Flags that may repeat also take a list with commas. In REFLEX_STUB_ZONE, put spaces between zones."
 )]
@@ -59,18 +67,21 @@ pub struct Run {
     /// This node [default: the host name]
     #[arg(long, value_name = "NAME", help_heading = "Cluster")]
     pub node_name: Option<String>,
-    /// Its addresses are served, and its ready endpoints are the backends [default: kube-system/kube-dns, then RKE2's and OpenShift's]
-    #[arg(long, value_name = "NS/NAME", value_parser = values::service, help_heading = "Cluster")]
+    /// Its addresses are served, and its ready endpoints are the backends [default: kube-system/kube-dns, then RKE2's, OpenShift's and Kubespray's]
+    #[arg(long, value_name = "NS/NAME", value_parser = values::object, help_heading = "Cluster")]
     pub dns_service: Option<Key>,
     /// Further addresses to serve; may repeat
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = values::address, help_heading = "Cluster")]
     pub cluster_dns: Vec<IpAddr>,
-    /// The cluster's zone
-    #[arg(long, value_name = "NAME", default_value = "cluster.local", value_parser = values::cluster_domain, help_heading = "Cluster")]
-    pub cluster_domain: Name,
-    /// The TTL of the zone's records
-    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = clap::value_parser!(u32).range(0..=3600), help_heading = "Cluster")]
-    pub cluster_ttl: u32,
+    /// The ConfigMap with its Corefile [default: coredns beside kube-dns, else the Service's own name]
+    #[arg(long, value_name = "NS/NAME", value_parser = values::object, help_heading = "Cluster")]
+    pub corefile: Option<Key>,
+    /// The cluster's zone [default: the Corefile's, else cluster.local]
+    #[arg(long, value_name = "NAME", value_parser = values::cluster_domain, help_heading = "Cluster")]
+    pub cluster_domain: Option<Name>,
+    /// The TTL of the zone's records [default: the Corefile's, else 5]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(0..=3600), help_heading = "Cluster")]
+    pub cluster_ttl: Option<u32>,
     /// Which EndpointSlices to watch; names from the others are asked for [default: headless; all with --listen and upstreams]
     #[arg(long, help_heading = "Cluster")]
     pub endpoints: Option<Endpoints>,
@@ -78,6 +89,18 @@ pub struct Run {
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = values::seconds, help_heading = "Cluster")]
     pub list_jitter: Duration,
 
+    /// `observe` counts and audits but passes every query; `off` detaches
+    #[arg(long, default_value = "serve", help_heading = "Hooks")]
+    pub mode: Mode,
+    /// The ConfigMap whose key `mode` overrides --mode on every node
+    #[arg(long, value_name = "NS/NAME", default_value = "kube-system/reflex", value_parser = values::object, help_heading = "Hooks")]
+    pub config_map: Key,
+    /// Serve pods that a policy which Reflex cannot evaluate or read might select
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
+    pub assume_dns_allowed: bool,
+    /// Also answer hits that are addressed to a backend
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
+    pub serve_backends: bool,
     /// Whether the agent resolves a pod's misses, or the kernel sends them on under the pod's address
     #[arg(long, default_value = "punt", help_heading = "Hooks")]
     pub misses: Misses,
@@ -96,12 +119,18 @@ pub struct Run {
     /// How to hook NICs. Wherever XDP is refused, tc is used
     #[arg(long, default_value = "auto", help_heading = "Hooks")]
     pub xdp_mode: XdpMode,
+    /// How to attach at tc. `auto` is tcx from Linux 6.6 on
+    #[arg(long, default_value = "auto", help_heading = "Hooks")]
+    pub tc_mode: TcMode,
+    /// The most queries a second that the NIC hook takes from one /24 or /56; the rest pass. 0 is no limit
+    #[arg(long, value_name = "QUERIES", default_value_t = 20_000, help_heading = "Hooks")]
+    pub nic_rate: u32,
     /// Sources that the NIC hook and --listen serve; may repeat [default: private ranges; loopback for --listen]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = values::network, help_heading = "Hooks")]
     pub allow_from: Vec<IpNet>,
 
     /// Resolve outside names with these servers, tried in order; may repeat [default: ask cluster DNS]
-    #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = values::server, help_heading = "Resolver")]
+    #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', help_heading = "Resolver")]
     pub upstream: Vec<Server>,
     /// Take those servers from this file; followed as it changes
     #[arg(long, value_name = "FILE", conflicts_with = "upstream", help_heading = "Resolver")]
@@ -159,6 +188,7 @@ impl Command {
 impl Run {
     fn conflict(&self) -> Option<String> {
         let zones = Vec::from_iter(self.stub_zone.iter().map(|stub| &stub.0).chain(&self.nxdomain));
+        let domain = self.zone(&Rules::default()).domain;
         let mut servers =
             self.upstream.iter().chain(self.stub_zone.iter().flat_map(|stub| &stub.1));
         if let Some(at) = (0..zones.len()).find(|&at| zones[..at].contains(&zones[at])) {
@@ -166,10 +196,10 @@ impl Run {
                 "{} is given twice: name it in one --stub-zone or --nxdomain, with all its servers",
                 zones[at]
             ))
-        } else if zones.contains(&&self.cluster_domain) {
+        } else if zones.contains(&&domain) {
             Some(format!(
                 "{} is the cluster's own zone: leave it out of --stub-zone and --nxdomain",
-                self.cluster_domain
+                domain
             ))
         } else if let Some(server) = servers.find(|server| self.listen.contains(&server.address)) {
             Some(format!(
@@ -179,10 +209,8 @@ impl Run {
             Some("--nic none excludes other --nic values: give one or the other".to_owned())
         } else if self.cluster_dns.len() > MAX_CLUSTER_DNS {
             Some(format!("too many --cluster-dns addresses: give at most {MAX_CLUSTER_DNS}"))
-        } else if self.allow_from.len() > ALLOWED_PREFIXES {
-            Some(format!(
-                "too many --allow-from networks: merge them into at most {ALLOWED_PREFIXES}"
-            ))
+        } else if self.allow_from.len() > MAX_ALLOWED {
+            Some(format!("too many --allow-from networks: merge them into at most {MAX_ALLOWED}"))
         } else {
             None
         }
@@ -199,16 +227,25 @@ impl Run {
         self.dns_service.clone().map_or_else(dns_service::usual_names, |key| vec![key])
     }
 
-    pub fn zone(&self) -> zone::Settings {
+    pub fn endpoints(&self) -> Endpoints {
         let may_be_the_only_dns =
             !self.listen.is_empty() && (!self.upstream.is_empty() || self.resolv_conf.is_some());
-        let usual = if may_be_the_only_dns { Endpoints::All } else { Endpoints::Headless };
-        let (domain, sees_unlabelled) = (self.cluster_domain.clone(), self.manifests.is_some());
+        self.endpoints.unwrap_or(if may_be_the_only_dns {
+            Endpoints::All
+        } else {
+            Endpoints::Headless
+        })
+    }
+
+    /// Flags outrank what the cluster says.
+    pub fn zone(&self, rules: &Rules) -> zone::Settings {
+        let usual = || "cluster.local".parse().expect("it is a name");
         zone::Settings {
-            domain,
-            ttl: self.cluster_ttl,
-            endpoints: self.endpoints.unwrap_or(usual),
-            sees_unlabelled,
+            domain: self.cluster_domain.clone().or(rules.domain.clone()).unwrap_or_else(usual),
+            ttl: self.cluster_ttl.or(rules.ttl).unwrap_or(USUAL_TTL),
+            pod_names: rules.pod_names,
+            endpoints: self.endpoints(),
+            sees_unlabelled: self.manifests.is_some(),
         }
     }
 
@@ -218,7 +255,8 @@ impl Run {
             servers: self.api_server.clone(),
             node: self.node(),
             dns_services: self.dns_services(),
-            endpoints: self.zone().endpoints,
+            endpoints: self.endpoints(),
+            switch: self.config_map.clone(),
             jitter: self.list_jitter,
         }
     }
@@ -239,6 +277,8 @@ impl Run {
                 .collect(),
             finds_nics: self.nic.iter().any(|nic| nic == "auto"),
             xdp_mode: self.xdp_mode,
+            tc_mode: self.tc_mode,
+            listen: self.listen.clone(),
         }
     }
 

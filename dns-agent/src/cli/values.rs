@@ -5,7 +5,6 @@ use std::{
     time::Duration,
 };
 
-use dns_common::wire::PORT;
 use http::Uri;
 use ipnet::IpNet;
 use tracing_subscriber::EnvFilter;
@@ -22,14 +21,6 @@ pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
     text.trim()
         .parse()
         .map_err(|_| "write an IP address and a port, such as 127.0.0.1:53 or [::]:53")
-}
-
-/// Without brackets, a final `:53` is part of an IPv6 address.
-pub fn server(text: &str) -> Result<Server, &'static str> {
-    let bare = text.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
-    let socket = socket(text).or_else(|_| address(bare).map(|address| (address, PORT).into())).ok();
-    let socket = socket.filter(|it| it.port() != 0 && !it.ip().is_unspecified());
-    socket.map(Server::from).ok_or("write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353")
 }
 
 pub fn network(text: &str) -> Result<IpNet, &'static str> {
@@ -62,10 +53,10 @@ pub fn stub_zone(text: &str) -> Result<(Name, Vec<Server>), String> {
     let (name, servers) = text
         .split_once('=')
         .ok_or("write a zone and its servers, such as corp.example=10.50.0.2,10.50.0.3")?;
-    Ok((zone(name)?, servers.split(',').map(server).collect::<Result<_, _>>()?))
+    Ok((zone(name)?, servers.split(',').map(str::parse).collect::<Result<_, _>>()?))
 }
 
-pub fn service(text: &str) -> Result<Key, &'static str> {
+pub fn object(text: &str) -> Result<Key, &'static str> {
     let is_label = |text: &str| {
         text.parse::<Name>().is_ok_and(|name| name.labels().eq([text]) && !text.contains('*'))
     };

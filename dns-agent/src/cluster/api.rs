@@ -23,15 +23,13 @@ use tracing::{info, warn};
 
 pub use super::watch::Update;
 use super::{
-    dns_service::api_service,
+    feed::{Feed, Learnt},
     objects::Key,
-    raw::{self, SERVICE_LABEL},
-    store::Feed,
+    raw,
     watch::{self as watching, Page, Watch},
     zone::Endpoints,
 };
 
-const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 /// The head start of each server over the next.
 const STAGGER: Duration = Duration::from_millis(200);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(4);
@@ -75,7 +73,10 @@ pub struct Settings {
     pub node: String,
     pub dns_services: Vec<Key>,
     pub endpoints: Endpoints,
+    /// The longest wait before a large list, so that nodes do not all ask at once.
     pub jitter: Duration,
+    /// The ConfigMap that may override the mode.
+    pub switch: Key,
 }
 
 impl Settings {
@@ -93,30 +94,6 @@ impl Settings {
         };
         config.default_retry = false;
         Ok(config)
-    }
-
-    pub fn feeds(&self) -> Vec<Feed> {
-        let slices = (self.endpoints != Endpoints::None).then_some(Feed::Slices);
-        [Feed::Namespaces, Feed::Services, Feed::ServerSlices, Feed::Pods]
-            .into_iter()
-            .chain(slices)
-            .collect()
-    }
-
-    fn watch(&self, feed: Feed, updates: mpsc::Sender<Update>) -> Watch {
-        let labels = match feed {
-            Feed::Slices if self.endpoints == Endpoints::Headless => {
-                Some(HEADLESS_LABEL.to_owned())
-            }
-            Feed::ServerSlices => {
-                let names =
-                    self.dns_services.iter().cloned().chain([api_service()]).map(|key| key.name);
-                Some(format!("{SERVICE_LABEL} in ({})", Vec::from_iter(names).join(",")))
-            }
-            _ => None,
-        };
-        let fields = (feed == Feed::Pods).then(|| format!("spec.nodeName={}", self.node));
-        Watch { feed, labels, fields, version: None, jitter: self.jitter, updates }
     }
 
     /// The named servers, and then those that were learnt. Each group is shuffled, to spread load.
@@ -182,18 +159,18 @@ async fn connect(settings: &Settings, learnt: &[SocketAddr]) -> Result<Connectio
     Ok(select_ok(greetings).await?.0)
 }
 
-/// Sends updates for as long as it is polled. `learnt` holds the `kubernetes` Service's endpoints.
+/// Sends updates for as long as it is polled.
 pub async fn follow(
     settings: Settings,
-    learnt: watch::Receiver<Vec<SocketAddr>>,
+    learnt: watch::Receiver<Learnt>,
     updates: mpsc::Sender<Update>,
 ) {
-    let mut watches = Vec::from_iter(
-        settings.feeds().into_iter().map(|feed| settings.watch(feed, updates.clone())),
-    );
+    let settings = std::sync::Arc::new(settings);
+    let watch = |feed| Watch::new(feed, settings.clone(), learnt.clone(), updates.clone());
+    let mut watches = Vec::from_iter(Feed::all().map(watch));
     let (mut backoff, mut last_complaint) = (MIN_BACKOFF, String::new());
     loop {
-        let servers = learnt.borrow().clone();
+        let servers = learnt.borrow().api_endpoints.clone();
         let error = match connect(&settings, &servers).await {
             Ok(Connection { url, client, version }) => {
                 info!("watching the API server {url}");

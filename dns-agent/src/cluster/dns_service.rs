@@ -10,13 +10,19 @@ use super::{
 };
 use crate::resolver::Server;
 
-/// The DNS Service of most distributions, of RKE2 and of OpenShift.
+/// The DNS Service of most distributions, of RKE2, of OpenShift and of Kubespray.
 pub fn usual_names() -> Vec<Key> {
     vec![
         Key::new("kube-system", "kube-dns"),
         Key::new("kube-system", "rke2-coredns-rke2-coredns"),
         Key::new("openshift-dns", "dns-default"),
+        Key::new("kube-system", "coredns"),
     ]
+}
+
+/// Where the Corefile of the pods behind a Service is, as a rule.
+pub fn corefile_of(service: &Key) -> Key {
+    Key::new(&service.namespace, if service.name == "kube-dns" { "coredns" } else { &service.name })
 }
 
 pub fn api_service() -> Key {
@@ -30,6 +36,7 @@ pub struct DnsService {
     pub addresses: Vec<IpAddr>,
     pub external_addresses: Vec<IpAddr>,
     pub endpoints: Vec<Server>,
+    pub selector: Option<String>,
 }
 
 impl DnsService {
@@ -55,6 +62,7 @@ impl DnsService {
             addresses: service.cluster_ips().to_vec(),
             external_addresses: service.external_addresses.clone(),
             endpoints,
+            selector: service.selector.as_deref().map(str::to_owned),
         }
     }
 }

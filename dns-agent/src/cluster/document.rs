@@ -33,7 +33,7 @@ impl Misfit {
     }
 }
 
-/// The Services, EndpointSlices and Namespaces in YAML or JSON text.
+/// The Services, EndpointSlices, Namespaces and ConfigMaps in YAML or JSON text.
 pub fn parse(text: &str) -> Result<Vec<Object>, Mistake> {
     let mut objects = Vec::new();
     for (index, document) in documents(text)?.iter().enumerate() {
@@ -101,6 +101,7 @@ fn collect(value: &Value, implied: Option<&str>, objects: &mut Vec<Object>) -> R
             );
         }
         (_, None, Some("Service")) => labelled::<raw::Service>(value)?,
+        (_, None, Some("ConfigMap")) => typed::<raw::ConfigMap>(value)?.cut_down(),
         (_, None, Some("Namespace")) => labelled::<raw::Namespace>(value)?,
         (_, None | Some("discovery.k8s.io"), Some("EndpointSlice")) => slice(value)?,
         (_, _, Some(_)) => return Ok(()),

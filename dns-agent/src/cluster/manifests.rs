@@ -72,12 +72,14 @@ pub fn as_lists(objects: &[Object]) -> Vec<(Feed, Event)> {
         Object::Namespace(_) => feed == Feed::Namespaces,
         Object::Service(_) => feed == Feed::Services,
         Object::Slice(_) => matches!(feed, Feed::Slices | Feed::ServerSlices),
-        Object::Pod(_) => false,
+        Object::ConfigMap(_) => {
+            matches!(feed, Feed::Corefile | Feed::CustomRules | Feed::KubeDns | Feed::Switch)
+        }
+        Object::Pod(_) | Object::Policy(_) | Object::Other(_) => false,
     };
     let list =
         |feed| Event::Listed(objects.iter().filter(|it| belongs(feed, it)).cloned().collect());
-    let feeds = [Feed::Namespaces, Feed::Services, Feed::Slices, Feed::ServerSlices];
-    feeds.map(|feed| (feed, list(feed))).into()
+    Feed::all().map(|feed| (feed, list(feed))).collect()
 }
 
 /// Sends the objects after each edit that leaves them readable. `seen` dates from the last load.

@@ -3,9 +3,12 @@
 pub mod api;
 pub mod dns_service;
 mod document;
+pub mod feed;
 pub mod manifests;
 pub mod objects;
+pub mod policy;
 mod raw;
+pub mod rules;
 pub mod snapshot;
 pub mod store;
 mod watch;

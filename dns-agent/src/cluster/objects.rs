@@ -2,8 +2,9 @@
 //!
 //! The snapshot stores these types. A new field needs a default that is safe for old snapshots.
 
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
+use k8s_openapi::api::networking::v1::NetworkPolicySpec;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,16 +28,23 @@ impl fmt::Display for Key {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Object {
-    Namespace(Arc<Key>),
+    Namespace(Arc<Namespace>),
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Pod(Arc<Pod>),
+    Policy(Arc<Policy>),
+    ConfigMap(Arc<ConfigMap>),
+    /// One of which only the existence matters. A cluster-wide one has no namespace.
+    Other(Arc<Key>),
 }
 
 impl Object {
     pub fn key(&self) -> &Key {
         match self {
-            Self::Namespace(key) => key,
+            Self::Namespace(namespace) => &namespace.key,
+            Self::Policy(policy) => &policy.key,
+            Self::ConfigMap(map) => &map.key,
+            Self::Other(key) => key,
             Self::Service(service) => &service.key,
             Self::Slice(slice) => &slice.key,
             Self::Pod(pod) => &pod.key,
@@ -52,6 +60,9 @@ pub struct Service {
     /// External and load balancer addresses that are open to every source.
     pub external_addresses: Vec<IpAddr>,
     pub is_node_local: bool,
+    /// As the API takes it in a request.
+    #[serde(default)]
+    pub selector: Option<Box<str>>,
 }
 
 impl Service {
@@ -100,11 +111,37 @@ pub struct Endpoint {
     pub node: Option<Box<str>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pod {
     pub key: Key,
     pub uid: String,
     /// Empty for a pod on the host's network, and for one that has finished.
     pub addresses: Vec<IpAddr>,
     pub has_opted_out: bool,
+    #[serde(default)]
+    pub labels: Labels,
+    #[serde(default)]
+    pub udp_ports: Vec<Port>,
+}
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Namespace {
+    #[serde(flatten)]
+    pub key: Key,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub key: Key,
+    pub spec: NetworkPolicySpec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConfigMap {
+    pub key: Key,
+    pub data: BTreeMap<String, String>,
 }

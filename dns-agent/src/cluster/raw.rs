@@ -82,15 +82,21 @@ pub struct Metadata {
     #[serde(deserialize_with = "nullable")]
     pub resource_version: String,
     #[serde(deserialize_with = "nullable")]
-    labels: Labels,
+    labels: Texts,
     #[serde(deserialize_with = "nullable")]
     annotations: Annotations,
 }
 
-#[derive(Default, Deserialize)]
-struct Labels {
-    #[serde(rename = "kubernetes.io/service-name")]
-    service: Option<String>,
+/// A manifest may leave a value such as `1` or `true` unquoted.
+type Texts = BTreeMap<String, serde_json::Value>;
+
+fn texts(map: Texts) -> BTreeMap<String, String> {
+    let text =
+        |value| if let serde_json::Value::String(text) = value { text } else { value.to_string() };
+    map.into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(key, value)| (key, text(value)))
+        .collect()
 }
 
 #[derive(Default, Deserialize)]
@@ -124,7 +130,8 @@ impl Raw for Namespace {
     }
 
     fn cut_down(self) -> Object {
-        Object::Namespace(Arc::new(Key::new("", &self.metadata.name)))
+        let (key, labels) = (Key::new("", &self.metadata.name), texts(self.metadata.labels));
+        Object::Namespace(Arc::new(objects::Namespace { key, labels }))
     }
 }
 
@@ -132,6 +139,7 @@ impl Raw for Namespace {
 struct Port {
     name: Option<String>,
     protocol: Option<String>,
+    #[serde(alias = "containerPort")]
     port: Option<u16>,
 }
 
@@ -165,7 +173,7 @@ struct ServiceSpec {
     external_ips: Option<Vec<MaybeAddress>>,
     external_name: Option<String>,
     ports: Option<Vec<Port>>,
-    selector: Option<BTreeMap<String, IgnoredAny>>,
+    selector: Option<Texts>,
     internal_traffic_policy: Option<String>,
     load_balancer_source_ranges: Option<Vec<IgnoredAny>>,
 }
@@ -196,10 +204,15 @@ impl Raw for Service {
         let spec = self.spec;
         let listed = spec.cluster_ips.filter(|list| !list.is_empty());
         let cluster_ips = listed.unwrap_or_else(|| vec![spec.cluster_ip]);
+        let pairs = texts(spec.selector.unwrap_or_default())
+            .into_iter()
+            .map(|(key, value)| format!("{key}={value}"));
+        let selector =
+            Some(Vec::from_iter(pairs).join(",")).filter(|it| !it.is_empty()).map(Box::from);
         let kind = if spec.r#type.as_deref() == Some("ExternalName") {
             ServiceKind::ExternalName(spec.external_name.unwrap_or_default())
         } else if cluster_ips.contains(&MaybeAddress::None) {
-            ServiceKind::Headless { has_selector: spec.selector.is_some_and(|it| !it.is_empty()) }
+            ServiceKind::Headless { has_selector: selector.is_some() }
         } else {
             ServiceKind::ClusterIp(cluster_ips.iter().filter_map(MaybeAddress::get).collect())
         };
@@ -212,6 +225,7 @@ impl Raw for Service {
             kind,
             ports: ports(spec.ports),
             external_addresses: external.filter_map(|it| it.get()).collect(),
+            selector,
             is_node_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
         }))
     }
@@ -278,7 +292,7 @@ impl Raw for Slice {
         Object::Slice(Arc::new(objects::Slice {
             key: self.metadata.key(),
             is_fqdn: self.is_fqdn(),
-            service: self.metadata.labels.service.unwrap_or_default(),
+            service: texts(self.metadata.labels).remove(SERVICE_LABEL).unwrap_or_default(),
             ports: ports(self.ports),
             endpoints,
         }))
@@ -298,6 +312,12 @@ pub struct Pod {
 #[serde(rename_all = "camelCase")]
 struct PodSpec {
     host_network: Option<bool>,
+    containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    ports: Option<Vec<Port>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -317,11 +337,66 @@ impl Raw for Pod {
         let has_own_network = !has_finished && self.spec.host_network != Some(true);
         let addresses = self.status.addresses.filter(|_| has_own_network).into_iter().flatten();
         let intercept = self.metadata.annotations.intercept.as_deref();
+        let all_ports = self.spec.containers.into_iter().flatten().flat_map(|it| ports(it.ports));
         Object::Pod(Arc::new(objects::Pod {
             key: self.metadata.key(),
             has_opted_out: intercept.is_some_and(|value| value.eq_ignore_ascii_case("false")),
             uid: self.metadata.uid,
+            labels: texts(self.metadata.labels),
+            udp_ports: all_ports.filter(|port| port.protocol == "udp").collect(),
             addresses: addresses.filter_map(|it| it.ip.get()).collect(),
         }))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Policy {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    spec: k8s_openapi::api::networking::v1::NetworkPolicySpec,
+}
+
+impl Raw for Policy {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        Object::Policy(Arc::new(objects::Policy { key: self.metadata.key(), spec: self.spec }))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct ConfigMap {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    data: Texts,
+}
+
+impl Raw for ConfigMap {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        Object::ConfigMap(Arc::new(objects::ConfigMap {
+            key: self.metadata.key(),
+            data: texts(self.data),
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Other {
+    metadata: Metadata,
+}
+
+impl Raw for Other {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn cut_down(self) -> Object {
+        Object::Other(Arc::new(Key::new(&self.metadata.namespace, &self.metadata.name)))
     }
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{objects::Object, store::Feed, zone::Endpoints};
 
 const FILE: &str = "snapshot.jsonl";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Serialize, Deserialize)]

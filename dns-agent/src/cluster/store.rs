@@ -1,30 +1,12 @@
 //! The objects that are known, and what each event changes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
-use serde::{Deserialize, Serialize};
-
-use super::objects::{Key, Object};
-
-/// One list and watch of the API server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Feed {
-    Namespaces,
-    Services,
-    /// The slices that the zone is built from.
-    Slices,
-    /// The slices of the DNS Service and of the API server's own.
-    ServerSlices,
-    /// The pods of this node.
-    Pods,
-}
-
-impl Feed {
-    pub fn shapes_the_zone(self) -> bool {
-        matches!(self, Self::Namespaces | Self::Services | Self::Slices)
-    }
-}
+pub use super::feed::Feed;
+use super::objects::{Key, Labels, Object, Pod};
 
 #[derive(Debug)]
 pub enum Event {
@@ -70,6 +52,26 @@ impl Store {
                 changes
             }
         }
+    }
+
+    /// What the feed held is unknown now, which is not the same as absent.
+    pub fn forget(&mut self, feed: Feed) {
+        self.feeds.remove(&feed);
+    }
+
+    pub fn pods(&self, feed: Feed) -> impl Iterator<Item = &Arc<Pod>> {
+        self.objects(feed).filter_map(|it| if let Object::Pod(pod) = it { Some(pod) } else { None })
+    }
+
+    pub fn namespace_labels(&self, name: &str) -> Option<&Labels> {
+        let Object::Namespace(namespace) = self.get(Feed::Namespaces, &Key::new("", name))? else {
+            return None;
+        };
+        Some(&namespace.labels)
+    }
+
+    pub fn config_map(&self, feed: Feed, key: &Key) -> Option<&BTreeMap<String, String>> {
+        if let Object::ConfigMap(map) = self.get(feed, key)? { Some(&map.data) } else { None }
     }
 
     pub fn has_listed(&self, feed: Feed) -> bool {

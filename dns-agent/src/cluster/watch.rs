@@ -5,10 +5,11 @@
 
 use std::{
     pin::pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::{AsyncBufReadExt, TryStreamExt};
+use futures::{AsyncBufReadExt, FutureExt, TryStreamExt};
 use kube::{
     Client,
     api::{ListParams, WatchParams},
@@ -16,12 +17,14 @@ use kube::{
 };
 use serde::Deserialize;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{sleep, timeout, timeout_at},
 };
 use tracing::{error, info};
 
 use super::{
+    api::Settings,
+    feed::{Aim, Learnt, Target},
     raw::{self, Raw},
     store::{Event, Feed},
 };
@@ -35,13 +38,16 @@ const CATCH_UP_SECONDS: u32 = 1;
 const OVERDUE: Duration = Duration::from_secs(3);
 const PAGE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
-const FORBIDDEN_RETRY: Duration = Duration::from_secs(10);
+const REFUSAL_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub enum Update {
     Event(Feed, Event),
     /// The feed is up to date, and may be taken for that until then.
     Current(Feed, Instant),
+    /// It is aimed elsewhere now, and will list again.
+    Unknown(Feed),
+    Forbidden(Feed),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -90,86 +96,131 @@ pub struct PageMetadata {
 }
 
 pub struct Watch {
-    pub feed: Feed,
-    pub labels: Option<String>,
-    pub fields: Option<String>,
+    feed: Feed,
+    settings: Arc<Settings>,
+    learnt: watch::Receiver<Learnt>,
+    aim: Aim,
     /// Where to resume. Without it, everything is listed.
     pub version: Option<String>,
-    /// The longest wait before a list, so that nodes do not all ask at once.
-    pub jitter: Duration,
-    pub updates: mpsc::Sender<Update>,
+    is_forbidden: bool,
+    updates: mpsc::Sender<Update>,
 }
 
 impl Watch {
+    pub fn new(
+        feed: Feed,
+        settings: Arc<Settings>,
+        learnt: watch::Receiver<Learnt>,
+        updates: mpsc::Sender<Update>,
+    ) -> Self {
+        Self {
+            feed,
+            settings,
+            learnt,
+            aim: Aim::Unknown,
+            version: None,
+            is_forbidden: false,
+            updates,
+        }
+    }
+
     /// Runs until this server is of no more use.
     pub async fn run(&mut self, client: &Client) -> Error {
+        let (feed, settings, mut learnt) = (self.feed, self.settings.clone(), self.learnt.clone());
+        loop {
+            let aim = feed.aim(&settings, &learnt.borrow());
+            if aim != self.aim && self.aim != Aim::Unknown {
+                let _ = self.updates.send(Update::Unknown(feed)).await;
+                self.version = None;
+            }
+            self.aim = aim.clone();
+            tokio::select! {
+                error = self.follow(client, &aim) => return error,
+                true = learnt.wait_for(|learnt| feed.aim(&settings, learnt) != aim).map(|it| it.is_ok()) => {}
+            }
+        }
+    }
+
+    async fn follow(&mut self, client: &Client, aim: &Aim) -> Error {
+        if *aim == Aim::Nothing {
+            self.send(Some(Event::Listed(Vec::new())), None).await;
+        }
+        let Aim::At(target) = aim else { return std::future::pending().await };
         let mut seconds = CATCH_UP_SECONDS;
         loop {
+            let at = (client, target, seconds);
             let result = match self.feed {
-                Feed::Namespaces => self.round::<raw::Namespace>(client, seconds).await,
-                Feed::Services => self.round::<raw::Service>(client, seconds).await,
-                Feed::Slices | Feed::ServerSlices => {
-                    self.round::<raw::Slice>(client, seconds).await
+                Feed::Namespaces => self.round::<raw::Namespace>(at).await,
+                Feed::Services => self.round::<raw::Service>(at).await,
+                Feed::Slices | Feed::ServerSlices => self.round::<raw::Slice>(at).await,
+                Feed::Pods | Feed::DnsPods => self.round::<raw::Pod>(at).await,
+                Feed::Policies => self.round::<raw::Policy>(at).await,
+                Feed::Corefile | Feed::CustomRules | Feed::KubeDns | Feed::Switch => {
+                    self.round::<raw::ConfigMap>(at).await
                 }
-                Feed::Pods => self.round::<raw::Pod>(client, seconds).await,
+                Feed::ApiGroups | Feed::Foreign(_) => self.round::<raw::Other>(at).await,
             };
             seconds = if self.feed == Feed::Services {
                 PULSE_SECONDS
             } else {
                 rand::random_range(OTHER_SECONDS)
             };
+            let resource = target.path.rsplit('/').next().unwrap_or_default();
+            let was_forbidden = std::mem::take(&mut self.is_forbidden);
             let Err(error) = result else { continue };
             match error.status() {
                 Some(410) => {
-                    info!(
-                        "the API server no longer has the changes to {}: listing again",
-                        self.resource()
-                    );
-                    self.version = None;
+                    info!("the API server no longer has the changes to {resource}: listing again")
+                }
+                // Its group exists, but not this kind.
+                Some(404) if matches!(self.feed, Feed::Foreign(_)) => {
+                    self.send(Some(Event::Listed(Vec::new())), None).await;
+                    sleep(REFUSAL_RETRY).await;
                 }
                 Some(403) => {
-                    error!("{error}. Let the agent's account list and watch {}", self.resource());
-                    sleep(FORBIDDEN_RETRY).await;
+                    self.is_forbidden = true;
+                    if !was_forbidden {
+                        error!("{error}. Let the agent's account list and watch {resource}");
+                    }
+                    if self.feed.is_optional() {
+                        self.version = None;
+                        let _ = self.updates.send(Update::Forbidden(self.feed)).await;
+                    }
+                    sleep(REFUSAL_RETRY).await;
+                    continue;
                 }
                 _ => return error,
             }
+            self.version = None;
         }
     }
 
-    fn resource(&self) -> &'static str {
-        match self.feed {
-            Feed::Namespaces => "namespaces",
-            Feed::Services => "services",
-            Feed::Slices | Feed::ServerSlices => "endpointslices",
-            Feed::Pods => "pods",
-        }
-    }
-
-    fn request(&self) -> Request {
-        let is_slices = matches!(self.feed, Feed::Slices | Feed::ServerSlices);
-        Request::new(format!(
-            "{}/{}",
-            if is_slices { "/apis/discovery.k8s.io/v1" } else { "/api/v1" },
-            self.resource()
-        ))
-    }
-
-    async fn round<R: Raw>(&mut self, client: &Client, seconds: u32) -> Result<(), Error> {
+    async fn round<R: Raw>(
+        &mut self,
+        (client, target, seconds): (&Client, &Target, u32),
+    ) -> Result<(), Error> {
         match self.version.clone() {
-            Some(version) => self.watch::<R>(client, &version, seconds).await,
-            None => self.list::<R>(client).await,
+            Some(version) => self.watch::<R>(client, target, &version, seconds).await,
+            None => self.list::<R>(client, target).await,
         }
     }
 
-    async fn list<R: Raw>(&mut self, client: &Client) -> Result<(), Error> {
-        sleep(self.jitter.mul_f64(rand::random())).await;
+    async fn list<R: Raw>(&mut self, client: &Client, target: &Target) -> Result<(), Error> {
+        if self.feed.is_large() {
+            sleep(self.settings.jitter.mul_f64(rand::random())).await;
+        }
         let mut params = ListParams::default().limit(PAGE);
-        (params.label_selector, params.field_selector) = (self.labels.clone(), self.fields.clone());
+        (params.label_selector, params.field_selector) =
+            (target.labels.clone(), target.fields.clone());
         let mut objects = Vec::new();
         let version = loop {
-            let build =
-                if self.feed == Feed::Namespaces { Request::list_metadata } else { Request::list };
-            let request = build(&self.request(), &params).map_err(kube::Error::BuildRequest)?;
+            let build = if self.feed.needs_only_metadata() {
+                Request::list_metadata
+            } else {
+                Request::list
+            };
+            let request =
+                build(&Request::new(&target.path), &params).map_err(kube::Error::BuildRequest)?;
             let page: Page<R> =
                 serde_json::from_str(&timeout(PAGE_TIMEOUT, client.request_text(request)).await??)?;
             objects.extend(page.items.into_iter().map(Raw::cut_down));
@@ -185,15 +236,17 @@ impl Watch {
     async fn watch<R: Raw>(
         &mut self,
         client: &Client,
+        target: &Target,
         version: &str,
         seconds: u32,
     ) -> Result<(), Error> {
         let mut params = WatchParams::default().timeout(seconds);
-        (params.label_selector, params.field_selector) = (self.labels.clone(), self.fields.clone());
+        (params.label_selector, params.field_selector) =
+            (target.labels.clone(), target.fields.clone());
         let build =
-            if self.feed == Feed::Namespaces { Request::watch_metadata } else { Request::watch };
-        let request =
-            build(&self.request(), &params, version).map_err(kube::Error::BuildRequest)?;
+            if self.feed.needs_only_metadata() { Request::watch_metadata } else { Request::watch };
+        let request = build(&Request::new(&target.path), &params, version)
+            .map_err(kube::Error::BuildRequest)?;
         let length = Duration::from_secs(seconds.into());
         let started = Instant::now();
         let mut deadline = started + length + OVERDUE;

@@ -1,20 +1,11 @@
 //! The maps that say what the datapath may do: the lease, the served addresses and the backends.
 
-use std::{
-    collections::BTreeSet,
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
-use aya::maps::{
-    MapData,
-    lpm_trie::{Key, LpmTrie},
-};
 use dns_common::{
-    limits::STEERED_BACKENDS,
+    limits::{NANOS_PER_SECOND, STEERED_BACKENDS},
     maps::{Address, Backends, MISSES_PUNT, MISSES_STEER, State, backends_index},
 };
-use ipnet::IpNet;
 use nix::time::{ClockId, clock_gettime};
 
 use super::{
@@ -34,9 +25,6 @@ pub fn monotonic_ns() -> u64 {
 pub struct Controls {
     state: State,
     state_map: Array<State>,
-    served: BTreeSet<IpAddr>,
-    served_map: HashMap<Address, u8>,
-    allowed_map: LpmTrie<MapData, [u8; 16], u8>,
     backends: Vec<SocketAddr>,
     backends_map: Array<Backends>,
     silence_map: HashMap<Address, u64>,
@@ -47,9 +35,6 @@ impl Controls {
         Ok(Self {
             state: State { seed, ..State::default() },
             state_map: programs.map("reflex_state")?,
-            served: BTreeSet::new(),
-            served_map: programs.map("reflex_served")?,
-            allowed_map: programs.map("reflex_allowed")?,
             backends: Vec::new(),
             backends_map: programs.map("reflex_backends")?,
             silence_map: programs.map("reflex_silence")?,
@@ -61,25 +46,23 @@ impl Controls {
         Ok(self.state_map.set(0, Plain(self.state), 0)?)
     }
 
-    pub fn configure(
-        &mut self,
-        zone: &Name,
-        steers_misses: bool,
-        allowed: &[IpNet],
-    ) -> Result<(), Error> {
-        for network in allowed {
-            let bits =
-                u32::from(network.prefix_len()) + if network.addr().is_ipv4() { 96 } else { 0 };
-            self.allowed_map.insert(
-                &Key::new(bits, bytemuck::cast(Address::from(network.network()))),
-                1,
-                0,
-            )?;
-        }
+    pub fn configure(&mut self, zone: &Name, steers_misses: bool) -> Result<(), Error> {
         self.edit(|state| {
             state.zone_labels = zone.labels().count() as u8;
             state.misses = if steers_misses { MISSES_STEER } else { MISSES_PUNT };
         })
+    }
+
+    /// Zero is no limit.
+    pub fn limit_nics(&mut self, queries_per_second: u32) -> Result<(), Error> {
+        self.edit(|state| {
+            state.nic_interval_ns =
+                (NANOS_PER_SECOND as u32).checked_div(queries_per_second).unwrap_or(0)
+        })
+    }
+
+    pub fn set_observing(&mut self, only_observes: bool) -> Result<(), Error> {
+        self.edit(|state| state.only_observes = only_observes.into())
     }
 
     /// Once the sentinel closes, misses pass.
@@ -106,18 +89,6 @@ impl Controls {
 
     pub fn set_zone_live(&mut self, is_live: bool) -> Result<(), Error> {
         self.edit(|state| state.zone_live = is_live.into())
-    }
-
-    pub fn set_served(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<(), Error> {
-        for gone in Vec::from_iter(self.served.difference(addresses).copied()) {
-            self.served_map.remove(&Plain(gone.into()))?;
-            self.served.remove(&gone);
-        }
-        for &address in addresses {
-            self.served_map.insert(Plain(address.into()), Plain(1), 0)?;
-            self.served.insert(address);
-        }
-        Ok(())
     }
 
     /// The kernel has room for one port and a few backends of each family. The first are taken.

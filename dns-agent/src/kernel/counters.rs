@@ -5,11 +5,21 @@ use dns_common::verdict::{Hook, Outcome, counter_index};
 
 use super::{Error, Programs};
 
-pub struct Counters(PerCpuArray<MapData, u64>);
+#[derive(Clone)]
+pub struct Counters(std::sync::Arc<PerCpuArray<MapData, u64>>);
 
 impl Counters {
     pub(super) fn new(programs: &mut Programs) -> Result<Self, Error> {
-        programs.map("reflex_counters").map(Self)
+        programs.map("reflex_counters").map(|map: PerCpuArray<_, _>| Self(map.into()))
+    }
+
+    /// How many queries have been answered from the zone, or would have been.
+    pub fn zone_answers(&self) -> u64 {
+        let outcomes = [Outcome::AnswerRecord, Outcome::AnswerProof, Outcome::PassObservedHit];
+        Hook::ALL
+            .iter()
+            .flat_map(|&hook| outcomes.map(|outcome| self.get(hook, outcome).unwrap_or(0)))
+            .sum()
     }
 
     pub fn get(&self, hook: Hook, outcome: Outcome) -> Result<u64, Error> {

@@ -1,7 +1,7 @@
 //! Loads the committed eBPF object and shares its parts out.
 
 use aya::{
-    Ebpf, EbpfError,
+    Ebpf, EbpfError, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData, MapError, RingBuf},
     programs::{ProgramError, SchedClassifier, Xdp},
 };
@@ -39,10 +39,10 @@ pub struct Datapath {
 impl Datapath {
     /// Nothing is attached yet, and with no lease a program would pass everything.
     pub fn load(seed: u64) -> Result<Self, Error> {
-        let mut object = Ebpf::load(aya::include_bytes_aligned!(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/bpf/reflex.o"
-        )))?;
+        // A refusal then says why, without listing every instruction.
+        let mut object = EbpfLoader::new().verifier_log_level(VerifierLogLevel::STATS).load(
+            aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/reflex.o")),
+        )?;
         let log = EbpfLogger::init(&mut object)?;
         let mut programs = Programs(object);
         Ok(Self {

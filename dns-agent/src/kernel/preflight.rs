@@ -7,8 +7,8 @@ use nix::sys::{
     utsname::uname,
 };
 
-/// The first with tcx, whose links close with the process that holds them.
-const OLDEST_KERNEL: (u32, u32) = (6, 6);
+const OLDEST_KERNEL: (u32, u32) = (5, 15);
+const FIRST_WITH_TCX: (u32, u32) = (6, 6);
 const SYS_ADMIN: u64 = 1 << 21;
 /// Each capability's name, and the bits of which one will do.
 const NEEDED: [(&str, u64); 4] = [
@@ -21,7 +21,7 @@ const NEEDED: [(&str, u64); 4] = [
 #[derive(Debug, thiserror::Error, PartialEq)]
 pub enum Error {
     #[error(
-        "Linux {0} is too old: Reflex needs 6.6 or later. Upgrade this node, or keep the agent off it"
+        "Linux {0} is too old: Reflex needs 5.15 or later. Upgrade this node, or keep the agent off it"
     )]
     OldKernel(String),
     #[error(
@@ -42,9 +42,20 @@ pub fn check() -> Result<(), Error> {
     Ok(())
 }
 
-fn check_kernel(release: &str) -> Result<(), Error> {
+fn version(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(|part| part.parse().ok());
-    match numbers.next().flatten().zip(numbers.next().flatten()) {
+    numbers.next().flatten().zip(numbers.next().flatten())
+}
+
+pub fn has_tcx() -> bool {
+    uname()
+        .ok()
+        .and_then(|it| version(&it.release().to_string_lossy()))
+        .is_none_or(|it| it >= FIRST_WITH_TCX)
+}
+
+fn check_kernel(release: &str) -> Result<(), Error> {
+    match version(release) {
         Some(version) if version < OLDEST_KERNEL => Err(Error::OldKernel(release.to_owned())),
         _ => Ok(()),
     }
@@ -65,7 +76,7 @@ mod tests {
     #[test]
     fn kernel_versions_compare_as_numbers() {
         for (release, is_enough) in
-            [("5.15.0-91-generic", false), ("6.5.13", false), ("6.6", true), ("6.12.4+", true)]
+            [("5.15.0-91-generic", true), ("5.4.13", false), ("4.19", false), ("6.12.4+", true)]
         {
             assert_eq!(check_kernel(release).is_ok(), is_enough, "{release}");
         }

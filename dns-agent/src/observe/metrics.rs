@@ -21,14 +21,25 @@ pub struct Metrics {
     pub backend_up: Family<[(&'static str, String); 2], Gauge>,
     pub zone_state: Family<Label, Gauge>,
     pub hooked: Family<Label, Gauge>,
+    pub passed_pods: Family<Label, Gauge>,
+    pub disputed: Gauge,
     pub records: Gauge,
     pub waiting: Gauge,
 }
 
 impl Metrics {
     pub fn registry(&self, counters: Counters) -> Registry {
-        let Self { replies, attempts, backend_up, zone_state, hooked, records, waiting } =
-            self.clone();
+        let Self {
+            replies,
+            attempts,
+            backend_up,
+            zone_state,
+            hooked,
+            passed_pods,
+            disputed,
+            records,
+            waiting,
+        } = self.clone();
         let mut registry = Registry::with_prefix("reflex");
         registry.register(
             "resolver_replies",
@@ -45,6 +56,16 @@ impl Metrics {
         registry.register("zone_state", "Which state the cluster zone is in", zone_state);
         registry.register("hooked_interfaces", "Interfaces that are served, by hook", hooked);
         registry.register("kernel_records", "Replies that the kernel holds", records);
+        registry.register(
+            "passed_pods",
+            "Pods that are left to the ordinary path, by reason",
+            passed_pods,
+        );
+        registry.register(
+            "zone_disputed",
+            "Whether the audit has found that cluster DNS disagrees",
+            disputed,
+        );
         registry.register_collector(Box::new(Queries(counters)));
         registry
     }

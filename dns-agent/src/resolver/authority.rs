@@ -8,9 +8,12 @@ use hickory_proto::{
     rr::{RData, Record, rdata},
 };
 
-use super::{CLUSTER, PoolId, UPSTREAM};
+use super::{CLUSTER, LISTED_UPSTREAM, PoolId, UPSTREAM};
 use crate::{
-    cluster::zone::{Certainty, Finding, Found, Scope, State, Zone},
+    cluster::{
+        rules::{Reach, Rules},
+        zone::{Certainty, Finding, Found, Scope, State, Zone},
+    },
     wire::{Answer, Name, Question, Sections},
 };
 
@@ -49,34 +52,69 @@ pub enum Plan {
 pub struct Authority {
     pub zone: Zone,
     pub state: State,
-    pub rules: Vec<(Name, Rule)>,
+    /// From the flags.
+    zone_rules: Vec<(Name, Rule)>,
+    /// From the cluster.
+    pub rules: Rules,
+    /// Set while the audit finds that cluster DNS disagrees with the zone.
+    pub is_disputed: bool,
     pub has_upstreams: bool,
     /// Whether the DNS Service has ready endpoints other than Reflex itself.
     pub has_backends: bool,
 }
 
 impl Authority {
-    pub fn new(zone: Zone, rules: Vec<(Name, Rule)>) -> Self {
-        Self { zone, state: State::Empty, rules, has_upstreams: false, has_backends: false }
+    pub fn new(zone: Zone, zone_rules: Vec<(Name, Rule)>) -> Self {
+        let (state, rules) = (State::Empty, Rules::default());
+        Self {
+            zone,
+            state,
+            zone_rules,
+            rules,
+            is_disputed: false,
+            has_upstreams: false,
+            has_backends: false,
+        }
+    }
+
+    /// Whether the kernel may answer from the zone's records.
+    pub fn is_trusted(&self) -> bool {
+        self.state == State::Live && self.rules.reach == Reach::Own && !self.is_disputed
     }
 
     /// Whether a name that the zone lacks is certain not to exist anywhere else.
     pub fn may_prove(&self) -> bool {
-        let carves_out = |(zone, rule): &(Name, Rule)| {
-            *rule != Rule::Nxdomain && zone.within(self.zone.domain()).is_some()
-        };
-        !self.rules.iter().any(carves_out)
+        let domain = self.zone.domain();
+        let carves_out =
+            |(zone, rule): &(Name, Rule)| *rule != Rule::Nxdomain && zone.within(domain).is_some();
+        self.rules.allow_proof(domain) && !self.zone_rules.iter().any(carves_out)
+    }
+
+    /// The pools of the stub zones that the cluster lists come after those of the flags.
+    pub fn first_listed_stub(&self) -> PoolId {
+        LISTED_UPSTREAM
+            + 1
+            + self.zone_rules.iter().filter(|(_, rule)| *rule != Rule::Nxdomain).count()
     }
 
     /// The longest zone wins, the cluster's own included.
     fn rule(&self, name: &Name) -> Option<&(Name, Rule)> {
         let length = |zone: &Name| name.within(zone).map(|_| zone.as_str().len());
-        let longest = self.rules.iter().max_by_key(|(zone, _)| length(zone))?;
+        let longest = self.zone_rules.iter().max_by_key(|(zone, _)| length(zone))?;
         (length(&longest.0)? >= length(self.zone.domain()).unwrap_or(0)).then_some(longest)
     }
 
     fn lookup(&self, question: &Question) -> Option<Finding> {
-        self.rule(&question.name).is_none().then(|| self.zone.lookup(question))?
+        let is_own = self.rules.reach == Reach::Own
+            && self.rule(&question.name).is_none()
+            && !self.rules.single_out(question, self.zone.domain());
+        let mut finding = is_own.then(|| self.zone.lookup(question))??;
+        if self.rules.falls_through
+            && matches!(&finding.found, Found::Reply(it) if it.answers.is_empty())
+        {
+            finding.certainty = Certainty::Guess;
+        }
+        Some(finding)
     }
 
     /// What the kernel may say for as long as the zone is live.
@@ -97,9 +135,10 @@ impl Authority {
             return Plan::Deny(denial(zone));
         }
         let Some(Finding { found, certainty, scopes }) = self.lookup(question) else {
-            return forward(self.pool_for(&question.name), Vec::new());
+            return forward(self.pool_for(question), Vec::new());
         };
         let is_trusted = match self.state {
+            _ if self.is_disputed => false,
             State::Live => certainty == Certainty::Sure,
             State::Stale => !self.has_backends && matches!(found, Found::Alias { .. }),
             State::Empty => false,
@@ -118,23 +157,31 @@ impl Authority {
                 })
             }
             Found::Alias { chain, target } => {
-                let pool = self.pool_for(&target);
-                Plan::Forward(Forward {
-                    question: Question { name: target, ..question.clone() },
-                    pool,
-                    chain,
-                    scopes,
-                })
+                let question = Question { name: target, ..question.clone() };
+                Plan::Forward(Forward { pool: self.pool_for(&question), question, chain, scopes })
             }
         }
     }
 
-    fn pool_for(&self, name: &Name) -> PoolId {
-        match self.rule(name) {
-            Some((_, Rule::Stub(pool))) => *pool,
-            // It may be the address of an endpoint that only cluster DNS knows.
+    fn pool_for(&self, question: &Question) -> PoolId {
+        let (name, domain) = (&question.name, self.zone.domain());
+        let listed = self
+            .rules
+            .stub_zones
+            .iter()
+            .enumerate()
+            .filter(|(_, (zone, _))| name.within(zone).is_some());
+        match (self.rule(name), listed.max_by_key(|(_, (zone, _))| zone.as_str().len())) {
+            (Some((_, Rule::Stub(pool))), _) => *pool,
+            (_, Some((at, _))) if !self.has_backends => self.first_listed_stub() + at,
+            _ if name.within(domain).is_some() || self.rules.single_out(question, domain) => {
+                CLUSTER
+            }
+            // A reverse name may be that of an endpoint that only cluster DNS knows.
             _ if name.is_reverse() && (self.has_backends || self.state == State::Empty) => CLUSTER,
+            _ if self.has_backends && self.rules.reach != Reach::Own => CLUSTER,
             _ if self.has_upstreams => UPSTREAM,
+            _ if !self.has_backends && !self.rules.upstreams.is_empty() => LISTED_UPSTREAM,
             _ => CLUSTER,
         }
     }
@@ -147,7 +194,8 @@ impl Authority {
 
     /// What the zone can say when cluster DNS says nothing.
     pub fn last_resort(&self, question: &Question) -> Option<Sections> {
-        let finding = self.lookup(question).filter(|_| self.state != State::Empty)?;
+        let finding =
+            self.lookup(question).filter(|_| self.state != State::Empty && !self.is_disputed)?;
         let reply = match finding.found {
             Found::Reply(reply) => reply,
             Found::Alias { chain, .. } => aliased(chain, None),

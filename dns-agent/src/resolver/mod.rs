@@ -2,20 +2,20 @@
 //!
 //! Nothing here does I/O or reads a clock: time comes in as an argument and `Effect`s come out.
 
+pub mod audit;
 mod authority;
 mod cache;
 mod effect;
 mod forwarder;
+mod last_resort;
 pub mod resolv_conf;
+mod serving;
 
 use std::{
     collections::{BTreeSet, VecDeque},
     num::NonZeroU32,
-    sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
-
-use hickory_proto::op::ResponseCode;
 
 pub use self::{
     authority::{Authority, Own},
@@ -23,25 +23,24 @@ pub use self::{
     forwarder::{Attempt, Health, Kind, Origin, Outcome, Pool, PoolId, Purpose, Reason, Server},
 };
 use self::{
-    authority::{Forward, Plan, Rule, aliased},
-    cache::{Cache, Entry},
-    forwarder::{Event, Failure, Forwarder, Request},
+    authority::{Forward, Plan, Rule},
+    cache::Cache,
+    forwarder::{Event, Forwarder},
 };
 use crate::{
     cluster::{
+        rules::Rules,
         store::Change,
-        zone::{Scope, State, Zone},
+        zone::{self, Scope, State, Zone},
     },
-    wire::{Answer, Name, Question, Sections},
+    wire::{Name, Question},
 };
 
 pub const CLUSTER: PoolId = 0;
 pub const UPSTREAM: PoolId = 1;
-/// Short, so that clients come back for the real answer soon.
-const STALE_TTL: u32 = 2;
+/// The upstreams of kube-dns.
+const LISTED_UPSTREAM: PoolId = 2;
 const PACKED_ANSWERS: usize = 64;
-/// A smaller answer is quick to build anew.
-const WORTH_KEEPING: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -66,6 +65,7 @@ impl<C> Resolver<C> {
     pub fn new(zone: Zone, settings: Settings, seed: u64, now: Instant) -> Self {
         let mut pools = vec![
             Pool::new(Kind::Cluster, zone.domain().clone(), None, now),
+            Pool::new(Kind::Upstream, Name::default(), settings.packet_rate, now),
             Pool::new(Kind::Upstream, Name::default(), settings.packet_rate, now),
         ];
         let mut rules = Vec::new();
@@ -109,6 +109,32 @@ impl<C> Resolver<C> {
     pub fn set_state(&mut self, state: State) {
         self.packed.clear();
         self.authority.state = state;
+    }
+
+    pub fn set_disputed(&mut self, is_disputed: bool) {
+        self.packed.clear();
+        self.authority.is_disputed = is_disputed;
+    }
+
+    /// Drops what was learnt under the old rules, and returns every scope.
+    pub fn set_rules(
+        &mut self,
+        rules: Rules,
+        zone: zone::Settings,
+        now: Instant,
+    ) -> BTreeSet<Scope> {
+        self.packed.clear();
+        self.cache.clear();
+        self.forwarder.rename(CLUSTER, zone.domain.clone(), now);
+        self.forwarder.set_servers(LISTED_UPSTREAM, &rules.upstreams, now);
+        let first = self.authority.first_listed_stub();
+        for pool in first..self.pools().len().max(first + rules.stub_zones.len()) {
+            let (zone, servers) = rules.stub_zones.get(pool - first).cloned().unwrap_or_default();
+            self.forwarder.rename(pool, zone, now);
+            self.forwarder.set_servers(pool, &servers, now);
+        }
+        self.authority.rules = rules;
+        self.authority.zone.reconfigure(zone)
     }
 
     /// With no endpoints known, the Service's own addresses stand in for them.
@@ -185,219 +211,4 @@ impl<C> Resolver<C> {
         }
         self.effects.pop_front()
     }
-
-    pub fn ask(&mut self, client: Client<C>, now: Instant) {
-        let question = &client.query.question;
-        if self.forwarder.catch_loop(question, now) {
-            return self.reply(
-                client,
-                Answer::empty(ResponseCode::ServFail).into(),
-                None,
-                Source::Failed,
-            );
-        }
-        match self
-            .packed
-            .get(question)
-            .cloned()
-            .map_or_else(|| self.authority.plan(question), Plan::Own)
-        {
-            Plan::Own(own) => self.serve_own(client, own),
-            Plan::Deny(denial) => {
-                let answer = Arc::new(Answer::pack(question, denial));
-                let is_repeat = self.cache.get(question).is_some();
-                if let Some(entry) =
-                    self.cache.put(question, answer.clone(), false, now).filter(|_| is_repeat)
-                {
-                    self.promote(question, &entry, Vec::new(), client.origin);
-                }
-                self.reply(client, answer, None, Source::Zone);
-            }
-            Plan::Forward(forward) => self.forward(client, forward, now),
-        }
-    }
-
-    fn serve_own(&mut self, client: Client<C>, own: Own) {
-        let (question, answer) = (client.query.question.clone(), own.answer.clone());
-        if answer.body().len() >= WORTH_KEEPING && self.packed.peek(&question).is_none() {
-            self.packed.insert(question.clone(), own.clone());
-        }
-        self.effects.push_back(Effect::Load(question, own));
-        self.reply(client, answer, None, Source::Zone);
-    }
-
-    fn forward(&mut self, client: Client<C>, forward: Forward, now: Instant) {
-        let Forward { question, pool, .. } = forward.clone();
-        if let Some(entry) =
-            self.cache.get(&question).filter(|entry| entry.ttl(now).is_some()).cloned()
-        {
-            return self.serve_entry(client, &forward, &entry, Source::Cache, true, now);
-        }
-        let has_last_resort = || self.last_resort(&client, &forward, now).is_some();
-        if self.pools()[pool].is_down() && (self.may_hand_back(pool) || has_last_resort()) {
-            return self.fail(client, &forward, &Failure::Unreachable, now);
-        }
-        let request =
-            Request { question: &question, pool, query_id: client.query.id, origin: client.origin };
-        let waiter =
-            if self.cache.stale(&question, now).is_some_and(|entry| entry.has_failed_lately(now)) {
-                self.fail(client, &forward, &Failure::Timeout, now);
-                None
-            } else {
-                Some((client, forward))
-            };
-        if let Err(Some((client, forward))) = self.forwarder.join(request, waiter, now) {
-            self.fail(client, &forward, &Failure::Overload, now);
-        }
-    }
-
-    fn accept(
-        &mut self,
-        question: &Question,
-        reply: Sections,
-        waiters: Vec<(Client<C>, Forward)>,
-        origin: Origin,
-        now: Instant,
-    ) {
-        let plan = self.authority.plan(question);
-        let Plan::Forward(asked) = plan else {
-            // The zone has learnt the name meanwhile, and knows better.
-            return waiters.into_iter().for_each(|(client, _)| self.ask(client, now));
-        };
-        let answer = Arc::new(Answer::pack(question, reply));
-        let is_repeat = waiters.len() > 1 || self.cache.get(question).is_some();
-        let is_cluster_name = self.authority.is_cluster_name(question, asked.pool);
-        let entry = self.cache.put(question, answer.clone(), is_cluster_name, now);
-        if let Some(entry) = entry.as_ref().filter(|_| origin == Origin::Agent) {
-            self.promote(question, entry, asked.scopes, origin);
-        }
-        for (client, forward) in waiters {
-            // The chain may have changed since the client asked, so only a cache hit promotes it.
-            let is_hot = is_repeat && forward.chain.is_empty();
-            match &entry {
-                Some(entry) => {
-                    self.serve_entry(client, &forward, entry, Source::Backend, is_hot, now)
-                }
-                None => {
-                    let answer = behind_chain(&client, &forward, &answer);
-                    self.reply(client, answer, None, Source::Backend);
-                }
-            }
-        }
-    }
-
-    fn serve_entry(
-        &mut self,
-        client: Client<C>,
-        forward: &Forward,
-        entry: &Entry,
-        source: Source,
-        is_hot: bool,
-        now: Instant,
-    ) {
-        let mut entry = entry.clone();
-        entry.answer = behind_chain(&client, forward, &entry.answer);
-        if let Some(alias) = forward.chain.first() {
-            entry.expires_at = entry.expires_at.min(now + Duration::from_secs(alias.ttl.into()));
-        }
-        if is_hot {
-            self.promote(&client.query.question, &entry, forward.scopes.clone(), client.origin);
-        }
-        let ttl = entry.ttl(now).unwrap_or(0);
-        self.reply(client, entry.answer, Some(ttl), source);
-    }
-
-    fn promote(&mut self, question: &Question, entry: &Entry, scopes: Vec<Scope>, origin: Origin) {
-        let Entry { answer, expires_at, ttl_surplus, .. } = entry.clone();
-        let hot =
-            Hot { question: question.clone(), answer, expires_at, ttl_surplus, scopes, origin };
-        self.effects.push_back(Effect::Promote(hot));
-    }
-
-    fn serve_late(&mut self, question: &Question, now: Instant) {
-        self.cache.note_failure(question, now);
-        if self.cache.stale(question, now).is_some()
-            || self.authority.last_resort(question).is_some()
-        {
-            for (client, forward) in
-                self.forwarder.take_waiters(question, Option::is_some).into_iter().flatten()
-            {
-                self.fail(client, &forward, &Failure::Timeout, now);
-            }
-        }
-    }
-
-    /// A live zone is newer than any cached reply. A stale one is older.
-    fn last_resort(
-        &self,
-        client: &Client<C>,
-        forward: &Forward,
-        now: Instant,
-    ) -> Option<Arc<Answer>> {
-        let question = &client.query.question;
-        let from_zone = || {
-            self.authority.last_resort(question).map(|reply| Answer::pack(question, reply).into())
-        };
-        let from_cache = || {
-            self.cache
-                .stale(&forward.question, now)
-                .map(|it| behind_chain(client, forward, &it.answer))
-        };
-        if self.authority.state == State::Live && forward.chain.is_empty() {
-            from_zone().or_else(from_cache)
-        } else {
-            from_cache().or_else(from_zone)
-        }
-    }
-
-    /// A stub zone's names must never reach other servers, and a loop must end here.
-    fn may_hand_back(&self, pool: PoolId) -> bool {
-        let pool = &self.pools()[pool];
-        self.authority.has_backends
-            && pool.kind != Kind::Stub
-            && pool.best_health() != Some(Health::Looping)
-    }
-
-    fn fail(&mut self, client: Client<C>, forward: &Forward, failure: &Failure, now: Instant) {
-        let is_refusal =
-            matches!(failure, Failure::Error(reply) if reply.rcode() == ResponseCode::Refused);
-        let is_beyond_reach = matches!(failure, Failure::Unreachable | Failure::Garbled)
-            && self.may_hand_back(forward.pool);
-        // The bare CNAME of an ExternalName is worth less than a try on the ordinary path.
-        let is_bare_alias =
-            !forward.chain.is_empty() && self.cache.stale(&forward.question, now).is_none();
-        let last_resort =
-            self.last_resort(&client, forward, now).filter(|_| !(is_beyond_reach && is_bare_alias));
-        let (answer, ttl, source) = match (last_resort, failure) {
-            // A refusal is a decision of the cluster's, not an outage to be bridged.
-            (Some(answer), _) if !is_refusal || is_bare_alias => {
-                (answer, Some(STALE_TTL), Source::Stale)
-            }
-            _ if is_beyond_reach => return self.effects.push_back(Effect::HandBack(client)),
-            (_, Failure::Error(reply)) => {
-                (Answer::pack(&client.query.question, reply.clone()).into(), None, Source::Backend)
-            }
-            (_, Failure::Overload) => {
-                (Answer::empty(ResponseCode::ServFail).into(), None, Source::Shed)
-            }
-            _ => (Answer::empty(ResponseCode::ServFail).into(), None, Source::Failed),
-        };
-        self.reply(client, answer, ttl, source);
-    }
-
-    fn reply(&mut self, client: Client<C>, answer: Arc<Answer>, ttl: Option<u32>, source: Source) {
-        self.effects.push_back(Effect::Reply { client, answer, ttl, source });
-    }
-}
-
-/// The answer to what the client asked, given the answer to what was forwarded.
-fn behind_chain<C>(client: &Client<C>, forward: &Forward, answer: &Arc<Answer>) -> Arc<Answer> {
-    if forward.chain.is_empty() {
-        return answer.clone();
-    }
-    Answer::pack(
-        &client.query.question,
-        aliased(forward.chain.clone(), answer.unpack(&forward.question)),
-    )
-    .into()
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use dns_common::limits::MAX_REPLY;
+use dns_common::{limits::MAX_REPLY, wire::MIN_UDP_SIZE};
 use tokio::sync::mpsc::OwnedPermit;
 
 use super::listener::UdpPeer;
@@ -19,13 +19,14 @@ pub enum Channel {
 
 impl Channel {
     /// The largest reply that reaches the client whole. Fragments are too often lost.
-    pub fn limit(&self, query: &Query) -> usize {
+    pub fn limit(&self, query: &Query, most_over_udp: Option<u16>) -> usize {
+        let over_udp = query
+            .udp_limit()
+            .min(most_over_udp.map_or(usize::MAX, |most| most.max(MIN_UDP_SIZE).into()));
         match self {
-            Self::Punt { mtu, datagram, .. } => query.udp_limit().min(datagram.room(*mtu as usize)),
-            Self::Udp(peer) if peer.address.ip().is_loopback() => {
-                query.udp_limit().min(MAX_LOOPBACK_REPLY)
-            }
-            Self::Udp(_) => query.udp_limit().min(MAX_REPLY),
+            Self::Punt { mtu, datagram, .. } => over_udp.min(datagram.room(*mtu as usize)),
+            Self::Udp(peer) if peer.address.ip().is_loopback() => over_udp.min(MAX_LOOPBACK_REPLY),
+            Self::Udp(_) => over_udp.min(MAX_REPLY),
             Self::Tcp(_) => u16::MAX.into(),
         }
     }

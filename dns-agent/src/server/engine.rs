@@ -2,9 +2,7 @@
 //! lease: if it stops turning, the kernel stops trusting it.
 
 use std::{
-    collections::BTreeSet,
     io,
-    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -28,10 +26,17 @@ use super::{
     report,
 };
 use crate::{
-    cluster::{store::Change, zone::State},
-    kernel::{self, Controls, Injector, Table, hooks::Hooked},
+    cluster::{
+        rules::Rules,
+        store::Change,
+        zone::{self, State},
+    },
+    kernel::{self, Controls, Counters, Injector, Table, hooks::Hooked},
     observe::{Metrics, Status},
-    resolver::{Attempt, CLUSTER, Client, Effect, Health, Origin, Outcome, Resolver, Server},
+    resolver::{
+        Attempt, CLUSTER, Client, Effect, Health, Origin, Outcome, Purpose, Resolver, Server,
+        audit::{Audit, Finding},
+    },
     wire::{Answer, Query, Rejection, frame::Datagram},
 };
 
@@ -48,11 +53,16 @@ const LINGER: Duration = Duration::from_millis(100);
 pub enum Command {
     Change(Vec<Change>),
     Zone(State),
-    Serve {
-        addresses: BTreeSet<IpAddr>,
+    Backends {
         endpoints: Vec<Server>,
         service: Vec<Server>,
     },
+    Rules {
+        rules: Box<Rules>,
+        zone: zone::Settings,
+        steers_misses: bool,
+    },
+    Observe(bool),
     Upstreams(Vec<Server>),
     /// Answered once all that came before is in the maps.
     Settle(oneshot::Sender<()>),
@@ -63,6 +73,8 @@ pub struct Engine {
     pub table: Table,
     pub controls: Controls,
     pub injector: Injector,
+    pub counters: Counters,
+    pub audit: Audit,
     pub hooked: watch::Receiver<Hooked>,
     pub metrics: Metrics,
     pub status: Arc<Status>,
@@ -97,7 +109,7 @@ impl Engine {
                 Some(Arrival { message, source, channel }) = arrivals.recv() => self.take(&message, Origin::Host(source), channel),
                 Some(done) = self.attempts.join_next() => {
                     if let Some((attempt, outcome)) = done? {
-                        self.resolver.report(&attempt, outcome, Instant::now());
+                        self.report(&attempt, outcome).map_err(io::Error::other)?;
                     }
                 }
                 command = commands.recv(), if ends_at.is_none() => match command {
@@ -170,6 +182,26 @@ impl Engine {
         self.act(now);
     }
 
+    fn report(&mut self, attempt: &Attempt, outcome: Outcome) -> Result<(), kernel::Error> {
+        if attempt.purpose != Purpose::Audit {
+            self.resolver.report(attempt, outcome, Instant::now());
+        } else if let Some(finding) =
+            self.audit.report(attempt, &outcome, self.resolver.authority(), Instant::now())
+        {
+            report::audit(&finding, &self.metrics);
+            self.resolver.set_disputed(finding != Finding::Agreement);
+            self.table.reinstate();
+            self.controls.set_zone_live(false)?;
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, attempt: Attempt) {
+        report::attempt(&attempt, &self.metrics);
+        self.attempts
+            .spawn(async move { exchange(&attempt).await.map(|outcome| (attempt, outcome)) });
+    }
+
     fn obey(&mut self, command: Command) -> Result<(), kernel::Error> {
         let now = Instant::now();
         match command {
@@ -182,11 +214,19 @@ impl Engine {
                 self.controls.set_zone_live(false)?;
                 report::zone_state(state, &self.metrics);
             }
-            Command::Serve { addresses, endpoints, service } => {
+            Command::Backends { endpoints, service } => {
                 self.resolver.set_backends(&endpoints, &service, now);
                 self.publish_backends();
-                self.controls.set_served(&addresses)?;
             }
+            Command::Rules { rules, zone, steers_misses } => {
+                self.controls.set_zone_live(false)?;
+                self.controls.configure(&zone.domain, steers_misses || rules.steps_aside())?;
+                self.audit.restart(zone.ttl, now);
+                self.table.invalidate(self.resolver.set_rules(*rules, zone, now));
+                self.table.configure(self.resolver.authority());
+                self.publish_backends();
+            }
+            Command::Observe(only_observes) => self.controls.set_observing(only_observes)?,
             Command::Upstreams(servers) => {
                 self.resolver.set_upstreams(&servers, now);
                 self.table.forget_hot();
@@ -210,6 +250,13 @@ impl Engine {
                 self.resolver.suspect(backend, now - silence, now);
             }
         }
+        let answers = || {
+            self.counters.zone_answers()
+                + self.metrics.replies.get_or_create(&[("source", "zone")]).get()
+        };
+        if let Some(attempt) = self.audit.poll(&self.resolver, answers, now) {
+            self.start(attempt);
+        }
         self.metrics.records.set(self.table.records() as i64);
         self.metrics.waiting.set(self.resolver.waiting() as i64);
         report::hooks(&self.hooked.borrow(), &self.metrics);
@@ -222,7 +269,7 @@ impl Engine {
             self.table.catch_up(self.resolver.authority(), BATCH);
         }
         if self.table.is_in_step() {
-            if self.resolver.authority().state == State::Live && !self.controls.is_zone_live() {
+            if self.resolver.authority().is_trusted() && !self.controls.is_zone_live() {
                 self.controls.set_zone_live(true)?;
             }
             self.settling.drain(..).for_each(|done| _ = done.send(()));
@@ -245,12 +292,7 @@ impl Engine {
                 Effect::HandBack(client) => {
                     self.reply(client, &Answer::empty(ResponseCode::ServFail), None, "failed")
                 }
-                Effect::Send(attempt) => {
-                    report::attempt(&attempt, &self.metrics);
-                    self.attempts.spawn(async move {
-                        exchange(&attempt).await.map(|outcome| (attempt, outcome))
-                    });
-                }
+                Effect::Send(attempt) => self.start(attempt),
                 Effect::Load(question, own) => self.table.load(question, own),
                 Effect::Promote(hot) => self.table.promote(hot, now),
                 Effect::Health { pool, server, health } => {
@@ -271,8 +313,12 @@ impl Engine {
         let Client { query, origin, channel } = client;
         debug!("{} from {origin:?}: {} ({source})", query.question, answer.rcode());
         self.metrics.replies.get_or_create(&[("source", source)]).inc();
-        let reply =
-            answer.render(&query, channel.limit(&query), ttl, rand::random::<u32>() as usize);
+        let reply = answer.render(
+            &query,
+            channel.limit(&query, self.resolver.authority().rules.max_reply),
+            ttl,
+            rand::random::<u32>() as usize,
+        );
         self.send(channel, reply);
     }
 

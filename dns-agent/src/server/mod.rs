@@ -9,6 +9,7 @@ mod exchange;
 mod listener;
 mod lock;
 mod mirror;
+mod publish;
 mod report;
 mod source;
 mod stream;
@@ -35,9 +36,10 @@ use self::{
     upstreams::Follower,
 };
 use crate::{
-    cli::{Misses, Run},
+    cli::{Mode, Run},
     cluster::{
         api, manifests,
+        rules::Rules,
         zone::{State, Zone},
     },
     kernel::{
@@ -46,7 +48,7 @@ use crate::{
         preflight,
     },
     observe::{Metrics, Status, http},
-    resolver::Resolver,
+    resolver::{Resolver, audit::Audit},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -119,32 +121,34 @@ async fn serve(run: &Run) -> Result<(), Error> {
     };
     let listeners = run.listen.iter().map(bind).collect::<Result<Vec<_>, _>>()?;
 
-    let Datapath { mut programs, mut controls, mut table, permissions, counters, punts, log } =
+    let Datapath { mut programs, mut controls, table, permissions, counters, punts, log } =
         Datapath::load(rand::random())?;
     programs.verify()?;
-    let mut resolver =
-        Resolver::new(Zone::new(run.zone()), run.resolver(), rand::random(), Instant::now());
+    let mut resolver = Resolver::new(
+        Zone::new(run.zone(&Rules::default())),
+        run.resolver(),
+        rand::random(),
+        Instant::now(),
+    );
     resolver
         .set_upstreams(follower.as_ref().map_or(&run.upstream, |it| &it.servers), Instant::now());
-    controls.configure(&run.cluster_domain, run.misses == Misses::Steer, &run.allowed_on_nics())?;
+    controls.limit_nics(run.nic_rate)?;
+    controls.set_observing(run.mode != Mode::Serve)?;
     // It takes a loopback interface. Without one, the lease alone covers the agent's death.
     let sentinel = Sentinel::open();
     sentinel.iter().try_for_each(|sentinel| controls.watch_for(sentinel))?;
-    table.configure(resolver.authority());
     let (metrics, status) = (Metrics::default(), Arc::new(Status::default()));
     report::zone_state(State::Empty, &metrics);
     status.beat();
 
     let mut tasks = JoinSet::new();
-    tasks.spawn(http::serve(http, status.clone(), metrics.registry(counters)));
+    tasks.spawn(http::serve(http, status.clone(), metrics.registry(counters.clone())));
     tasks.spawn(relay_log(log));
-    let (wanted, wishes) = watch::channel(Wanted {
-        pods: run.manifests.is_none().then(Vec::new),
-        ..Wanted::default()
-    });
+    let (wanted, wishes) =
+        watch::channel(Wanted { is_off: true, pods: Some(Vec::new()), ..Wanted::default() });
     let (announce, hooked) = watch::channel(Hooked::default());
-    let hooks = Hooks::new(run.hooks(), programs, permissions);
-    let mut hooks = on_thread("hooks", move || hooks.run(wishes, announce))?;
+    let hooks = Hooks::new(run.hooks(), programs, permissions, announce);
+    let mut hooks = on_thread("hooks", move || hooks.run(wishes))?;
     let (commands, orders) = mpsc::channel::<Command>(64);
     let (injector, attempts, settling) = (Injector::new()?, JoinSet::new(), Vec::new());
     let engine = Engine {
@@ -152,8 +156,10 @@ async fn serve(run: &Run) -> Result<(), Error> {
         table,
         controls,
         injector,
+        counters,
+        audit: Audit::new(rand::random::<u32>() as usize, Instant::now()),
         hooked: hooked.clone(),
-        metrics,
+        metrics: metrics.clone(),
         status: status.clone(),
         attempts,
         settling,
@@ -167,6 +173,7 @@ async fn serve(run: &Run) -> Result<(), Error> {
             wanted: wanted.clone(),
             hooked,
             status: status.clone(),
+            metrics,
         },
     );
     let follow_upstreams = async move {

@@ -7,7 +7,7 @@ use crate::{
     cluster::zone::State,
     kernel::hooks::Hooked,
     observe::Metrics,
-    resolver::{Attempt, Health, Kind, Pool, Purpose, Reason, Server},
+    resolver::{Attempt, Health, Kind, Pool, Purpose, Reason, Server, audit::Finding},
 };
 
 pub fn zone_state(state: State, metrics: &Metrics) {
@@ -21,6 +21,18 @@ pub fn zone_state(state: State, metrics: &Metrics) {
     for other in State::ALL {
         metrics.zone_state.get_or_create(&[("state", other.label())]).set((other == state).into());
     }
+}
+
+pub fn audit(finding: &Finding, metrics: &Metrics) {
+    match finding {
+        Finding::Agreement => {
+            info!("cluster DNS agrees with the zone again, so the zone answers again")
+        }
+        Finding::Dispute { question, ours, theirs } => warn!(
+            "cluster DNS lastingly disagrees about {question}: it says {theirs:?}, and the zone {ours:?}. It is asked for every cluster name until they agree. Check that --corefile names the Corefile that it runs"
+        ),
+    }
+    metrics.disputed.set((*finding != Finding::Agreement).into());
 }
 
 pub fn hooks(hooked: &Hooked, metrics: &Metrics) {
@@ -37,6 +49,7 @@ pub fn attempt(attempt: &Attempt, metrics: &Metrics) {
         Purpose::Query(_, Reason::Failover) => "failover",
         Purpose::Query(_, Reason::Retry) => "retry",
         Purpose::Probe | Purpose::Tracer => "probe",
+        Purpose::Audit => "audit",
     };
     metrics.attempts.get_or_create(&[("kind", kind)]).inc();
 }

@@ -22,7 +22,7 @@ use crate::{
         objects::Object,
         snapshot::{Snapshot, unix_time},
         store::{Event, Feed, Store},
-        zone::State,
+        zone::{Endpoints, State},
     },
     files::Fingerprint,
 };
@@ -33,7 +33,7 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub enum Source {
     Manifests { path: PathBuf, seen: Fingerprint, objects: Vec<Object> },
-    Api(Api),
+    Api(Box<Api>),
 }
 
 impl Source {
@@ -46,19 +46,19 @@ impl Source {
         let settings = run.api();
         kube::Client::try_from(settings.config().await?)
             .map_err(|error| api::Error::Credentials(error.into()))?;
-        Ok(Self::Api(Api {
+        Ok(Self::Api(Box::new(Api {
             settings,
             folder: run.state_dir.clone(),
             current_until: HashMap::new(),
             live_at: None,
             save_at: None,
             saving: None,
-        }))
+        })))
     }
 
     /// Runs for as long as it is polled.
     pub async fn feed(&mut self, mirror: &mut Mirror) {
-        mirror.serve().await;
+        mirror.publish().await;
         match self {
             Self::Api(api) => api.feed(mirror).await,
             Self::Manifests { path, seen, objects } => {
@@ -66,9 +66,7 @@ impl Source {
                 let _ = loaded.send(std::mem::take(objects)).await;
                 let apply = async {
                     while let Some(objects) = edits.recv().await {
-                        for (feed, event) in manifests::as_lists(&objects) {
-                            mirror.apply(feed, event).await;
-                        }
+                        mirror.apply(manifests::as_lists(&objects)).await;
                         if mirror.state != State::Live {
                             mirror.set_state(State::Live).await;
                             mirror.become_ready().await;
@@ -102,7 +100,7 @@ impl Api {
     async fn feed(&mut self, mirror: &mut Mirror) {
         self.restore(mirror).await;
         let (sender, mut updates) = mpsc::channel(256);
-        let follow = api::follow(self.settings.clone(), mirror.api_endpoints.subscribe(), sender);
+        let follow = api::follow(self.settings.clone(), mirror.learnt.subscribe(), sender);
         let apply = async {
             let mut has_synced = false;
             loop {
@@ -118,7 +116,9 @@ impl Api {
                 self.review(mirror).await;
                 if !has_synced
                     && mirror.state == State::Live
-                    && self.current_until.len() == self.settings.feeds().len()
+                    && Feed::all().all(|feed| {
+                        self.current_until.contains_key(&feed) || mirror.is_barred(feed)
+                    })
                 {
                     has_synced = true;
                     mirror.become_ready().await;
@@ -139,9 +139,14 @@ impl Api {
                     "loaded the snapshot, {} s old",
                     unix_time(SystemTime::now()).saturating_sub(snapshot.live_at)
                 );
-                for (feed, objects) in snapshot.feeds {
-                    mirror.apply(feed, Event::Listed(objects)).await;
-                }
+                mirror
+                    .apply(
+                        snapshot
+                            .feeds
+                            .into_iter()
+                            .map(|(feed, objects)| (feed, Event::Listed(objects))),
+                    )
+                    .await;
                 self.live_at = Some(snapshot.live_at);
                 mirror.set_state(State::Stale).await;
             }
@@ -152,8 +157,12 @@ impl Api {
     async fn take(&mut self, update: Update, mirror: &mut Mirror) {
         match update {
             Update::Current(feed, until) => _ = self.current_until.insert(feed, until),
+            Update::Unknown(feed) | Update::Forbidden(feed) => {
+                self.current_until.remove(&feed);
+                mirror.forget(feed, matches!(update, Update::Forbidden(_))).await;
+            }
             Update::Event(feed, event) => {
-                if mirror.apply(feed, event).await {
+                if mirror.apply([(feed, event)]).await {
                     self.save_within(SAVE_DELAY);
                 }
             }
@@ -162,13 +171,15 @@ impl Api {
 
     /// The zone is as fresh as the least fresh of its feeds.
     fn live_until(&self) -> Option<Instant> {
-        let feeds = self.settings.feeds().into_iter().filter(|feed| feed.shapes_the_zone());
+        let is_watched =
+            |feed: &Feed| *feed != Feed::Slices || self.settings.endpoints != Endpoints::None;
+        let feeds = Feed::all().filter(|feed| feed.shapes_the_zone() && is_watched(feed));
         feeds.map(|feed| self.current_until.get(&feed).copied()).min()?
     }
 
     async fn review(&mut self, mirror: &mut Mirror) {
         let now = Instant::now();
-        if self.live_until().is_some_and(|until| now < until) {
+        if self.live_until().is_some_and(|until| now < until) && mirror.knows_the_rules() {
             self.live_at = Some(unix_time(SystemTime::now()));
             self.save_within(if mirror.state == State::Live { SAVE_INTERVAL } else { SAVE_DELAY });
             mirror.set_state(State::Live).await;

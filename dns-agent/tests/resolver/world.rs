@@ -98,6 +98,7 @@ impl World {
             Zone::new(zone::Settings {
                 domain,
                 ttl: 5,
+                pod_names: Default::default(),
                 endpoints: Endpoints::Headless,
                 sees_unlabelled: false,
             }),

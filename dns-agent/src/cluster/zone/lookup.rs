@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use hickory_proto::rr::{RData, Record, RecordType, rdata};
 
-use super::{Endpoints, Scope, Zone, records::Target};
+use super::{Endpoints, PodNames, Scope, Zone, records::Target};
 use crate::{
     cluster::objects::{Endpoint, Port, Service, ServiceKind},
     wire::{Name, Question, Sections},
@@ -54,6 +54,7 @@ enum Node<'a> {
     Version,
     Targets(Vec<Target<'a>>),
     Alias(Name),
+    Pod(IpAddr),
 }
 
 struct Located<'a> {
@@ -109,6 +110,10 @@ impl Zone {
             (Node::Targets(targets), RecordType::A | RecordType::AAAA, _) => {
                 (self.addresses(name, qtype, &targets), Vec::new())
             }
+            (Node::Pod(address), RecordType::A | RecordType::AAAA, _) => (
+                self.addresses(name, qtype, &[Target { address, endpoint: None, port: None }]),
+                Vec::new(),
+            ),
             (Node::Targets(targets), RecordType::SRV, Some(service)) => {
                 self.service_records(name, &service, &targets)
             }
@@ -170,9 +175,7 @@ impl Zone {
             [] => fixed(Node::Apex, Certainty::Sure),
             ["ns", "dns", ..] | [.., "dns"] => fixed(Node::Absent, Certainty::Guess),
             ["dns-version"] => fixed(Node::Version, Certainty::Sure),
-            // Whether pod names exist depends on the Corefile.
-            ["pod"] | [_, "pod"] => fixed(Node::Empty, Certainty::Guess),
-            [.., "pod"] => fixed(Node::Absent, Certainty::Guess),
+            [.., "pod"] => self.locate_pod(&labels),
             ["svc"] => fixed(Node::Empty, Certainty::Sure),
             [_, "svc"] => {
                 let node =
@@ -189,6 +192,31 @@ impl Zone {
             }
             _ => fixed(Node::Absent, Certainty::Sure),
         })
+    }
+
+    fn locate_pod(&self, labels: &[&str]) -> Located<'static> {
+        let fixed = |node, certainty| Located { node, certainty, scope: None };
+        match (labels, self.settings.pod_names) {
+            ([_, _, _], PodNames::Disabled) => fixed(Node::Absent, Certainty::Sure),
+            (&[dashed, namespace, _], PodNames::Insecure) => {
+                let address = dashed
+                    .replace('-', ".")
+                    .parse()
+                    .or_else(|_| dashed.replace('-', ":").parse::<IpAddr>());
+                let scope = self.domain().under(&format!("{namespace}.svc"));
+                match address.ok().filter(|it| {
+                    it.to_canonical() == *it
+                        && scope.as_ref().is_some_and(|it| self.namespaces.contains_key(it))
+                }) {
+                    Some(address) => {
+                        Located { node: Node::Pod(address), certainty: Certainty::Sure, scope }
+                    }
+                    None => fixed(Node::Absent, Certainty::Guess),
+                }
+            }
+            ([_] | [_, _], _) => fixed(Node::Empty, Certainty::Guess),
+            _ => fixed(Node::Absent, Certainty::Guess),
+        }
     }
 
     fn locate_in<'a>(
@@ -274,7 +302,8 @@ fn certainty_of(node: &Node, qtype: RecordType) -> Certainty {
         // Its serial is each backend's own.
         (Node::Apex, SOA) => Certainty::Partial,
         (Node::Version, TXT) | (Node::Alias(_), A | AAAA | CNAME) | (_, SOA) => Certainty::Sure,
-        (Node::Version | Node::Alias(_), _) => Certainty::Guess,
+        (Node::Pod(_), A | AAAA) => Certainty::Sure,
+        (Node::Version | Node::Alias(_) | Node::Pod(_), _) => Certainty::Guess,
         (Node::Absent | Node::Empty | Node::Apex, TXT) => Certainty::Guess,
         _ => Certainty::Sure,
     }

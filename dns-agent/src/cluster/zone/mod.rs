@@ -13,7 +13,7 @@ use hickory_proto::rr::RecordType;
 pub use lookup::{Certainty, Finding, Found};
 
 use super::{
-    objects::{Key, Object, Service, ServiceKind, Slice},
+    objects::{self, Key, Object, Service, ServiceKind, Slice},
     store::Change,
 };
 use crate::wire::{Name, Question};
@@ -32,10 +32,22 @@ pub enum Endpoints {
     All,
 }
 
-#[derive(Clone, Debug)]
+/// Whether `<dashed address>.<namespace>.pod` resolves.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum PodNames {
+    /// It takes pods that the agent does not watch, or a Corefile that it has not read.
+    #[default]
+    Unknown,
+    Disabled,
+    /// To the address that it spells, in any namespace that exists.
+    Insecure,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub domain: Name,
     pub ttl: u32,
+    pub pod_names: PodNames,
     pub endpoints: Endpoints,
     /// Whether a slice is seen even if it lacks the headless label, as it is in manifests.
     pub sees_unlabelled: bool,
@@ -68,7 +80,7 @@ pub type Scope = Name;
 
 #[derive(Default)]
 struct Namespace {
-    has_object: bool,
+    object: Option<Arc<objects::Namespace>>,
     services: usize,
 }
 
@@ -97,19 +109,47 @@ impl Zone {
         self.settings.endpoints == Endpoints::All
     }
 
+    /// Returns every scope that there was and that there now is.
+    pub fn reconfigure(&mut self, settings: Settings) -> BTreeSet<Scope> {
+        let old = std::mem::replace(self, Self::new(settings));
+        let mut scopes =
+            BTreeSet::from_iter(old.namespaces.keys().chain(old.services.keys()).cloned());
+        let namespaces =
+            old.namespaces.into_values().filter_map(|it| it.object).map(Object::Namespace);
+        let slices = old.slices.into_values().flatten().map(Object::Slice);
+        for object in
+            namespaces.chain(old.services.into_values().map(Object::Service)).chain(slices)
+        {
+            scopes.extend(self.apply(Change { old: None, new: Some(object) }));
+        }
+        scopes
+    }
+
+    /// Counting `place` up walks through the Services, and one name that does not exist.
+    pub fn sample(&self, place: usize) -> Option<Question> {
+        let Some(scope) = self.services.keys().nth(place % (self.services.len() + 1)) else {
+            let absent = self.domain().under("reflex-audit.default.svc")?;
+            return Some(Question::new(absent, RecordType::A));
+        };
+        let mut questions = self.expected_questions(scope);
+        Some(questions.swap_remove(place / (self.services.len() + 1) % questions.len()))
+    }
+
     /// Returns the scopes whose answers may now differ.
     pub fn apply(&mut self, change: Change) -> BTreeSet<Scope> {
         let mut touched = BTreeSet::new();
         for (object, is_present) in [(change.old, false), (change.new, true)] {
             match object {
-                Some(Object::Namespace(key)) => {
-                    touched.extend(self.edit_namespace(&key.name, |it| it.has_object = is_present));
+                Some(Object::Namespace(namespace)) => {
+                    let object = is_present.then(|| namespace.clone());
+                    touched
+                        .extend(self.edit_namespace(&namespace.key.name, |it| it.object = object));
                 }
                 Some(Object::Service(service)) => {
                     self.edit_service(service, is_present, &mut touched)
                 }
                 Some(Object::Slice(slice)) => touched.extend(self.edit_slice(slice, is_present)),
-                Some(Object::Pod(_)) | None => {}
+                _ => {}
             }
         }
         touched
@@ -120,7 +160,7 @@ impl Zone {
         let scope = self.domain().under(&format!("{name}.svc"))?;
         let namespace = self.namespaces.entry(scope.clone()).or_default();
         edit(namespace);
-        if !namespace.has_object && namespace.services == 0 {
+        if namespace.object.is_none() && namespace.services == 0 {
             self.namespaces.remove(&scope);
         }
         Some(scope)

@@ -1,18 +1,22 @@
-//! Attaches the programs, only ever through links that close with the process.
+//! Attaches the programs, through links that close with the process wherever Linux has them.
 
 use std::{fs, path::Path};
 
 use aya::programs::{
     LinkOrder, ProgramError, TcAttachType, XdpMode as AyaMode,
     links::{FdLink, LinkError},
-    tc::TcAttachOptions,
+    tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions},
 };
 use dns_common::verdict::Hook;
 use tracing::warn;
 
-use super::netlink::Interface;
+use super::netlink::{FILTER_HANDLE, FILTER_PRIORITY, Filters, Interface};
 use crate::kernel::{self, Programs};
 
+const PROG_QUERY: libc::c_int = 16;
+const TCX_INGRESS: u32 = 46;
+const TCX_EGRESS: u32 = 47;
+const MAX_TCX_PROGRAMS: usize = 64;
 /// Drivers that reset the link, or turn offloads off, when XDP is attached.
 const DISRUPTED_BY_XDP: &[&str] = &[
     "bnxt_en",
@@ -52,40 +56,120 @@ pub enum Error {
     NotALink(#[from] LinkError),
 }
 
-/// Dropping it detaches.
-pub struct Attachment {
-    pub hook: Hook,
-    _links: [FdLink; 2],
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum TcMode {
+    Auto,
+    Tcx,
+    Netlink,
 }
 
-impl Attachment {
+/// Dropping it closes its links. Classic filters are not links: `remove_filters` takes those away.
+pub struct Attachment {
+    pub hook: Hook,
+    _links: [Option<FdLink>; 2],
+}
+
+pub struct Attacher {
+    pub programs: Programs,
+    pub has_tcx: bool,
+}
+
+impl Attacher {
     /// The way out comes first: whatever the way in starts, it has to finish.
-    pub fn to_pod(programs: &mut Programs, veth: &Interface) -> Result<Self, Error> {
-        let out = tcx(programs, "reflex_pod_out", veth, TcAttachType::Egress)?;
-        Ok(Self {
+    pub fn hook_pod(&mut self, veth: &Interface) -> Result<Attachment, Error> {
+        let out = self.tc("reflex_pod_out", veth, TcAttachType::Egress)?;
+        Ok(Attachment {
             hook: Hook::Pod,
-            _links: [tcx(programs, "reflex_pod", veth, TcAttachType::Ingress)?, out],
+            _links: [self.tc("reflex_pod", veth, TcAttachType::Ingress)?, out],
         })
     }
 
-    pub fn to_nic(programs: &mut Programs, nic: &Interface, mode: XdpMode) -> Result<Self, Error> {
-        let out = tcx(programs, "reflex_nic_out", nic, TcAttachType::Egress)?;
+    pub fn hook_nic(&mut self, nic: &Interface, mode: XdpMode) -> Result<Attachment, Error> {
+        let out = self.tc("reflex_nic_out", nic, TcAttachType::Egress)?;
         if mode != XdpMode::Tc {
-            match xdp(
-                programs,
-                nic,
-                if mode == XdpMode::Generic { AyaMode::Skb } else { AyaMode::Driver },
-            ) {
-                Ok(link) => return Ok(Self { hook: Hook::NicXdp, _links: [link, out] }),
-                Err(error) => {
-                    warn!("{} refuses XDP, so it is served at tc: {error}", nic.name.escape_debug())
+            let mode = if mode == XdpMode::Generic { AyaMode::Skb } else { AyaMode::Driver };
+            match xdp(&mut self.programs, nic, mode) {
+                Ok(link) => {
+                    return Ok(Attachment { hook: Hook::NicXdp, _links: [Some(link), out] });
                 }
+                Err(error) => warn!("{:?} refuses XDP, so it is served at tc: {error}", nic.name),
             }
         }
-        Ok(Self {
+        Ok(Attachment {
             hook: Hook::NicTc,
-            _links: [tcx(programs, "reflex_nic_tc", nic, TcAttachType::Ingress)?, out],
+            _links: [self.tc("reflex_nic_tc", nic, TcAttachType::Ingress)?, out],
         })
+    }
+
+    fn tc(
+        &mut self,
+        name: &'static str,
+        interface: &Interface,
+        side: TcAttachType,
+    ) -> Result<Option<FdLink>, Error> {
+        let program = self.programs.tc(name)?;
+        if self.has_tcx {
+            let id = program.attach_with_options(
+                &interface.name,
+                side,
+                TcAttachOptions::TcxOrder(LinkOrder::first()),
+            )?;
+            return Ok(Some(program.take_link(id)?.try_into()?));
+        }
+        // If this fails for any reason but that it is there, so does the next step.
+        let _ = tc::qdisc_add_clsact(&interface.name);
+        let options =
+            NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE.into(), classid: None };
+        let id = program.attach_with_options(
+            &interface.name,
+            side,
+            TcAttachOptions::Netlink(options),
+        )?;
+        // aya would delete whatever is in that place when it is dropped, which may not be ours by then.
+        std::mem::forget(program.take_link(id)?);
+        Ok(None)
+    }
+
+    /// The other tcx programs on a hooked interface. If they cannot be listed, there may be some.
+    pub fn company(&mut self, ifindex: u32, hook: Hook) -> Company {
+        if !self.has_tcx || hook != Hook::Pod {
+            return Company::None;
+        }
+        let own = self
+            .programs
+            .tc("reflex_pod")
+            .ok()
+            .and_then(|program| program.info().ok())
+            .map(|info| info.id());
+        match [TCX_INGRESS, TCX_EGRESS].map(|side| tcx_programs(ifindex, side)) {
+            [Some(ingress), _] if ingress.first().copied() != own => Company::InFront,
+            [Some(ingress), Some(egress)] if ingress.len() + egress.len() == 2 => Company::None,
+            _ => Company::Behind,
+        }
+    }
+}
+
+#[derive(PartialEq)]
+pub enum Company {
+    None,
+    Behind,
+    InFront,
+}
+
+/// Removes the filters that were just seen to be an agent's, and no others.
+pub fn remove_filters(interface: &Interface, filters: Filters) {
+    for (side, _) in [TcAttachType::Ingress, TcAttachType::Egress]
+        .into_iter()
+        .zip(filters.own)
+        .filter(|(_, is_own)| *is_own)
+    {
+        drop(SchedClassifierLink::attached(
+            &interface.name,
+            side,
+            FILTER_PRIORITY,
+            FILTER_HANDLE.into(),
+            None,
+        ));
     }
 }
 
@@ -101,21 +185,6 @@ pub fn suits_xdp(nic: &Interface, all: &[Interface]) -> bool {
         && driver.is_some_and(|driver| !DISRUPTED_BY_XDP.contains(&driver))
 }
 
-fn tcx(
-    programs: &mut Programs,
-    name: &'static str,
-    interface: &Interface,
-    side: TcAttachType,
-) -> Result<FdLink, Error> {
-    let program = programs.tc(name)?;
-    let id = program.attach_with_options(
-        &interface.name,
-        side,
-        TcAttachOptions::TcxOrder(LinkOrder::first()),
-    )?;
-    Ok(program.take_link(id)?.try_into()?)
-}
-
 /// aya may fall back to netlink, which outlives the process. That fails to convert, and is undone.
 fn xdp(programs: &mut Programs, nic: &Interface, mode: AyaMode) -> Result<FdLink, Error> {
     let program = programs.xdp()?;
@@ -123,20 +192,26 @@ fn xdp(programs: &mut Programs, nic: &Interface, mode: AyaMode) -> Result<FdLink
     Ok(program.take_link(id)?.try_into()?)
 }
 
-/// Whether any tcx program but ours is on a hooked interface. If that cannot be told, it may be.
-pub fn has_foreign_program(ifindex: u32) -> bool {
-    const PROG_QUERY: libc::c_int = 16;
-    const TCX_INGRESS: u32 = 46;
-    const TCX_EGRESS: u32 = 47;
-    const COUNT: usize = 6;
-    // aya's query opens each program, which takes CAP_SYS_ADMIN. Counting them does not.
-    [TCX_INGRESS, TCX_EGRESS].into_iter().any(|side| {
-        let mut query = [0u32; 16];
-        (query[0], query[1]) = (ifindex, side);
-        // SAFETY: `query` is a `bpf_attr` for this command, with no pointer set, and is writable.
-        let status = unsafe {
-            libc::syscall(libc::SYS_bpf, PROG_QUERY, query.as_mut_ptr(), size_of_val(&query))
-        };
-        status != 0 || query[COUNT] > 1
-    })
+/// The IDs in a tcx chain. aya's query opens each program, which takes `CAP_SYS_ADMIN`.
+fn tcx_programs(ifindex: u32, side: u32) -> Option<Vec<u32>> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Query {
+        target: [u32; 4],
+        ids: u64,
+        count: u32,
+        rest: [u32; 9],
+    }
+    let mut ids = vec![0; MAX_TCX_PROGRAMS];
+    let mut query = Query {
+        target: [ifindex, side, 0, 0],
+        ids: ids.as_mut_ptr() as u64,
+        count: ids.len() as u32,
+        ..Query::default()
+    };
+    // SAFETY: `query` is a `bpf_attr` for this command, and `ids` has room for `count` entries.
+    let status =
+        unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of::<Query>()) };
+    ids.truncate(query.count as usize);
+    (status == 0).then_some(ids)
 }

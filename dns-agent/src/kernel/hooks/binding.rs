@@ -84,7 +84,7 @@ mod tests {
             key: Key::new("shop", uid),
             uid: uid.into(),
             addresses: vec![address(host)],
-            has_opted_out: false,
+            ..Pod::default()
         })
     }
 

@@ -1,6 +1,10 @@
 //! Asks the kernel about the node's interfaces, routes and neighbouring namespaces.
 
-use std::{collections::HashSet, io, net::IpAddr};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    net::IpAddr,
+};
 
 use futures::{Stream, StreamExt, TryStreamExt};
 use rtnetlink::{
@@ -11,7 +15,7 @@ use rtnetlink::{
         address::{AddressAttribute, AddressScope},
         link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage},
         route::{RouteAttribute, RouteMessage, RouteType},
-        tc::TcAttribute,
+        tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
     },
 };
 
@@ -23,6 +27,8 @@ pub struct Interface {
     pub is_ethernet: bool,
     /// A veth, a bridge, a bond or the like.
     pub is_virtual: bool,
+    /// The interface that this one is a VLAN of.
+    pub trunk: Option<u32>,
     /// The other end of a veth that leads into another namespace.
     pub peer: Option<Peer>,
 }
@@ -33,9 +39,20 @@ pub struct Peer {
     pub index: u32,
 }
 
+/// Far from the priority 1 and the handle 1 that CNIs use, and replace.
+pub const FILTER_PRIORITY: u16 = 0x5246;
+pub const FILTER_HANDLE: u32 = 0x4c58;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Filters {
+    /// Whether an agent's is on the ingress, and on the egress.
+    pub own: [bool; 2],
+    pub has_foreign: bool,
+}
+
 #[derive(PartialEq)]
 pub enum Notice {
-    /// To a link, a qdisc or the route to one host.
+    /// To a link, an address, a filter or the route to one host.
     Change,
     DefaultRouteChange,
 }
@@ -45,10 +62,11 @@ pub struct Netlink(Handle);
 impl Netlink {
     /// Notices have a socket of their own, so that a burst of them cannot cost a reply.
     pub fn open() -> io::Result<(Self, impl Stream<Item = Notice> + use<>)> {
-        use MulticastGroup::{Ipv4Route, Ipv6Route, Link, Tc};
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Tc};
         let (requests, handle, _) = rtnetlink::new_connection_with_strict_check()?;
-        let (listening, _, messages) =
-            rtnetlink::new_multicast_connection(&[Link, Tc, Ipv4Route, Ipv6Route])?;
+        let (listening, _, messages) = rtnetlink::new_multicast_connection(&[
+            Link, Tc, Ipv4Route, Ipv6Route, Ipv4Ifaddr, Ipv6Ifaddr,
+        ])?;
         tokio::spawn(requests);
         tokio::spawn(listening);
         let notices = messages.filter_map(|(message, _)| {
@@ -91,14 +109,47 @@ impl Netlink {
         Ok(found)
     }
 
-    /// The interfaces on which a classic tc filter may sit.
-    pub async fn with_filter_qdisc(&self) -> Result<HashSet<u32>, Error> {
-        let takes_filters = |it: &TcAttribute| matches!(it, TcAttribute::Kind(kind) if kind == "clsact" || kind == "ingress");
+    /// The classic tc filters of each interface that has a qdisc for them.
+    pub async fn filters(&self) -> Result<HashMap<u32, Filters>, Error> {
+        let mut all = HashMap::new();
         let qdiscs: Vec<_> = self.0.qdisc().get().execute().try_collect().await?;
-        Ok(qdiscs
+        for qdisc in qdiscs {
+            let (index, is) = (qdisc.header.index, |kind: &str| {
+                qdisc.attributes.contains(&TcAttribute::Kind(kind.to_owned()))
+            });
+            if is("ingress") {
+                all.insert(index as u32, Filters { own: [false; 2], has_foreign: true });
+            } else if is("clsact") {
+                let filters: &mut Filters = all.entry(index as u32).or_default();
+                let request = || self.0.traffic_filter(index).get();
+                for (side, request) in
+                    [request().ingress(), request().egress()].into_iter().enumerate()
+                {
+                    // A filter of a kind that cannot be parsed is certainly not ours.
+                    let messages: Result<Vec<_>, _> = request.execute().try_collect().await;
+                    filters.has_foreign |= messages.is_err();
+                    // Each priority is also listed by itself, with no handle.
+                    for filter in
+                        messages.iter().flatten().filter(|it| u32::from(it.header.handle) != 0)
+                    {
+                        *(if is_own(filter) {
+                            &mut filters.own[side]
+                        } else {
+                            &mut filters.has_foreign
+                        }) = true;
+                    }
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// The node's own addresses, each with its interface.
+    pub async fn local_addresses(&self) -> Result<Vec<(IpAddr, u32)>, Error> {
+        let messages: Vec<_> = self.0.address().get().execute().try_collect().await?;
+        Ok(messages
             .iter()
-            .filter(|it| it.attributes.iter().any(takes_filters))
-            .map(|it| it.header.index as u32)
+            .filter_map(|it| Some((own_address(&it.attributes)?, it.header.index)))
             .collect())
     }
 
@@ -123,18 +174,30 @@ impl Netlink {
         let of_peer = messages.iter().filter(|it| {
             it.header.index == peer.index && it.header.scope == AddressScope::Universe
         });
-        let own_address = |attributes: &[AddressAttribute]| {
-            let local = attributes
-                .iter()
-                .find_map(|it| if let AddressAttribute::Local(ip) = it { Some(*ip) } else { None });
-            local.or_else(|| {
-                attributes.iter().find_map(|it| {
-                    if let AddressAttribute::Address(ip) = it { Some(*ip) } else { None }
-                })
-            })
-        };
         of_peer.filter_map(|message| own_address(&message.attributes)).collect()
     }
+}
+
+/// On a point-to-point link, `Address` is the far end's.
+fn own_address(attributes: &[AddressAttribute]) -> Option<IpAddr> {
+    let local = attributes
+        .iter()
+        .find_map(|it| if let AddressAttribute::Local(ip) = it { Some(*ip) } else { None });
+    local.or_else(|| {
+        attributes
+            .iter()
+            .find_map(|it| if let AddressAttribute::Address(ip) = it { Some(*ip) } else { None })
+    })
+}
+
+fn is_own(filter: &TcMessage) -> bool {
+    let is_named = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with("reflex_"));
+    (filter.header.info >> 16, u32::from(filter.header.handle))
+        == (FILTER_PRIORITY.into(), FILTER_HANDLE)
+        && filter
+            .attributes
+            .iter()
+            .any(|it| matches!(it, TcAttribute::Options(options) if options.iter().any(is_named)))
 }
 
 fn exits(route: &RouteMessage) -> Vec<u32> {
@@ -150,7 +213,7 @@ fn interface(message: LinkMessage) -> Interface {
     let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
     let mut interface =
         Interface { index: message.header.index, is_ethernet, ..Interface::default() };
-    let (mut is_veth, mut namespace, mut peer) = (false, None, None);
+    let (mut is_veth, mut is_vlan, mut namespace, mut peer) = (false, false, None, None);
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => interface.name = name,
@@ -159,11 +222,13 @@ fn interface(message: LinkMessage) -> Interface {
             LinkAttribute::LinkNetNsId(id) => namespace = Some(id).filter(|&id| id >= 0),
             LinkAttribute::LinkInfo(infos) => {
                 interface.is_virtual = infos.iter().any(|info| matches!(info, LinkInfo::Kind(_)));
+                is_vlan = infos.contains(&LinkInfo::Kind(InfoKind::Vlan));
                 is_veth = infos.contains(&LinkInfo::Kind(InfoKind::Veth));
             }
             _ => {}
         }
     }
+    interface.trunk = peer.filter(|_| is_vlan);
     interface.peer =
         namespace.zip(peer).filter(|_| is_veth).map(|(namespace, index)| Peer { namespace, index });
     interface

@@ -1,17 +1,32 @@
 //! The maps that say whose queries are taken on which interface.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
-use dns_common::maps::{Link, PodKey};
+use aya::maps::{
+    MapData,
+    lpm_trie::{Key, LpmTrie},
+};
+use dns_common::{
+    limits::SERVED_ADDRESSES,
+    maps::{Address, Link, PodKey, SERVED_BACKEND, SERVED_SERVICE},
+};
+use ipnet::IpNet;
 
-use crate::kernel::{
-    Error, Programs,
-    plain::{HashMap, Plain},
+use crate::{
+    kernel::{
+        Error, Programs,
+        plain::{HashMap, Plain},
+    },
+    sources::Sources,
 };
 
 pub struct Permissions {
     pods: HashMap<PodKey, u8>,
     links: HashMap<u32, Link>,
+    served: BTreeMap<IpAddr, u8>,
+    served_map: HashMap<Address, u8>,
+    sources: BTreeMap<IpNet, u8>,
+    sources_map: LpmTrie<MapData, [u8; 16], u8>,
 }
 
 fn pod_key(ifindex: u32, address: IpAddr) -> Plain<PodKey> {
@@ -20,7 +35,61 @@ fn pod_key(ifindex: u32, address: IpAddr) -> Plain<PodKey> {
 
 impl Permissions {
     pub(in crate::kernel) fn new(programs: &mut Programs) -> Result<Self, Error> {
-        Ok(Self { pods: programs.map("reflex_pods")?, links: programs.map("reflex_links")? })
+        Ok(Self {
+            pods: programs.map("reflex_pods")?,
+            links: programs.map("reflex_links")?,
+            served: BTreeMap::new(),
+            served_map: programs.map("reflex_served")?,
+            sources: BTreeMap::new(),
+            sources_map: programs.map("reflex_allowed")?,
+        })
+    }
+
+    pub fn set_served(&mut self, services: &[IpAddr], backends: &[IpAddr]) -> Result<(), Error> {
+        let all = services
+            .iter()
+            .map(|&it| (it, SERVED_SERVICE))
+            .chain(backends.iter().map(|&it| (it, SERVED_BACKEND)));
+        let wanted = BTreeMap::from_iter(all.take(SERVED_ADDRESSES));
+        for (gone, _) in
+            self.served.extract_if(.., |address, kind| wanted.get(address) != Some(kind))
+        {
+            self.served_map.remove(&Plain(gone.into()))?;
+        }
+        for (address, kind) in wanted {
+            if !self.served.contains_key(&address) {
+                self.served_map.insert(Plain(address.into()), Plain(kind), 0)?;
+                self.served.insert(address, kind);
+            }
+        }
+        Ok(())
+    }
+
+    /// The NIC hook serves `sources`, but for martians and for `own`, which no other host has.
+    pub fn set_sources(&mut self, sources: &Sources, own: &[IpAddr]) -> Result<(), Error> {
+        let key = |network: IpNet| {
+            let bits =
+                u32::from(network.prefix_len()) + if network.addr().is_ipv4() { 96 } else { 0 };
+            Key::new(bits, bytemuck::cast(Address::from(network.network())))
+        };
+        let mut wanted =
+            BTreeMap::from_iter(sources.without(&Sources::martians()).networks().map(|it| (it, 1)));
+        wanted.extend(own.iter().map(|&address| (address.into(), 0)));
+        for (gone, _) in
+            self.sources.extract_if(.., |network, value| wanted.get(network) != Some(value))
+        {
+            self.sources_map.remove(&key(gone))?;
+        }
+        // Denials first, so that a full map errs on the side of passing.
+        for value in [0, 1] {
+            for (&network, _) in wanted.iter().filter(|(_, own)| **own == value) {
+                if !self.sources.contains_key(&network) {
+                    self.sources_map.insert(&key(network), value, 0)?;
+                    self.sources.insert(network, value);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn describe(&mut self, ifindex: u32, mtu: u32, may_steer: bool) -> Result<(), Error> {

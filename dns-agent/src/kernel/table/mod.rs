@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use dns_common::wire::{HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN};
 use hickory_proto::op::ResponseCode;
 
 use self::{proof::Proof, shelves::Shelves};
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     cluster::zone::Scope,
     resolver::{Authority, Hot, Origin, Own},
-    wire::Question,
+    wire::{Answer, Question},
 };
 
 const MAX_USED: usize = 8192;
@@ -54,6 +55,7 @@ struct Entry {
 
 pub struct Table {
     seed: u64,
+    max_reply: usize,
     shelves: Shelves,
     proof: Proof,
     entries: HashMap<u64, Entry>,
@@ -71,6 +73,7 @@ impl Table {
     pub(super) fn new(programs: &mut Programs, seed: u64) -> Result<Self, Error> {
         Ok(Self {
             seed,
+            max_reply: usize::MAX,
             shelves: Shelves::new(programs)?,
             proof: Proof::new(programs, seed)?,
             entries: HashMap::new(),
@@ -83,11 +86,22 @@ impl Table {
         })
     }
 
+    /// The rules have changed, and with them perhaps every answer.
     pub fn configure(&mut self, authority: &Authority) {
-        if authority.may_prove() {
-            self.proof.allow(&authority.zone, &mut self.shelves);
-            self.proof.resume(&mut self.shelves);
-        }
+        self.forget_hot();
+        self.dirty.extend(self.dependents.keys().cloned());
+        self.max_reply = authority.rules.max_reply.map_or(usize::MAX, usize::from);
+        self.proof.configure(authority.may_prove().then_some(&authority.zone), &mut self.shelves);
+    }
+
+    fn fits(&self, question: &Question, answer: &Answer) -> bool {
+        HEADER_LEN
+            + question.name.as_str().len()
+            + 1
+            + QUESTION_TAIL_LEN
+            + answer.body().len()
+            + OPT_LEN
+            <= self.max_reply
     }
 
     pub fn records(&self) -> usize {
@@ -150,6 +164,7 @@ impl Table {
             &own.answer,
             Expiry::default(),
         )
+        .filter(|_| self.fits(question, &own.answer))
     }
 
     /// Stores an answer of the zone's that a query needed. Denials are without number, so not those.
@@ -177,7 +192,9 @@ impl Table {
         let key = record::key(self.seed, &question.name, question.qtype.into());
         let known = self.entries.get(&key);
         let origin = match known.map(|entry| entry.kind) {
-            _ if !question.is_plain() || expires_at <= now => return,
+            _ if !question.is_plain() || !self.fits(&question, &answer) || expires_at <= now => {
+                return;
+            }
             Some(Kind::Hot { expires_at: known, .. }) if known == expires_at => return,
             Some(Kind::Hot { origin: first, .. }) => first,
             _ if self.hot.len() >= MAX_HOT

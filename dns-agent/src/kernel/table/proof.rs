@@ -36,8 +36,13 @@ impl Proof {
         Ok(Self { seed, present, unlisted: HashSet::new(), denial: None, is_in_force: false })
     }
 
-    /// Until this is called, nothing is denied.
-    pub fn allow(&mut self, zone: &Zone, shelves: &mut Shelves) {
+    /// Without a zone, nothing is denied. With one, `resume` puts its denial in force.
+    pub fn configure(&mut self, zone: Option<&Zone>, shelves: &mut Shelves) {
+        if let Some(old) = self.denial.take() {
+            shelves.remove(old.key, old.is_large());
+            self.is_in_force = false;
+        }
+        let Some(zone) = zone else { return };
         zone.fixed_names().for_each(|name| self.list(&name, shelves));
         let answer =
             Answer::pack(&Question::new(zone.domain().clone(), RecordType::A), zone.no_such_name());

@@ -29,7 +29,7 @@ use self::{
     flight::{DEADLINE, Flight, Step},
     gates::{Admission, GateKey, Gates},
 };
-use crate::wire::{Question, Sections};
+use crate::wire::{Name, Question, Sections};
 
 /// RFC 8767's client response timer.
 const LATE: Duration = Duration::from_millis(1800);
@@ -94,6 +94,16 @@ impl<W> Forwarder<W> {
 
     pub fn waiting(&self) -> usize {
         self.waiting_in_all
+    }
+
+    /// Gives a pool its zone. One past the last is a new stub zone, paced like the one before.
+    pub fn rename(&mut self, pool: PoolId, zone: Name, now: Instant) {
+        match self.pools.get_mut(pool) {
+            Some(pool) => pool.zone = zone,
+            None => {
+                self.pools.push(Pool::new(Kind::Stub, zone, self.pools[pool - 1].packet_rate, now))
+            }
+        }
     }
 
     pub fn set_servers(&mut self, pool: PoolId, servers: &[Server], now: Instant) {

@@ -39,7 +39,7 @@ pub struct Pool {
     pub zone: Name,
     pub members: Vec<Member>,
     pub budget: Budget,
-    packet_gap: Option<Duration>,
+    pub packet_rate: Option<NonZeroU32>,
     loops: Loops,
     /// A question that was answered lately, and so needs no recursion.
     known_good: Option<Question>,
@@ -53,7 +53,7 @@ impl Pool {
             zone,
             members: Vec::new(),
             budget: Budget::new(now),
-            packet_gap: packet_rate.map(|rate| Duration::from_secs(1) / rate.get()),
+            packet_rate,
             loops: Loops::default(),
             known_good: None,
             probes_sent: 0,
@@ -103,7 +103,7 @@ impl Pool {
         }
         let address_of = |index: usize| rotation[index].address.ip().into();
         let ranked = |rank| {
-            backend_for::<MAX_RANKED>(query_key, rank, rotation.len(), address_of)
+            backend_for::<MAX_RANKED>(query_key, rank, || rotation.len(), address_of)
                 .map(|at| rotation[at])
         };
         let untried = (0..rotation.len()).filter_map(ranked).find(|server| !tried.contains(server));
@@ -127,11 +127,11 @@ impl Pool {
 
     /// When the next query may go to `server`, unless its packet budget is spent for long.
     pub fn pace(&mut self, server: Server, now: Instant) -> Option<Instant> {
-        let Some(gap) = self.packet_gap else { return Some(now) };
+        let Some(rate) = self.packet_rate else { return Some(now) };
         let member = self.member(server)?;
         let send_at = member.free_at.map_or(now, |at| at.max(now));
         (send_at <= now + MAX_PACING).then(|| {
-            member.free_at = Some(send_at + gap);
+            member.free_at = Some(send_at + Duration::from_secs(1) / rate.get());
             send_at
         })
     }

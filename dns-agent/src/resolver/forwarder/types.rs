@@ -22,6 +22,23 @@ impl From<SocketAddr> for Server {
     }
 }
 
+/// Without brackets, a final `:53` is part of an IPv6 address.
+impl std::str::FromStr for Server {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (text, port) = (text.trim(), dns_common::wire::PORT);
+        let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
+        let socket = text
+            .parse()
+            .or_else(|_| bare.parse().map(|it: IpAddr| SocketAddr::new(it.to_canonical(), port)))
+            .ok();
+        let socket = socket
+            .filter(|it| it.port() != 0 && !it.ip().is_unspecified() && !it.ip().is_multicast());
+        socket.map(Self::from).ok_or("write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353")
+    }
+}
+
 impl fmt::Display for Server {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         self.address.fmt(formatter)
@@ -47,6 +64,8 @@ pub enum Purpose {
     Probe,
     /// Looks for a forwarding loop.
     Tracer,
+    /// Compares a backend's answer with the zone's.
+    Audit,
 }
 
 /// One packet to send. Its outcome, if it has one by `expires_at`, is reported with it.

@@ -61,7 +61,7 @@ pub fn run() {
     let names = Vec::from_iter((0..SERVICES).map(|it| in_shop(&format!("service-{it}"))));
     // Neither has a Pod object, so the agent leaves them alone.
     let (plain, mirror) = (cluster.node.pod(), cluster.node.pod());
-    let (_reflector, agent) = (reflect_on(&cluster.node, &mirror), cluster.agent(""));
+    let (_reflector, agent) = (reflect_on(&cluster.node, &mirror), cluster.agent("--nic-rate 0"));
     let paths = [
         ("the floor: only reflects the packet", Client::new(&mirror), 0),
         ("Reflex, from a pod (tc)", Client::new(&cluster.pod), 1),

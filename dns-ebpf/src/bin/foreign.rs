@@ -1,0 +1,60 @@
+//! Stands in for a CNI's programs in the tests: a stateful firewall at tc, and a filter at XDP.
+#![no_std]
+#![no_main]
+
+#[path = "../runtime.rs"]
+mod runtime;
+
+use aya_ebpf::{
+    bindings::{TC_ACT_OK, TC_ACT_SHOT, xdp_action},
+    btf_maps::HashMap,
+    macros::{btf_map, classifier, xdp},
+    programs::{TcContext, XdpContext},
+};
+
+/// Both directions refuse it, which shows that the programs still run.
+const BARRED_PORT: u16 = 7;
+
+/// The pod's port, with the address that it has written to from there.
+#[btf_map]
+static FLOWS: HashMap<[u32; 2], u8, 65536> = HashMap::new();
+
+/// The source and the destination of a datagram over IPv4, each an address and a port.
+#[inline(always)]
+fn ends(context: &TcContext) -> Option<[[u32; 2]; 2]> {
+    if context.load::<u16>(12).ok()? != 0x0800u16.to_be() || context.load::<u8>(23).ok()? != 17 {
+        return None;
+    }
+    let end = |address, port| {
+        Some([context.load(address).ok()?, u16::from_be(context.load(port).ok()?).into()])
+    };
+    Some([end(26, 34)?, end(30, 36)?])
+}
+
+#[classifier]
+pub fn foreign_in(context: TcContext) -> i32 {
+    let Some([from, to]) = ends(&context) else { return TC_ACT_OK };
+    if to[1] == BARRED_PORT.into() {
+        return TC_ACT_SHOT;
+    }
+    let _ = FLOWS.insert([from[1], to[0]], 1, 0);
+    TC_ACT_OK
+}
+
+/// Denies every datagram but a reply to one that `foreign_in` has seen.
+#[classifier]
+pub fn foreign_out(context: TcContext) -> i32 {
+    match ends(&context) {
+        Some([from, to]) if FLOWS.get_ptr([to[1], from[0]]).is_none() => TC_ACT_SHOT,
+        _ => TC_ACT_OK,
+    }
+}
+
+#[xdp]
+pub fn foreign_xdp(context: XdpContext) -> u32 {
+    const PORT_AT: usize = 36;
+    // SAFETY: the port is read only if it lies within the packet.
+    let is_barred = context.data() + PORT_AT + 2 <= context.data_end()
+        && unsafe { *((context.data() + PORT_AT) as *const u16) } == BARRED_PORT.to_be();
+    if is_barred { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
+}

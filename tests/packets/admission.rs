@@ -1,0 +1,118 @@
+//! Whose queries are taken: at the NIC, on their way to a backend, and when only observing.
+
+use std::net::SocketAddr;
+
+use dns_agent::{
+    sources::Sources,
+    wire::frame::{self, Datagram, Endpoint},
+};
+use dns_common::verdict::{Hook, Outcome, Outcome::*};
+use hickory_proto::rr::RecordType::A;
+use reflex_lab::{
+    client::{in_shop, query},
+    node::{DNS, DNS6},
+};
+
+use crate::rig::{Family, Rig, every_way};
+
+fn outcome_from(rig: &mut Rig, hook: Hook, source: &str) -> Outcome {
+    let socket = SocketAddr::new(source.parse().unwrap(), 9);
+    let family = if socket.is_ipv4() { Family::V4 } else { Family::V6 };
+    let frame = frame::build(
+        Endpoint { socket, ..family.pod() },
+        family.service(),
+        64,
+        &query(&in_shop("web"), A).to_vec().unwrap(),
+    );
+    rig.run(hook, &frame.unwrap()).outcome.unwrap()
+}
+
+#[test]
+fn martians_and_the_nodes_own_addresses_pass_even_if_everyone_is_allowed() {
+    let mut rig = Rig::new();
+    let own = ["10.244.0.2", "fd50::1"].map(|it| it.parse().unwrap());
+    rig.datapath.permissions.set_sources(&Sources::all(), &own).unwrap();
+    for hook in [Hook::NicXdp, Hook::NicTc] {
+        for source in [
+            "0.0.0.0",
+            "127.0.0.1",
+            "169.254.0.1",
+            "224.0.0.1",
+            "255.255.255.255",
+            "fe80::1",
+            "ff02::1",
+            "10.244.0.2",
+            "fd50::1",
+        ] {
+            assert_eq!(outcome_from(&mut rig, hook, source), PassSource, "{source}");
+        }
+        assert_eq!(
+            ["203.0.113.1", "2001:db8::1"].map(|source| outcome_from(&mut rig, hook, source)),
+            [AnswerRecord; 2]
+        );
+    }
+    rig.datapath.permissions.set_sources(&Sources::of(&["::/0".parse().unwrap()]), &[]).unwrap();
+    assert_eq!(
+        ["203.0.113.1", "fd50::1"].map(|source| outcome_from(&mut rig, Hook::NicTc, source)),
+        [PassSource, AnswerRecord]
+    );
+}
+
+#[test]
+fn replies_to_one_prefix_are_bounded_and_others_go_on() {
+    let mut rig = Rig::new();
+    rig.datapath.controls.limit_nics(1).unwrap();
+    for (victims, other) in [
+        (["10.1.1.1", "10.1.1.200"], "10.1.2.1"),
+        (["fd00:0:0:100::1", "fd00:0:0:1ff::9"], "fd00:0:0:200::1"),
+    ] {
+        outcome_from(&mut rig, Hook::NicTc, victims[0]);
+        let started = std::time::Instant::now();
+        let answered = (0..200)
+            .filter(|at| outcome_from(&mut rig, Hook::NicTc, victims[at % 2]) != PassSourceRate)
+            .count();
+        assert!(answered as u64 <= started.elapsed().as_secs() + 1);
+        assert_eq!(outcome_from(&mut rig, Hook::NicTc, other), AnswerRecord);
+    }
+    assert!((0..200).all(|_| outcome_from(&mut rig, Hook::Pod, "10.244.0.2") == AnswerRecord));
+}
+
+#[test]
+fn a_hit_on_its_way_to_a_backend_is_answered_but_a_probe_or_a_miss_is_not() {
+    let (mut rig, backends) = (
+        Rig::new(),
+        ["10.244.9.1:5353", "[fd00:9::1]:5353"].map(|it| it.parse::<SocketAddr>().unwrap()),
+    );
+    rig.datapath.controls.set_backends(&backends).unwrap();
+    rig.datapath.permissions.set_served(&[DNS, DNS6], &backends.map(|it| it.ip())).unwrap();
+    for (hook, family) in every_way() {
+        let backend = Endpoint { socket: backends[family as usize], ..family.service() };
+        let mut run = |name: &str, hops| {
+            rig.run(
+                hook,
+                &frame::build(family.pod(), backend, hops, &query(name, A).to_vec().unwrap())
+                    .unwrap(),
+            )
+        };
+        assert_eq!(Datagram::parse(&run(&in_shop("web"), 128).frame).unwrap().from, backend);
+        assert_eq!(
+            [run(&in_shop("web"), 129).outcome, run("a.example", 64).outcome],
+            [Some(PassFromAgent), Some(PassMiss)]
+        );
+    }
+}
+
+#[test]
+fn observing_counts_and_changes_nothing() {
+    let mut rig = Rig::new();
+    rig.datapath.controls.set_backends(&["10.244.9.1:53".parse().unwrap()]).unwrap();
+    rig.datapath.controls.set_observing(true).unwrap();
+    for (hook, family) in every_way() {
+        let outcomes = [&in_shop("web"), &in_shop("gone"), "a.example"]
+            .map(|name| rig.run(hook, &family.query(&query(name, A))).outcome.unwrap());
+        assert_eq!(outcomes, [PassObservedHit, PassObservedHit, PassObservedMiss]);
+    }
+    rig.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
+    std::thread::sleep(reflex_lab::millis(50));
+    assert_eq!(outcome_from(&mut rig, Hook::Pod, "10.244.0.2"), PassLeaseLapsed);
+}

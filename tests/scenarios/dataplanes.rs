@@ -1,0 +1,210 @@
+//! Reflex as a guest among CNIs, their programs, and other caches.
+
+use aya::{
+    Ebpf,
+    programs::{LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode, tc::TcAttachOptions},
+};
+use reflex_lab::{
+    backend::black_hole,
+    client::{Client, in_shop},
+    cluster::{Cluster, Sketch, WEB},
+    eventually, millis,
+    namespace::Namespace,
+    node::{DNS, DNS6, Pod},
+    objects,
+    scripted::Scripted,
+    stub::{Libc, Stub},
+};
+use serde_json::json;
+
+use crate::misses::assert_resolves;
+
+fn foreign() -> Ebpf {
+    Ebpf::load(aya::include_bytes_aligned!("../bpf/foreign.o")).unwrap()
+}
+
+fn attach_firewall(node: &Namespace, pod: &Pod, order: fn() -> LinkOrder) -> Ebpf {
+    let mut object = foreign();
+    for (name, side) in
+        [("foreign_in", TcAttachType::Ingress), ("foreign_out", TcAttachType::Egress)]
+    {
+        let program: &mut SchedClassifier = object.program_mut(name).unwrap().try_into().unwrap();
+        program.load().unwrap();
+        node.enter(|| {
+            program.attach_with_options(&pod.veth, side, TcAttachOptions::TcxOrder(order()))
+        })
+        .unwrap();
+    }
+    object
+}
+
+#[test]
+fn pods_of_real_cni_plugins_are_found_and_served() {
+    let cluster = Cluster::start("");
+    let pods = [
+        cluster.node.cni_pod("bridge", 2),
+        cluster.node.cni_pod("bridge", 2),
+        cluster.node.cni_pod("ptp", 3),
+        cluster.node.pod(),
+    ];
+    cluster.api.apply_all(&Vec::from_iter(pods.iter().map(|pod| objects::pod(&pod.veth, pod))));
+    for (misses, stub) in [("punt", Libc::Glibc), ("steer", Libc::Musl)]
+        .map(|(misses, libc)| (misses, Stub::build(libc)))
+    {
+        let agent = cluster.agent(&format!("--misses {misses}"));
+        for (number, client) in
+            pods.iter().flat_map(|pod| [DNS, DNS6].map(|it| Client::of(pod, (it, 53)))).enumerate()
+        {
+            assert_eq!(client.lookup(&in_shop("web")), WEB);
+            assert_resolves(&client, &format!("n{number}.example"));
+        }
+        assert_eq!([agent.queries(&["record"]), agent.queries(&[misses])], [8, 8]);
+        pods.iter().for_each(|pod| assert_eq!(stub.addresses(pod, "web"), WEB));
+        agent.terminate();
+    }
+}
+
+#[test]
+fn foreign_programs_keep_working_and_stay_attached() {
+    let sketch = Sketch::default();
+    let (node, late) = (&sketch.node, sketch.node.pod());
+    let (_firewall, mut filter) = (attach_firewall(node, &sketch.pod, LinkOrder::last), foreign());
+    let program: &mut Xdp = filter.program_mut("foreign_xdp").unwrap().try_into().unwrap();
+    program.load().unwrap();
+    node.enter(|| program.attach("eth0", XdpMode::Driver)).unwrap();
+    let _servers = [7, 8].map(|port| Scripted::start(&sketch.backends[0], port));
+    let still_filters = |from: &Namespace| {
+        assert_eq!(
+            Client::of(from, sketch.backends[0].port(7)).waiting(millis(200)).lookup("a.example"),
+            "no reply"
+        );
+        assert_resolves(&Client::of(from, sketch.backends[0].port(8)), "a.example");
+    };
+
+    for misses in ["punt", "steer"] {
+        let agent = sketch.agent(&format!("--misses {misses}"));
+        for from in [&*sketch.pod, &node.host] {
+            assert_eq!(Client::new(from).lookup(&in_shop("web")), WEB);
+            assert_resolves(
+                &Client::new(from),
+                &format!("{misses}-{:x}.example", rand::random::<u32>()),
+            );
+            still_filters(from);
+        }
+        assert_eq!(
+            [
+                agent.queries(&["tc", "record"]),
+                agent.queries(&["nic_tc", "record"]),
+                agent.queries(&["steer"])
+            ],
+            [1, 1, 0]
+        );
+        assert!(agent.log().contains("refuses XDP"));
+        let _in_front = attach_firewall(node, &late, LinkOrder::first);
+        agent.await_log(&format!("another program runs ahead of the hook on {:?}", late.veth));
+        assert_resolves(&Client::new(&late), "late.example");
+        agent.terminate();
+    }
+    [&*sketch.pod, &node.host].into_iter().for_each(still_filters);
+}
+
+#[test]
+fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
+    let sketch = Sketch::default();
+    let (node, agent) = (&sketch.node, sketch.agent(""));
+    let is_served = |server| {
+        Client::of(&sketch.pod, (server, 53)).waiting(millis(200)).lookup(&in_shop("web")) == WEB
+    };
+    node.nft("proxy", "");
+    node.ip(&format!("link add nodelocaldns type bridge\naddress add {DNS}/32 dev nodelocaldns\nlink add kube-ipvs0 type bridge\naddress add {DNS6}/128 dev kube-ipvs0"));
+    let cache = Scripted::on(node, (DNS, 53).into());
+    agent.await_log("10.96.0.10 is on \"nodelocaldns\", so another node cache owns it");
+    assert_eq!(
+        ([DNS, DNS6].map(is_served), cache.seen("web.shop.svc.cluster.local.").len()),
+        ([false, true], 1)
+    );
+    node.ip("link delete nodelocaldns");
+    eventually("it takes the address back", || is_served(DNS));
+}
+
+#[test]
+fn a_host_whose_dns_process_has_stopped_answers_hits_and_still_fails_probes() {
+    let sketch = Sketch::default();
+    let (node, backend) = (&sketch.node, &sketch.backends[0]);
+    let here = sketch.agent("--serve-backends");
+    // The other host is a node too. Its kube-proxy has chosen the backend that is about to stop.
+    let rule = format!("ip daddr {DNS} udp dport 53 dnat ip to {}", backend.address);
+    node.host
+        .nft("proxy", &format!("chain output {{\ntype nat hook output priority -100\n{rule}\n}}"));
+    let there = reflex_lab::agent::Agent::start(
+        &node.host,
+        &sketch.flags("--nic none --listen 127.0.0.1:53"),
+    );
+    black_hole(backend, true);
+    assert_eq!(
+        node.host.run(&format!("dig +short +tries=1 @{DNS} {}", in_shop("web"))).trim(),
+        WEB
+    );
+    assert_eq!(here.queries(&["xdp", "record"]), 1);
+    eventually("the other agent finds it dead", || {
+        assert_resolves(
+            &Client::of(&node.host, ([127, 0, 0, 1], 53)),
+            &format!("n{:x}.example", rand::random::<u32>()),
+        );
+        there.log().contains(&format!("the backend {} is down", backend.port(53)))
+    });
+    assert!(here.queries(&["xdp", "answer"]) == 1 && here.queries(&["from_agent"]) > 0);
+}
+
+#[test]
+fn an_ipv6_only_cluster_goes_through_every_verdict() {
+    let sketch = Sketch::default();
+    let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
+    dns[0] = objects::service("kube-system/kube-dns", &[&DNS6.to_string()]);
+    dns.remove(1);
+    sketch.write("dns", &dns);
+    sketch.write("web", &[objects::service("web", &["fd00:96::20"])]);
+    sketch.pod.ip("address flush dev eth0 to 0.0.0.0/0");
+    sketch
+        .pod
+        .write("etc/resolv.conf", format!("nameserver {DNS6}\nsearch shop.svc.cluster.local\n"));
+    for (flags, verdict) in [("", "punt"), ("--misses steer", "steer"), ("--mode observe", "pass")]
+    {
+        let agent = sketch.agent(flags);
+        assert_resolves(&Client::of(&sketch.pod, (DNS6, 53)), "a.example");
+        assert_eq!(agent.queries(&[verdict]), 1);
+        for libc in [Libc::Glibc, Libc::Musl].into_iter().filter(|_| verdict != "pass") {
+            assert_eq!(Stub::build(libc).addresses(&sketch.pod, "web"), "fd00:96::20");
+        }
+        agent.terminate();
+    }
+    assert!(
+        sketch.servers.iter().flat_map(|server| server.seen("")).all(|seen| seen.source.is_ipv6())
+    );
+}
+
+#[test]
+fn a_load_balancer_address_is_served_only_if_it_is_open_to_all() {
+    let sketch = Sketch::default();
+    let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
+    dns[0]["status"] = json!({"loadBalancer": {"ingress": [{"ip": "10.200.0.53"}]}});
+    sketch.write("dns", &dns);
+    let (_agent, client) = (
+        sketch.agent(""),
+        Client::of(&sketch.node.host, ([10, 200, 0, 53], 53)).waiting(millis(200)),
+    );
+    assert_eq!(client.lookup(&in_shop("web")), WEB);
+    dns[0]["spec"]["loadBalancerSourceRanges"] = json!(["172.16.0.0/12"]);
+    sketch.write("dns", &dns);
+    eventually("kube-proxy's rules decide", || client.lookup(&in_shop("web")) == "no reply");
+}
+
+#[test]
+fn a_query_from_the_node_itself_takes_the_ordinary_path() {
+    let sketch = Sketch::default();
+    let agent = sketch.agent("");
+    assert_eq!(
+        (Client::new(&sketch.node).lookup(&in_shop("web")), agent.queries(&[])),
+        ("NXDOMAIN".to_owned(), 0)
+    );
+}

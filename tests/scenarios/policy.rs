@@ -1,0 +1,174 @@
+//! No policy is bypassed. The lab has no CNI to enforce one, so silent backends stand in for that:
+//! any reply is then Reflex's.
+
+use hickory_proto::rr::RecordType::A;
+use reflex_lab::{
+    agent::Agent,
+    client::{Client, in_shop, query},
+    cluster::{Cluster, WEB},
+    eventually, millis,
+    namespace::Namespace,
+    node::DNS,
+    objects,
+};
+use serde_json::{Value, json};
+
+fn cluster() -> Cluster {
+    let cluster = Cluster::start("");
+    for (number, backend) in cluster.backends.iter().enumerate() {
+        let mut pod = objects::pod(&format!("kube-system/coredns-{number}"), backend);
+        pod["metadata"]["labels"] = json!({"k8s-app": "kube-dns"});
+        pod["spec"]["nodeName"] = json!("another");
+        pod["spec"]["containers"][0]["ports"] =
+            json!([{"name": "dns", "containerPort": 53, "protocol": "UDP"}]);
+        cluster.api.apply(&pod);
+    }
+    cluster.silence_backends(true);
+    cluster
+}
+
+/// Waits until just these have their queries taken.
+#[track_caller]
+fn await_served<const COUNT: usize>(
+    agent: &Agent,
+    clients: [&Namespace; COUNT],
+    expected: [bool; COUNT],
+) {
+    let clients = clients.map(|from| Client::new(from).waiting(millis(100)));
+    let is_served = |client: &Client| {
+        let taken =
+            || agent.queries(&["answer"]) + agent.queries(&["punt"]) + agent.queries(&["steer"]);
+        let before = taken();
+        let is_answered = client.lookup(&in_shop("web")) == WEB;
+        client.send(&query("a.example", A));
+        (is_answered, taken() > before)
+    };
+    eventually(&format!("{expected:?} are served"), || {
+        clients.each_ref().map(is_served) == expected.map(|it| (it, it))
+    });
+}
+
+#[test]
+fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
+    let cluster = cluster();
+    let (api, other) = (&cluster.api, cluster.node.bridged_pod());
+    let mut labelled = objects::pod("other", &other);
+    labelled["metadata"]["labels"] = json!({"tier": "front"});
+    api.apply(&labelled);
+    let agent = cluster.agent("");
+    let served =
+        |expected| await_served(&agent, [&cluster.pod, &other, &cluster.node.host], expected);
+    served([true, true, true]);
+
+    api.apply(&objects::network_policy(
+        "deny",
+        json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}),
+    ));
+    served([false, false, true]);
+    assert_eq!(agent.metric("passed_pods", &["egress_policy"]), 2);
+    let to_dns = json!([{
+        "to": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}}, "podSelector": {"matchLabels": {"k8s-app": "kube-dns"}}}],
+        "ports": [{"protocol": "UDP", "port": "dns"}],
+    }]);
+    api.apply(&objects::network_policy("dns", json!({"podSelector": {"matchLabels": {"tier": "front"}}, "policyTypes": ["Egress"], "egress": to_dns})));
+    served([false, true, true]);
+
+    // Under its neighbour's address the cut-off pod gets nothing, and nor does the neighbour.
+    cluster.pod.ip(&format!("address add {}/32 dev eth0", other.address));
+    let (forged, before) = (
+        cluster.pod.enter(|| std::net::UdpSocket::bind((other.address, 0))).unwrap(),
+        agent.queries(&[]),
+    );
+    forged.send_to(&query(&in_shop("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
+    assert_eq!(agent.queries(&[]), before);
+    cluster.pod.ip(&format!("address delete {}/32 dev eth0", other.address));
+
+    labelled["metadata"]["labels"] = json!({"tier": "back"});
+    api.apply(&labelled);
+    served([false, false, true]);
+    api.apply(&objects::network_policy(
+        "dns",
+        json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": to_dns}),
+    ));
+    served([true, true, true]);
+
+    let admit = |from: Value| {
+        let spec = json!({"podSelector": {"matchLabels": {"k8s-app": "kube-dns"}}, "ingress": [{"from": from}]});
+        api.apply(&objects::network_policy("kube-system/dns", spec));
+    };
+    admit(json!([{"namespaceSelector": {"matchLabels": {"dns": "yes"}}}]));
+    served([false, false, false]);
+    let mut shop = objects::namespace("shop");
+    shop["metadata"]["labels"] = json!({"dns": "yes"});
+    api.apply(&shop);
+    served([true, true, false]);
+    admit(
+        json!([{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.244.1.0/24"]}}, {"ipBlock": {"cidr": "::/0"}}]),
+    );
+    served([true, false, true]);
+}
+
+fn custom_kind(group: &str, version: &str, kind: &str, scope: &str) -> Value {
+    let plural = kind.to_lowercase().replace("policy", "policies");
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {
+            "group": group, "scope": scope, "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}],
+        },
+    })
+}
+
+#[test]
+fn a_policy_of_another_kind_makes_the_pods_that_it_could_select_pass() {
+    let cluster = cluster();
+    let (api, other) = (&cluster.api, cluster.node.pod());
+    api.apply(&objects::namespace("bank"));
+    api.apply(&objects::pod("bank/other", &other));
+    let agent = cluster.agent("");
+    let served = |agent: &Agent, expected| {
+        await_served(agent, [&cluster.pod, &other, &cluster.node.host], expected)
+    };
+    let create = |group: &str, version: &str, kind: &str, namespace: Option<&str>| {
+        let definition = custom_kind(
+            group,
+            version,
+            kind,
+            if namespace.is_some() { "Namespaced" } else { "Cluster" },
+        );
+        api.apply(&definition);
+        let path = format!(
+            "/apis/{group}/{version}/{}",
+            definition["spec"]["names"]["plural"].as_str().unwrap()
+        );
+        eventually("the kind is served", || api.request(http::Method::GET, &path, "").is_ok());
+        let policy = json!({"apiVersion": format!("{group}/{version}"), "kind": kind, "metadata": {"name": "any", "namespace": namespace}});
+        api.apply(&policy);
+        policy
+    };
+    let cilium = create("cilium.io", "v2", "CiliumNetworkPolicy", Some("shop"));
+    served(&agent, [false, true, true]);
+    api.delete(&cilium);
+    served(&agent, [true, true, true]);
+    create("crd.projectcalico.org", "v1", "GlobalNetworkPolicy", None);
+    served(&agent, [false, false, false]);
+    assert_eq!(agent.metric("passed_pods", &["foreign_policy"]), 2);
+    agent.terminate();
+
+    api.apply(&objects::network_policy(
+        "bank/deny",
+        json!({"podSelector": {}, "policyTypes": ["Egress"]}),
+    ));
+    served(&cluster.agent("--assume-dns-allowed"), [true, false, true]);
+}
+
+#[test]
+fn policies_that_it_may_not_read_make_every_pod_pass() {
+    let cluster = cluster();
+    cluster.api.apply_yaml(&reflex_lab::api::RBAC.replace("[networkpolicies]", "[nothing]"));
+    let agent = cluster.agent("");
+    await_served(&agent, [&cluster.pod, &cluster.node.host], [false, false]);
+    assert_eq!(agent.metric("passed_pods", &["policy_unread"]), 1);
+    cluster.api.apply_yaml(reflex_lab::api::RBAC);
+    await_served(&agent, [&cluster.pod, &cluster.node.host], [true, true]);
+}
