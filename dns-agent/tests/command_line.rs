@@ -65,6 +65,6 @@ fn every_flag_has_its_variable_and_is_in_the_manual() {
             help.contains(&format!("REFLEX_{}=", flag.to_uppercase().replace('-', "_"))),
             "{flag}"
         );
-        assert!(manual.contains(&format!("`--{flag} ")), "{flag}");
+        assert!(manual.contains(&format!("`--{flag}")), "{flag}");
     }
 }

@@ -26,9 +26,10 @@ pub fn backend_for<const MAX: usize>(
     count: impl Fn() -> usize,
     address_of: impl Fn(usize) -> Address,
 ) -> Option<usize> {
-    let rank = attempt.checked_rem(count().min(MAX))?;
+    let rank = || attempt.checked_rem(count().min(MAX));
+    rank()?;
     let mut ceiling = u64::MAX;
-    for _ in (0..MAX).take_while(|&round| round <= rank) {
+    for _ in (0..MAX).take_while(|&round| Some(round) <= rank()) {
         let mut best = 0;
         for index in (0..MAX).take_while(|&index| index < count()) {
             let [high, low] = address_of(index).0;

@@ -129,7 +129,8 @@ pub fn up_to<const MAX: usize>(len: usize, step: usize) -> impl Iterator<Item = 
     core::iter::from_fn(move || {
         let at = opaque(next);
         next = at + step;
-        (at < MAX && at < len).then_some(at)
+        // Merged into one test against the lesser, the bound would be lost on Linux 6.1.
+        (at < MAX && opaque(at) < len).then_some(at)
     })
 }
 

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use hickory_proto::{
     op::{Message, OpCode, ResponseCode},
-    rr::RecordType::A,
+    rr::RecordType::{A, PTR},
 };
 use reflex_lab::{
     cases::{self, Who},
@@ -81,13 +81,36 @@ fn a_slow_query_holds_up_no_other_on_its_connection() {
 }
 
 #[test]
-fn as_the_endpoint_of_the_dns_service_it_asks_no_other_agent() {
+fn as_the_only_dns_it_meets_the_specification_and_asks_no_other_agent() {
     let sketch = Sketch::default();
     let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
     dns[1]["endpoints"][0]["addresses"][0] = GATEWAY.to_string().into();
     sketch.write("dns", &dns);
+    sketch.write("web", &[]);
+    std::fs::copy(cases::MANIFEST, sketch.manifests.join("cases.yaml")).unwrap();
     let _agent =
         sketch.agent(&format!("--listen 0.0.0.0:53 --upstream {}", sketch.backends[0].address));
-    assert_eq!(Client::new(&sketch.pod).lookup(&in_shop("10-0-0-1.web")), "NXDOMAIN");
+    let client = Client::of(&sketch.node, ([127, 0, 0, 1], 53));
+    for case in cases::all().into_iter().filter(|case| case.who != Who::Asked) {
+        let query = case.query();
+        [client.exchange(&query).unwrap(), client.over_tcp(&query)]
+            .iter()
+            .for_each(|reply| case.check(&query, reply));
+    }
+    for (name, qtype, gist) in [
+        ("1.7.244.10.in-addr.arpa", PTR, in_shop("db-0.db")),
+        ("2.7.244.10.in-addr.arpa", PTR, in_shop("10-244-7-2.db")),
+        (
+            "1.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.7.0.0.0.0.0.d.f.ip6.arpa",
+            PTR,
+            in_shop("db-0.db"),
+        ),
+        (&in_shop("10-0-0-1.web"), A, "NXDOMAIN".to_owned()),
+        (&in_shop("pay"), A, reflex_lab::scripted::address_of("pay.example").to_string()),
+    ] {
+        let replies =
+            [Client::new(&sketch.pod).ask(name, qtype), client.over_tcp(&query(name, qtype))];
+        assert_eq!(replies.map(|reply| reply.gist()), [gist.as_str(); 2]);
+    }
     assert_eq!(sketch.asked("cluster.local."), 0);
 }

@@ -133,3 +133,27 @@ fn digest() -> Result<String> {
 fn the_committed_objects_match_their_sources() {
     check().unwrap();
 }
+
+#[test]
+fn the_datapath_needs_nothing_newer_than_linux_5_15() {
+    use object::{Object, ObjectSection, SectionKind};
+    const LAST_HELPER: i32 = 175;
+    let bytes = fs::read(shell::workspace().join("dns-agent/bpf/reflex.o")).unwrap();
+    let file = object::File::parse(&*bytes).unwrap();
+    let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
+    let mut helpers = Vec::new();
+    for &[opcode, registers, low, high, a, b, c, d] in
+        code.flat_map(|it| it.data().unwrap().as_chunks::<8>().0)
+    {
+        let (class, has_offset) = (opcode & 7, [low, high] != [0, 0]);
+        // Signed loads, moves and division, `bswap` and long jumps came with Linux 6.6.
+        let is_version_4 = matches!(class, 4 | 7) && has_offset
+            || class == 1 && opcode >> 5 == 4
+            || [0xd7, 0x06].contains(&opcode);
+        let calls_the_kernel = opcode == 0x85 && registers == 0x20;
+        assert!(!is_version_4 && !calls_the_kernel, "opcode {opcode:#x}");
+        helpers
+            .extend((opcode == 0x85 && registers == 0).then_some(i32::from_le_bytes([a, b, c, d])));
+    }
+    assert!(helpers.iter().max().is_some_and(|&newest| newest <= LAST_HELPER), "{helpers:?}");
+}

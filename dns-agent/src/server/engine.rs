@@ -35,6 +35,7 @@ use crate::{
     observe::{Metrics, Status},
     resolver::{
         Attempt, CLUSTER, Client, Effect, Health, Origin, Outcome, Purpose, Resolver, Server,
+        Source,
         audit::{Audit, Finding},
     },
     wire::{Answer, Query, Rejection, frame::Datagram},
@@ -46,6 +47,8 @@ const TICK: Duration = Duration::from_millis(100);
 const SILENCE: Duration = Duration::from_millis(20);
 /// Of queries or scopes, between looks at everything else.
 const BATCH: usize = 64;
+/// Between two warnings about a flood.
+const QUIET: Duration = Duration::from_secs(10);
 const MIN_MTU: u32 = 1280;
 /// Lets queries that the kernel punted or steered just before the end come through.
 const LINGER: Duration = Duration::from_millis(100);
@@ -80,6 +83,7 @@ pub struct Engine {
     pub status: Arc<Status>,
     pub attempts: JoinSet<Option<(Attempt, Outcome)>>,
     pub settling: Vec<oneshot::Sender<()>>,
+    pub warned_at: Option<Instant>,
 }
 
 impl Engine {
@@ -159,8 +163,7 @@ impl Engine {
                 .borrow()
                 .interfaces
                 .get(&ifindex)
-                .copied()
-                .unwrap_or((Hook::Pod, MIN_MTU));
+                .map_or((Hook::Pod, MIN_MTU), |it| (it.hook, it.mtu));
             let origin = if hook == Hook::Pod {
                 Origin::Pod(ifindex)
             } else {
@@ -304,14 +307,23 @@ impl Engine {
     }
 
     fn reply(
-        &self,
+        &mut self,
         client: Client<Channel>,
         answer: &Answer,
         ttl: Option<u32>,
         source: &'static str,
     ) {
         let Client { query, origin, channel } = client;
-        debug!("{} from {origin:?}: {} ({source})", query.question, answer.rcode());
+        let sender = || report::sender(origin, &self.hooked.borrow());
+        debug!("{} from {}: {} ({source})", query.question, sender(), answer.rcode());
+        if source == Source::Shed.label() && self.warned_at.is_none_or(|at| at.elapsed() >= QUIET) {
+            warn!(
+                "shedding queries from {}, such as {}: too many are unanswered",
+                sender(),
+                query.question
+            );
+            self.warned_at = Some(Instant::now());
+        }
         self.metrics.replies.get_or_create(&[("source", source)]).inc();
         let reply = answer.render(
             &query,

@@ -163,6 +163,7 @@ async fn serve(run: &Run) -> Result<(), Error> {
         status: status.clone(),
         attempts,
         settling,
+        warned_at: None,
     };
     let mut engine = on_thread("engine", move || engine.run(punts, listeners, orders))?;
 

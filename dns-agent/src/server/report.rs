@@ -7,7 +7,7 @@ use crate::{
     cluster::zone::State,
     kernel::hooks::Hooked,
     observe::Metrics,
-    resolver::{Attempt, Health, Kind, Pool, Purpose, Reason, Server, audit::Finding},
+    resolver::{Attempt, Health, Kind, Origin, Pool, Purpose, Reason, Server, audit::Finding},
 };
 
 pub fn zone_state(state: State, metrics: &Metrics) {
@@ -37,8 +37,20 @@ pub fn audit(finding: &Finding, metrics: &Metrics) {
 
 pub fn hooks(hooked: &Hooked, metrics: &Metrics) {
     for hook in Hook::ALL {
-        let count = hooked.interfaces.values().filter(|interface| interface.0 == hook).count();
+        let count = hooked.interfaces.values().filter(|interface| interface.hook == hook).count();
         metrics.hooked.get_or_create(&[("hook", hook.label())]).set(count as i64);
+    }
+}
+
+/// Who sent a query. CoreDNS's own log shows only the node, and no metric may hold this.
+pub fn sender(origin: Origin, hooked: &Hooked) -> String {
+    match origin {
+        Origin::Pod(index) => hooked
+            .interfaces
+            .get(&index)
+            .map_or(format!("interface {index}"), |it| it.name.escape_debug().to_string()),
+        Origin::Host(address) => address.to_string(),
+        Origin::Agent => "the agent".to_owned(),
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tracing::{debug, info};
 
 use super::{
-    Hooked, Permissions,
+    Hooked, Permissions, Served,
     attach::{self, Attacher, Attachment, Company},
     netlink::Interface,
     plan::{Plan, Role},
@@ -167,9 +167,9 @@ impl Holder {
                 .iter()
                 .try_for_each(|&address| self.permissions.allow(index, address))?;
             held.mtu = interface.mtu;
-            self.hooked.send_modify(|hooked| {
-                _ = hooked.interfaces.insert(index, (held.attachment.hook, interface.mtu))
-            });
+            let name = interface.pod.as_ref().map_or(interface.name.clone(), ToString::to_string);
+            let served = Served { hook: held.attachment.hook, mtu: interface.mtu, name };
+            self.hooked.send_modify(|hooked| _ = hooked.interfaces.insert(index, served));
         }
         Ok(company)
     }

@@ -74,8 +74,16 @@ pub struct Wanted {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hooked {
     pub generation: u64,
-    /// By interface index, with the MTU.
-    pub interfaces: HashMap<u32, (Hook, u32)>,
+    /// By interface index.
+    pub interfaces: HashMap<u32, Served>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Served {
+    pub hook: Hook,
+    pub mtu: u32,
+    /// Its Pod, or failing that the interface's own name.
+    pub name: String,
 }
 
 pub struct Hooks {

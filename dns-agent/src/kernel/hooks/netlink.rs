@@ -19,11 +19,15 @@ use rtnetlink::{
     },
 };
 
+use crate::cluster::objects::Key;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interface {
     pub index: u32,
     pub name: String,
     pub mtu: u32,
+    /// The Pod that it is bound to, if any.
+    pub pod: Option<Key>,
     pub is_ethernet: bool,
     /// A veth, a bridge, a bond or the like.
     pub is_virtual: bool,

@@ -184,7 +184,8 @@ impl Planner {
                 }
             };
             addresses.truncate(MAX_ADDRESSES_PER_POD);
-            Some((veth, addresses))
+            let pod = self.bindings.pod_on(veth.index).map(|pod| pod.key.clone());
+            Some((Interface { pod, ..veth }, addresses))
         };
         veths.into_iter().filter_map(served).collect()
     }

@@ -11,6 +11,7 @@ use reflex_lab::{
     eventually, objects,
     outages::Report,
 };
+use serde_json::json;
 
 fn summary(mut times: Vec<Duration>) -> String {
     times.sort();
@@ -24,7 +25,7 @@ fn summary(mut times: Vec<Duration>) -> String {
 
 pub fn run() -> Report {
     let cluster = Cluster::start("cache 30");
-    let (_agent, plain, mut report) = (cluster.agent(""), cluster.node.pod(), Report::default());
+    let (agent, plain, mut report) = (cluster.agent(""), cluster.node.pod(), Report::default());
     for (who, pod, first, count) in
         [("Reflex", &cluster.pod, 0, 50), ("CoreDNS with `cache 30`", &plain, 100, 3)]
     {
@@ -49,6 +50,29 @@ pub fn run() -> Report {
         let (created, deleted) = (first..first + count).map(follow).unzip();
         report.0.push((format!("{who}, a Service is created"), summary(created)));
         report.0.push((format!("{who}, it is deleted"), summary(deleted)));
+    }
+    let client = Client::new(&cluster.pod);
+    let is_taken = || {
+        let before = agent.queries(&["answer"]);
+        client.lookup(&in_shop("web"));
+        agent.queries(&["answer"]) > before
+    };
+    let deny =
+        objects::network_policy("deny", json!({"podSelector": {}, "policyTypes": ["Egress"]}));
+    let off = objects::config_map("kube-system/reflex", json!({"mode": "off"}));
+    for (what, object) in
+        [("Reflex, a policy cuts the pod off", deny), ("Reflex, the mode is set to off", off)]
+    {
+        let step_aside = |_| {
+            let started = Instant::now();
+            cluster.api.apply(&object);
+            eventually("the pod passes", || !is_taken());
+            let took = started.elapsed();
+            cluster.api.delete(&object);
+            eventually("it is served again", is_taken);
+            took
+        };
+        report.0.push((what.to_owned(), summary((0..10).map(step_aside).collect())));
     }
     report
 }
