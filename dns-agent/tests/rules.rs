@@ -218,7 +218,7 @@ fn whatever_else_may_touch_the_zone_defers_it_with_its_line() {
             "    made-up\n",
             "line 14: \"made-up\" is a plugin that Reflex does not know",
         ),
-        ("    loop\n", "    rewrite name regex (?P<a\n", "line 14: \"rewrite\""),
+        ("    loop\n", "    rewrite name regex (?P<a b\n", "line 14: \"rewrite\""),
         ("    loop\n", "    {$MORE}\n", "line 14"),
         ("    loop\n", "    log \"never\n", "line 14: this quote is never closed"),
         ("    loop\n", "    }\n}\n", "line 15: this brace closes nothing"),

@@ -75,6 +75,9 @@ fn decide(
     scratch.key.set(record_key(name_hash, scratch.qtype.get()));
 
     let (if_steered, otherwise) = if scratch.now_ns >= state.lease_ns {
+        if sentinel::is_agent_gone(packet, state) {
+            return Err(Outcome::PassAgentGone);
+        }
         (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
     } else {
         let punted = match find(scratch, state) {

@@ -81,6 +81,7 @@ fn what_a_killed_agent_leaves_is_inert_and_the_next_one_removes_it() {
     assert_resolves(&client, "a.example");
     assert_resolves(&Client::new(&sketch.node.host), "a.example");
     eventually("the lease lapses", || !is_served(&client));
+    assert_resolves(&client, "later.example");
 
     sketch.write("dns", &objects::dns_service(&[&new], 53));
     let _agent = sketch.agent(&format!("{NETLINK} --nic none"));
