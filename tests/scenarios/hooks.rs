@@ -57,8 +57,9 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     becomes(&thief, true);
     thief.ip(&format!("address add {}/32 dev eth0", cluster.pod.address));
     let socket = thief.enter(|| std::net::UdpSocket::bind((cluster.pod.address, 0))).unwrap();
+    let before = agent.queries(&["pass", "source"]);
     socket.send_to(&query(&in_shop("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
-    assert_eq!(agent.queries(&["pass", "source"]), 1);
+    assert_eq!(agent.queries(&["pass", "source"]), before + 1);
 
     node.unplug(thief);
     agent.await_metric("hooked_interfaces", &["tc"], 1);

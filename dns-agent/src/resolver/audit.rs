@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use dns_common::wire::flag;
-use hickory_proto::op::ResponseCode;
+use hickory_proto::{
+    op::ResponseCode,
+    rr::{RData, Record},
+};
 
 use super::{Attempt, Authority, CLUSTER, Health, Outcome, Purpose, Resolver};
 use crate::{
@@ -45,10 +48,13 @@ pub struct Audit {
     case: Option<Case>,
 }
 
-/// What a client would act on. TTLs and the order of records are each server's own.
+/// What a client would act on. TTLs, order, and SRV priorities and weights are each server's own.
 fn gist(reply: &Sections) -> String {
-    let mut data =
-        Vec::from_iter(reply.answers.iter().map(|record| record.data.to_string().to_lowercase()));
+    let text = |record: &Record| match &record.data {
+        RData::SRV(srv) => format!("{} {}", srv.port, srv.target),
+        other => other.to_string(),
+    };
+    let mut data = Vec::from_iter(reply.answers.iter().map(|record| text(record).to_lowercase()));
     data.sort();
     if data.is_empty() { reply.rcode().to_string() } else { data.join(", ") }
 }

@@ -214,6 +214,8 @@ impl Mirror {
         }
         let mut pods = Vec::from_iter(self.store.pods(Feed::Pods).cloned());
         pods.sort_by(|one, other| one.key.cmp(&other.key));
+        let serves_hosts = is_informed || self.run.assume_dns_allowed;
+        let allowed = if serves_hosts { self.run.allowed_on_nics() } else { Vec::new() };
         let wanted = Wanted {
             is_off: self.published.mode == Some(Mode::Off),
             pods: self.run.manifests.is_none().then_some(pods),
@@ -227,7 +229,7 @@ impl Mirror {
                 .collect(),
             backends: dns.endpoints.iter().map(|it| it.address.ip()).collect(),
             serves_backends: self.run.serve_backends,
-            sources: Sources::of(&self.run.allowed_on_nics()).and(&policies.admitted_sources()),
+            sources: Sources::of(&allowed).and(&policies.admitted_sources()),
             generation: self.outputs.wanted.borrow().generation,
         };
         self.published.passed = passed;
