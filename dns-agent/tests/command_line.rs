@@ -9,7 +9,11 @@ fn parse(flags: &str) -> Result<Run, String> {
 
 #[test]
 fn servers_are_read_with_and_without_ports() {
-    let run = parse("--upstream 192.0.2.1,192.0.2.2:5353 --upstream 2001:db8::1:53 --stub-zone Corp.Example.=[2001:db8::2]:54,[2001:db8::3]").unwrap();
+    let run = parse(
+        "--upstream 192.0.2.1,192.0.2.2:5353 --upstream 2001:db8::1:53 --stub-zone \
+         Corp.Example.=[2001:db8::2]:54,[2001:db8::3]",
+    )
+    .unwrap();
     let servers = run.upstream.iter().chain(&run.stub_zone[0].1).map(ToString::to_string);
     assert_eq!(
         Vec::from_iter(servers),

@@ -4,7 +4,8 @@ use std::fs;
 
 use dns_agent::cluster::{manifests, objects::Object};
 
-const YAML: &str = "# café\napiVersion: v1\nkind: Service\nmetadata:\n  name: web\n  namespace: shop\nspec:\n  clusterIP: 10.96.0.20\n  ports:\n  - port: 80\n";
+const YAML: &str = "# café\napiVersion: v1\nkind: Service\nmetadata:\n  name: web\n  namespace: \
+                    shop\nspec:\n  clusterIP: 10.96.0.20\n  ports:\n  - port: 80\n";
 const JSON: &str = r#"{"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web", "namespace": "shop"},
 	"spec": {"clusterIP": "10.96.0.20", "ports": [{"port": 80}]}}"#;
 const KUBECTL: &str = r#"apiVersion: v1
@@ -46,7 +47,8 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Vec<Object>, String> {
 fn every_way_of_saving_a_service_gives_the_same_object() {
     let expected = load(YAML).unwrap();
     assert_eq!(expected[0].key().to_string(), "shop/web");
-    let others = "apiVersion: apps/v1\nkind: Deployment\nspec: {replicas: many}\n---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: knative}\n";
+    let others = "apiVersion: apps/v1\nkind: Deployment\nspec: {replicas: many}\n---\napiVersion: \
+                  serving.knative.dev/v1\nkind: Service\nmetadata: {name: knative}\n";
     let utf16 = |mark: &str, unit: fn(u16) -> [u8; 2]| {
         Vec::from_iter(format!("{mark}{YAML}").encode_utf16().flat_map(unit))
     };

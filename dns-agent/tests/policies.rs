@@ -71,24 +71,29 @@ fn egress_rules_must_name_both_the_backend_and_its_own_port() {
         ("{to: [{podSelector: {}}]}", false),
         ("{to: [{podSelector: {matchLabels: {app: dns}}}]}", false),
         (
-            "{to: [{namespaceSelector: {matchLabels: {name: kube-system}}, podSelector: {matchLabels: {app: dns}}}]}",
+            "{to: [{namespaceSelector: {matchLabels: {name: kube-system}}, podSelector: \
+             {matchLabels: {app: dns}}}]}",
             true,
         ),
         (
-            "{to: [{namespaceSelector: {matchLabels: {name: kube-system}}, podSelector: {matchLabels: {app: db}}}]}",
+            "{to: [{namespaceSelector: {matchLabels: {name: kube-system}}, podSelector: \
+             {matchLabels: {app: db}}}]}",
             false,
         ),
         (
-            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: In, values: [a, kube-system]}]}}]}",
+            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: In, values: [a, \
+             kube-system]}]}}]}",
             true,
         ),
         (
-            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: NotIn, values: [kube-system]}]}}]}",
+            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: NotIn, values: \
+             [kube-system]}]}}]}",
             false,
         ),
         ("{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: Exists}]}}]}", true),
         (
-            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: DoesNotExist}]}}]}",
+            "{to: [{namespaceSelector: {matchExpressions: [{key: name, operator: \
+             DoesNotExist}]}}]}",
             false,
         ),
         ("{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}", true),
@@ -96,7 +101,8 @@ fn egress_rules_must_name_both_the_backend_and_its_own_port() {
         ("{to: [{ipBlock: {cidr: 10.96.0.10/32}}]}", false),
         ("{to: [{ipBlock: {cidr: '::/0'}}]}", false),
         (
-            "{to: [{namespaceSelector: {}}], ports: [{protocol: TCP}]}, {to: [{podSelector: {}}], ports: [{protocol: UDP}]}",
+            "{to: [{namespaceSelector: {}}], ports: [{protocol: TCP}]}, {to: [{podSelector: {}}], \
+             ports: [{protocol: UDP}]}",
             false,
         ),
     ] {
@@ -117,7 +123,8 @@ fn a_policy_isolates_only_what_it_selects_and_only_in_its_directions() {
         ("shop", "{podSelector: {matchLabels: {app: db}}, policyTypes: [Egress]}", Ok(())),
         (
             "shop",
-            "{podSelector: {matchExpressions: [{key: tier, operator: NotIn, values: [a]}]}, policyTypes: [Egress]}",
+            "{podSelector: {matchExpressions: [{key: tier, operator: NotIn, values: [a]}]}, \
+             policyTypes: [Egress]}",
             Err(Doubt::Egress),
         ),
         ("bank", "{podSelector: {}, policyTypes: [Ingress, Egress]}", Ok(())),

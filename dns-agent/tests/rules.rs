@@ -16,11 +16,14 @@ use dns_agent::{
 };
 
 const OBJECTS: &str = "
-{apiVersion: v1, kind: Service, metadata: {namespace: shop, name: web}, spec: {clusterIP: 10.96.0.20}}
+{apiVersion: v1, kind: Service, metadata: {namespace: shop, name: web}, spec: {clusterIP: \
+                       10.96.0.20}}
 ---
-{apiVersion: v1, kind: Service, metadata: {namespace: legacy, name: app}, spec: {clusterIP: 10.97.0.21}}
+{apiVersion: v1, kind: Service, metadata: {namespace: legacy, name: app}, spec: {clusterIP: \
+                       10.97.0.21}}
 ---
-{apiVersion: v1, kind: Service, metadata: {namespace: staging, name: web}, spec: {clusterIP: 10.96.0.22}}
+{apiVersion: v1, kind: Service, metadata: {namespace: staging, name: web}, spec: {clusterIP: \
+                       10.96.0.22}}
 ";
 
 fn fixture(path: &str) -> PathBuf {
@@ -74,8 +77,10 @@ fn check(label: &str, rules: &Rules, cases: &str) {
     }
 }
 
-const USUAL: &str = "own web.shop.svc.Z, own gone.shop.svc.Z, own 10-1-2-3.shop.pod.Z, own 20.0.96.10.in-addr.arpa PTR, \
-    ask 9.9.9.10.in-addr.arpa PTR, ask 10-1-2-3.web.shop.svc.Z, ask Z SOA, ask Z NS, ask ns.dns.Z, upstream www.example.org";
+const USUAL: &str = "own web.shop.svc.Z, own gone.shop.svc.Z, own 10-1-2-3.shop.pod.Z, own \
+                     20.0.96.10.in-addr.arpa PTR, ask 9.9.9.10.in-addr.arpa PTR, ask \
+                     10-1-2-3.web.shop.svc.Z, ask Z SOA, ask Z NS, ask ns.dns.Z, upstream \
+                     www.example.org";
 
 #[test]
 fn each_file_that_allows_the_usual_adds_only_its_own_names() {
@@ -173,7 +178,8 @@ fn each_file_that_allows_less_defers_the_rest() {
     check(
         "zone-from-block",
         &rules,
-        "own web.shop.svc.Z, own 20.0.96.10.in-addr.arpa PTR, ask 21.0.97.10.in-addr.arpa PTR, upstream a.cluster.local",
+        "own web.shop.svc.Z, own 20.0.96.10.in-addr.arpa PTR, ask 21.0.97.10.in-addr.arpa PTR, \
+         upstream a.cluster.local",
     );
 
     let own = data(&[("Corefile", &text("env-zone"))]);
@@ -278,13 +284,15 @@ fn each_kube_dns_config_map_gives_its_servers() {
     for (name, expected) in [
         (
             "stub-domains",
-            "50.10.in-addr.arpa. 10.50.0.2:53; corp.example. 10.50.0.2:53 10.50.0.3:53; lab.corp.example. 10.51.0.2:53; .",
+            "50.10.in-addr.arpa. 10.50.0.2:53; corp.example. 10.50.0.2:53 10.50.0.3:53; \
+             lab.corp.example. 10.51.0.2:53; .",
         ),
         ("upstreams", ". 192.0.2.53:53 198.51.100.53:53"),
         ("ports", "registry.example. 10.52.0.2:8600 10.52.0.3:53; . 192.0.2.53:5353"),
         (
             "ipv6",
-            "corp.example. [2001:db8::53]:53 [2001:db8::54]:5353; . [2001:db8:1::1:53]:53 192.0.2.53:53",
+            "corp.example. [2001:db8::53]:53 [2001:db8::54]:5353; . [2001:db8:1::1:53]:53 \
+             192.0.2.53:53",
         ),
         ("empty", "."),
         ("empty-values", "."),

@@ -22,8 +22,9 @@ use crate::misses::assert_resolves;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dns-agent/tests/fixtures");
 /// CoreDNS 1.8.4 cannot load `kubeadm` or `view`. `openshift` and `syntax` are like the others but for a port and a variable.
-const LOADABLE: &str = "acl aks autopath custom-domain dns64 eks env-zone fallthrough-all k3s kubernetes-options kubespray minikube \
-    rewrite-into-zone rewrite-regex rke2 stub-zone template-in-zone template-no-aaaa zone-from-block";
+const LOADABLE: &str = "acl aks autopath custom-domain dns64 eks env-zone fallthrough-all k3s \
+                        kubernetes-options kubespray minikube rewrite-into-zone rewrite-regex \
+                        rke2 stub-zone template-in-zone template-no-aaaa zone-from-block";
 const NODE_HOSTS: &str = "192.168.50.1 node-1\n";
 
 fn fixture(name: &str) -> String {
@@ -73,10 +74,14 @@ fn under_each_corefile_it_answers_as_coredns_does() {
     // With an upstream of its own, a rule that the agent overlooks shows as that one's answer.
     let own = cluster.node.pod();
     let _own_internet = Scripted::start(&own, 53);
-    let in_zone = "web.shop.svc gone.shop.svc shop.svc gateway.edge.svc ledger.billing.svc app.legacy.svc web.staging.svc pr-7.preview.svc \
-        10-1-2-3.shop.pod 10-1-2-3.none.pod web.apps.example.com.shop.svc example.com.shop.svc _http._tcp.web.shop.svc";
-    let outside = "a.example login.example.com web.shop.example.com web.apps.example.com host.laptop.example node-1 a.corp.example \
-        a.b.c.d.vm.cloud.example x.unused.cloud.example 20.0.96.10.in-addr.arpa 1.77.168.192.in-addr.arpa 1.50.168.192.in-addr.arpa";
+    let in_zone = "web.shop.svc gone.shop.svc shop.svc gateway.edge.svc ledger.billing.svc \
+                   app.legacy.svc web.staging.svc pr-7.preview.svc 10-1-2-3.shop.pod \
+                   10-1-2-3.none.pod web.apps.example.com.shop.svc example.com.shop.svc \
+                   _http._tcp.web.shop.svc";
+    let outside = "a.example login.example.com web.shop.example.com web.apps.example.com \
+                   host.laptop.example node-1 a.corp.example a.b.c.d.vm.cloud.example \
+                   x.unused.cloud.example 20.0.96.10.in-addr.arpa 1.77.168.192.in-addr.arpa \
+                   1.50.168.192.in-addr.arpa";
     let zones = ["cluster.local", "k8s.corp.example", "east.example"];
     let names =
         in_zone.split_whitespace().flat_map(|front| zones.map(|zone| format!("{front}.{zone}")));
@@ -259,7 +264,8 @@ fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
         cluster.coredns = cluster.backends.iter().map(start).collect();
     };
     restart(
-        "hosts {\n10.9.9.9 web.shop.svc.cluster.local\nfd00::9 web.shop.svc.cluster.local\nfallthrough\n}",
+        "hosts {\n10.9.9.9 web.shop.svc.cluster.local\nfd00::9 \
+         web.shop.svc.cluster.local\nfallthrough\n}",
     );
     eventually("cluster DNS has its way", || client.lookup(&in_shop("web")) == "10.9.9.9");
     assert!(

@@ -116,7 +116,10 @@ fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
         Client::of(&sketch.pod, (server, 53)).waiting(millis(200)).lookup(&in_shop("web")) == WEB
     };
     node.nft("proxy", "");
-    node.ip(&format!("link add nodelocaldns type bridge\naddress add {DNS}/32 dev nodelocaldns\nlink add kube-ipvs0 type bridge\naddress add {DNS6}/128 dev kube-ipvs0"));
+    node.ip(&format!(
+        "link add nodelocaldns type bridge\naddress add {DNS}/32 dev nodelocaldns\nlink add \
+         kube-ipvs0 type bridge\naddress add {DNS6}/128 dev kube-ipvs0"
+    ));
     let cache = Scripted::on(node, (DNS, 53).into());
     agent.await_log("10.96.0.10 is on \"nodelocaldns\", so another node cache owns it");
     assert_eq!(

@@ -27,8 +27,9 @@ fn each_name_goes_to_the_servers_of_its_longest_zone() {
     let [upstream, corp, lab] = [(); 3].map(|()| server(&sketch));
     sketch.write("legacy", &[objects::service("legacy/app", &["10.96.0.40"])]);
     let _agent = sketch.agent(&format!(
-        "--upstream {} --stub-zone corp.example={corp} --stub-zone lab.corp.example={} --stub-zone legacy.svc.cluster.local={corp} \
-         --nxdomain ads.example --cluster-dns 169.254.20.10,10.96.0.11",
+        "--upstream {} --stub-zone corp.example={corp} --stub-zone lab.corp.example={} \
+         --stub-zone legacy.svc.cluster.local={corp} --nxdomain ads.example --cluster-dns \
+         169.254.20.10,10.96.0.11",
         upstream.0.address,
         lab.0.port(53),
         corp = corp.0.address6,
@@ -131,7 +132,11 @@ fn the_first_upstream_answers_until_it_is_dead() {
 fn an_upstream_that_drops_all_above_its_rate_loses_nothing() {
     let sketch = Sketch::default();
     let (host, server) = server(&sketch);
-    host.nft("aws", "chain cap {\ntype filter hook input priority 0\nudp dport 53 limit rate over 1024/second burst 512 packets counter drop\n}");
+    host.nft(
+        "aws",
+        "chain cap {\ntype filter hook input priority 0\nudp dport 53 limit rate over 1024/second \
+         burst 512 packets counter drop\n}",
+    );
     let _agent = sketch.agent(&format!("--upstream {} --upstream-rate 1000", host.address));
     let fates = load::stream(&Client::new(&sketch.pod), 12_000, millis(250), |number| {
         format!("n{}.example", number / 4)

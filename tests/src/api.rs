@@ -86,7 +86,8 @@ impl ControlPlane {
     pub fn issue_agent_token(&self, token: &str) {
         self.node.write("api/agent.token", token);
         let users = format!(
-            "{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:reflex,2\n"
+            "{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:\
+             reflex,2\n"
         );
         self.node.write("api/tokens.csv", users);
     }
@@ -138,7 +139,8 @@ impl ControlPlane {
     /// Drops the agent's packets to the first server, and nobody else's.
     pub fn cut_off_node(&self, is_on: bool) {
         let chain = format!(
-            "chain cut {{\ntype filter hook input priority 0\nip saddr {GATEWAY} tcp dport {PORT} drop\n}}"
+            "chain cut {{\ntype filter hook input priority 0\nip saddr {GATEWAY} tcp dport {PORT} \
+             drop\n}}"
         );
         self.servers[0].host.nft("cut", if is_on { &chain } else { "" });
     }

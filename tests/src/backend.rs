@@ -32,7 +32,8 @@ pub enum Fault {
 pub fn black_hole(namespace: &Namespace, is_on: bool) {
     let chain = |hook| {
         format!(
-            "chain {hook} {{\ntype filter hook {hook} priority 0\nmeta l4proto {{ udp, tcp }} drop\n}}\n"
+            "chain {hook} {{\ntype filter hook {hook} priority 0\nmeta l4proto {{ udp, tcp }} \
+             drop\n}}\n"
         )
     };
     namespace.nft("fault", &if is_on { chain("input") + &chain("output") } else { String::new() });
@@ -72,7 +73,11 @@ impl Saboteur {
 /// CoreDNS with the cluster's zone, if there is an API server, and `upstream` for the rest.
 pub fn coredns(pod: &Pod, kubeconfig: Option<&Path>, upstream: IpAddr, plugins: &str) -> Process {
     let zone = kubeconfig.map(|path| {
-        format!("kubernetes cluster.local in-addr.arpa ip6.arpa {{\nkubeconfig {} lab\nfallthrough in-addr.arpa ip6.arpa\n}}", path.display())
+        format!(
+            "kubernetes cluster.local in-addr.arpa ip6.arpa {{\nkubeconfig {} lab\nfallthrough \
+             in-addr.arpa ip6.arpa\n}}",
+            path.display()
+        )
     });
     let corefile = pod.write(
         "Corefile",
@@ -93,7 +98,8 @@ pub fn await_service(pod: &Pod, process: &mut Process) {
 /// A forwarder with dnsmasq's usual 150 slots.
 pub fn dnsmasq(namespace: &Namespace, address: IpAddr, upstream: IpAddr) -> Process {
     let flags = format!(
-        "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces --listen-address={address} --server={upstream}"
+        "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces \
+         --listen-address={address} --server={upstream}"
     );
     let process = Process::start(namespace.command("dnsmasq").args(flags.split(' ')));
     process.await_log("using nameserver");

@@ -146,6 +146,12 @@ impl Namespace {
 
     /// Replaces a table of nftables.
     pub fn nft(&self, table: &str, chains: &str) {
-        self.run_with("nft -f -", &format!("table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n{chains}\n}}\n"));
+        self.run_with(
+            "nft -f -",
+            &format!(
+                "table inet {table}\ndelete table inet {table}\ntable inet {table} \
+                 {{\n{chains}\n}}\n"
+            ),
+        );
     }
 }

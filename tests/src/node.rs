@@ -19,7 +19,8 @@ pub const DNS6: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfd00, 0x96, 0, 0, 0, 0, 0, 0
 /// The node's own address, as routed pods see it.
 pub const GATEWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 244, 0, 1));
 pub const NAME: &str = "node-1";
-const RESOLV_CONF: &str = "nameserver 10.96.0.10\nsearch shop.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n";
+const RESOLV_CONF: &str = "nameserver 10.96.0.10\nsearch shop.svc.cluster.local svc.cluster.local \
+                           cluster.local\noptions ndots:5\n";
 
 pub struct Node {
     namespace: Namespace,
@@ -213,7 +214,8 @@ impl Node {
             let choice =
                 format!("numgen random mod {} map {{ {} }}", choices.len(), choices.join(", "));
             format!(
-                "{family} daddr {service} meta l4proto {{ udp, tcp }} th dport 53 dnat {family} addr . port to {choice}\n"
+                "{family} daddr {service} meta l4proto {{ udp, tcp }} th dport 53 dnat {family} \
+                 addr . port to {choice}\n"
             )
         };
         let rules = rule("ip", DNS, |pod| pod.address) + &rule("ip6", DNS6, |pod| pod.address6);

@@ -43,7 +43,8 @@ pub fn build() -> Result<()> {
 pub fn check() -> Result<()> {
     ensure!(
         fs::read_to_string(shell::workspace().join(DIGEST))? == digest()?,
-        "the eBPF objects are older than their sources: run `cargo xtask build-ebpf` and commit them"
+        "the eBPF objects are older than their sources: run `cargo xtask build-ebpf` and commit \
+         them"
     );
     Ok(())
 }

@@ -12,8 +12,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{shell, tools};
 
-const MODULES: &str = "crc32c_generic virtio_pci 9pnet_virtio 9p overlay veth bridge sch_ingress cls_bpf cls_u32 nf_tables \
-    nft_chain_nat nft_nat nft_numgen nft_redir nft_reject_inet nf_conntrack_netlink udp_diag";
+const MODULES: &str = "crc32c_generic virtio_pci 9pnet_virtio 9p overlay veth bridge sch_ingress \
+                       cls_bpf cls_u32 nf_tables nft_chain_nat nft_nat nft_numgen nft_redir \
+                       nft_reject_inet nf_conntrack_netlink udp_diag";
 /// Emulation makes each load of the programs slow, so these are the tests that depend on the kernel.
 const PACKETS: &str = "verifier:: each_case mutated each_retry";
 const SCENARIOS: &str = "netlink::";

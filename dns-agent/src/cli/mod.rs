@@ -51,49 +51,90 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, Args)]
-#[command(
-    after_help = "Flags that may repeat also take a list with commas. In REFLEX_STUB_ZONE, put spaces between zones."
-)]
+#[command(after_help = "Flags that may repeat also take a list with commas. In REFLEX_STUB_ZONE, \
+                        put spaces between zones.")]
 pub struct Run {
     /// The cluster to watch [default: in-cluster, then KUBECONFIG]
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
     pub kubeconfig: Option<PathBuf>,
     /// API servers to fail over between; may repeat [default: the kubeconfig's]
-    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = values::url, help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "URL",
+        value_delimiter = ',',
+        value_parser = values::url,
+        help_heading = "Cluster"
+    )]
     pub api_server: Vec<Uri>,
     /// A YAML or JSON file or folder, in place of an API server; followed as it changes
-    #[arg(long, value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"], help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "PATH",
+        conflicts_with_all = ["kubeconfig", "api_server"],
+        help_heading = "Cluster"
+    )]
     pub manifests: Option<PathBuf>,
     /// This node [default: the host name]
     #[arg(long, value_name = "NAME", help_heading = "Cluster")]
     pub node_name: Option<String>,
-    /// Its addresses are served, and its ready endpoints are the backends [default: kube-system/kube-dns, then RKE2's, OpenShift's and Kubespray's]
+    /// Its addresses are served, and its ready endpoints are the backends [default:
+    /// kube-system/kube-dns, then RKE2's, OpenShift's and Kubespray's]
     #[arg(long, value_name = "NS/NAME", value_parser = values::object, help_heading = "Cluster")]
     pub dns_service: Option<Key>,
     /// Further addresses to serve; may repeat
-    #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = values::address, help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "IP",
+        value_delimiter = ',',
+        value_parser = values::address,
+        help_heading = "Cluster"
+    )]
     pub cluster_dns: Vec<IpAddr>,
-    /// The ConfigMap with its Corefile [default: coredns beside kube-dns, else the Service's own name]
+    /// The ConfigMap with its Corefile [default: coredns beside kube-dns, else the Service's own
+    /// name]
     #[arg(long, value_name = "NS/NAME", value_parser = values::object, help_heading = "Cluster")]
     pub corefile: Option<Key>,
     /// The cluster's zone [default: the Corefile's, else cluster.local]
-    #[arg(long, value_name = "NAME", value_parser = values::cluster_domain, help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = values::cluster_domain,
+        help_heading = "Cluster"
+    )]
     pub cluster_domain: Option<Name>,
     /// The TTL of the zone's records [default: the Corefile's, else 5]
-    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(0..=3600), help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        value_parser = clap::value_parser!(u32).range(0..=3600),
+        help_heading = "Cluster"
+    )]
     pub cluster_ttl: Option<u32>,
-    /// Which EndpointSlices to watch; names from the others are asked for [default: headless; all with --listen and upstreams]
+    /// Which EndpointSlices to watch; names from the others are asked for [default: headless; all
+    /// with --listen and upstreams]
     #[arg(long, help_heading = "Cluster")]
     pub endpoints: Option<Endpoints>,
     /// The longest random wait before listing, so that nodes do not all ask at once
-    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = values::seconds, help_heading = "Cluster")]
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value = "2",
+        value_parser = values::seconds,
+        help_heading = "Cluster"
+    )]
     pub list_jitter: Duration,
 
     /// `observe` counts and audits but passes every query; `off` detaches
     #[arg(long, default_value = "serve", help_heading = "Hooks")]
     pub mode: Mode,
     /// The ConfigMap whose key `mode` overrides --mode on every node
-    #[arg(long, value_name = "NS/NAME", default_value = "kube-system/reflex", value_parser = values::object, help_heading = "Hooks")]
+    #[arg(
+        long,
+        value_name = "NS/NAME",
+        default_value = "kube-system/reflex",
+        value_parser = values::object,
+        help_heading = "Hooks"
+    )]
     pub config_map: Key,
     /// Serve pods that a policy which Reflex cannot evaluate or read might select
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
@@ -101,7 +142,8 @@ pub struct Run {
     /// Also answer hits that are addressed to a backend
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
     pub serve_backends: bool,
-    /// Whether the agent resolves a pod's misses, or the kernel sends them on under the pod's address
+    /// Whether the agent resolves a pod's misses, or the kernel sends them on under the pod's
+    /// address
     #[arg(long, default_value = "punt", help_heading = "Hooks")]
     pub misses: Misses,
     /// Pod interfaces; may repeat [default: every veth into another namespace]
@@ -122,40 +164,80 @@ pub struct Run {
     /// How to attach at tc. `auto` is tcx from Linux 6.6 on
     #[arg(long, default_value = "auto", help_heading = "Hooks")]
     pub tc_mode: TcMode,
-    /// The most queries a second that the NIC hook takes from one /24 or /56; the rest pass. 0 is no limit
+    /// The most queries a second that the NIC hook takes from one /24 or /56; the rest pass. 0 is
+    /// no limit
     #[arg(long, value_name = "QUERIES", default_value_t = 20_000, help_heading = "Hooks")]
     pub nic_rate: u32,
-    /// Sources that the NIC hook and --listen serve; may repeat [default: private ranges; loopback for --listen]
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = values::network, help_heading = "Hooks")]
+    /// Sources that the NIC hook and --listen serve; may repeat [default: private ranges; loopback
+    /// for --listen]
+    #[arg(
+        long,
+        value_name = "CIDR",
+        value_delimiter = ',',
+        value_parser = values::network,
+        help_heading = "Hooks"
+    )]
     pub allow_from: Vec<IpNet>,
 
-    /// Resolve outside names with these servers, tried in order; may repeat [default: ask cluster DNS]
+    /// Resolve outside names with these servers, tried in order; may repeat [default: ask cluster
+    /// DNS]
     #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', help_heading = "Resolver")]
     pub upstream: Vec<Server>,
     /// Take those servers from this file; followed as it changes
     #[arg(long, value_name = "FILE", conflicts_with = "upstream", help_heading = "Resolver")]
     pub resolv_conf: Option<PathBuf>,
     /// A zone's own servers; may repeat
-    #[arg(long, value_name = "ZONE=IP[:PORT],…", value_delimiter = ' ', value_parser = values::stub_zone, help_heading = "Resolver")]
+    #[arg(
+        long,
+        value_name = "ZONE=IP[:PORT],…",
+        value_delimiter = ' ',
+        value_parser = values::stub_zone,
+        help_heading = "Resolver"
+    )]
     pub stub_zone: Vec<(Name, Vec<Server>)>,
     /// A zone whose names never exist; may repeat
-    #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = values::zone, help_heading = "Resolver")]
+    #[arg(
+        long,
+        value_name = "ZONE",
+        value_delimiter = ',',
+        value_parser = values::zone,
+        help_heading = "Resolver"
+    )]
     pub nxdomain: Vec<Name>,
-    /// The most packets a second to each upstream and stub server, such as 1000 on AWS [default: no limit]
+    /// The most packets a second to each upstream and stub server, such as 1000 on AWS [default: no
+    /// limit]
     #[arg(long, value_name = "PACKETS", help_heading = "Resolver")]
     pub upstream_rate: Option<NonZeroU32>,
     /// Also serve on UDP and TCP sockets; may repeat
-    #[arg(long, value_name = "ADDR:PORT", value_delimiter = ',', value_parser = values::socket, help_heading = "Resolver")]
+    #[arg(
+        long,
+        value_name = "ADDR:PORT",
+        value_delimiter = ',',
+        value_parser = values::socket,
+        help_heading = "Resolver"
+    )]
     pub listen: Vec<SocketAddr>,
 
     /// Where to serve /healthz, /readyz and /metrics
-    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:9453", value_parser = values::socket, help_heading = "Process")]
+    #[arg(
+        long,
+        value_name = "ADDR:PORT",
+        default_value = "127.0.0.1:9453",
+        value_parser = values::socket,
+        help_heading = "Process"
+    )]
     pub http: SocketAddr,
     /// Where to keep the lock and the snapshot
     #[arg(long, value_name = "DIR", default_value = "/var/lib/reflex", help_heading = "Process")]
     pub state_dir: PathBuf,
     /// What to log: error, warn, info, debug, or a filter such as info,dns_agent=debug
-    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::log_filter, help_heading = "Process")]
+    #[arg(
+        long,
+        value_name = "LEVEL",
+        default_value = "info",
+        value_parser = values::log_filter,
+        help_heading = "Process"
+    )]
     pub log: String,
 }
 
@@ -164,7 +246,8 @@ impl Command {
         Self::from_words(std::env::args_os()).unwrap_or_else(|error| error.exit())
     }
 
-    /// Every flag also reads `REFLEX_<FLAG>`. Templates leave unused variables empty, which is unset.
+    /// Every flag also reads `REFLEX_<FLAG>`. Templates leave unused variables empty, which is
+    /// unset.
     pub fn from_words(
         words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
     ) -> Result<Self, clap::Error> {
@@ -203,7 +286,8 @@ impl Run {
             ))
         } else if let Some(server) = servers.find(|server| self.listen.contains(&server.address)) {
             Some(format!(
-                "{server} is the agent's own --listen address, so queries would loop: name a real server"
+                "{server} is the agent's own --listen address, so queries would loop: name a real \
+                 server"
             ))
         } else if self.nic.len() > 1 && self.nic.iter().any(|nic| nic == "none") {
             Some("--nic none excludes other --nic values: give one or the other".to_owned())

@@ -31,10 +31,9 @@ pub fn network(text: &str) -> Result<IpNet, &'static str> {
 pub fn zone(text: &str) -> Result<Name, String> {
     let name = text.trim().parse::<Name>().map_err(|error| error.to_string())?;
     if name == Name::default() {
-        return Err(
-            "the root covers every name: name a zone, such as corp.example, or use --upstream"
-                .to_owned(),
-        );
+        return Err("the root covers every name: name a zone, such as corp.example, or use \
+                    --upstream"
+            .to_owned());
     }
     if name.as_str().contains('*') {
         return Err("a zone includes the names below it: leave the `*.` out".to_owned());

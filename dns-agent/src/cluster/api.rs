@@ -43,15 +43,18 @@ pub enum Error {
     #[error("cannot use the kubeconfig {}: {}. Correct it, or name another with --kubeconfig", .0.display(), .1)]
     Kubeconfig(PathBuf, kube::config::KubeconfigError),
     #[error(
-        "there is no cluster to watch: this is not a pod, and {0}. Pass --kubeconfig FILE or --manifests PATH"
+        "there is no cluster to watch: this is not a pod, and {0}. Pass --kubeconfig FILE or \
+         --manifests PATH"
     )]
     NoCluster(kube::config::KubeconfigError),
     #[error(
-        "cannot use the cluster's credentials: {0}. Check the files that the kubeconfig or the service account names"
+        "cannot use the cluster's credentials: {0}. Check the files that the kubeconfig or the \
+         service account names"
     )]
     Credentials(Box<kube::Error>),
     #[error(
-        "the API server {0} rejects the agent: {1}. Check its token, and that its account may list namespaces"
+        "the API server {0} rejects the agent: {1}. Check its token, and that its account may \
+         list namespaces"
     )]
     Rejected(Uri, Box<watching::Error>),
     #[error("the API server {0} does not work: {1}")]

@@ -21,11 +21,13 @@ const NEEDED: [(&str, u64); 4] = [
 #[derive(Debug, thiserror::Error, PartialEq)]
 pub enum Error {
     #[error(
-        "Linux {0} is too old: Reflex needs 5.15 or later. Upgrade this node, or keep the agent off it"
+        "Linux {0} is too old: Reflex needs 5.15 or later. Upgrade this node, or keep the agent \
+         off it"
     )]
     OldKernel(String),
     #[error(
-        "the agent lacks {0}. Run it as root, or add these to the container's securityContext.capabilities"
+        "the agent lacks {0}. Run it as root, or add these to the container's \
+         securityContext.capabilities"
     )]
     Unprivileged(String),
 }

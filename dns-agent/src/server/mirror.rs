@@ -123,7 +123,8 @@ impl Mirror {
             let names =
                 Vec::from_iter(self.run.dns_services().iter().map(Key::to_string)).join(" or ");
             warn!(
-                "there is no Service {names} with a cluster IP, so the hooks have no address to serve. Name one with --dns-service or --cluster-dns"
+                "there is no Service {names} with a cluster IP, so the hooks have no address to \
+                 serve. Name one with --dns-service or --cluster-dns"
             );
         }
         let (done, settled) = oneshot::channel();

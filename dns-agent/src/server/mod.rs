@@ -66,7 +66,8 @@ pub enum Error {
     #[error("cannot read {}: {}. Point --resolv-conf at a file such as /etc/resolv.conf", .0.display(), .1)]
     ResolvConf(PathBuf, io::Error),
     #[error(
-        "cannot listen on {1}: {2}. Give {0} an address of this node, and a port that is free and allowed"
+        "cannot listen on {1}: {2}. Give {0} an address of this node, and a port that is free and \
+         allowed"
     )]
     Bind(&'static str, SocketAddr, io::Error),
     #[error("{0}. Queries take the ordinary path until the agent is started again")]

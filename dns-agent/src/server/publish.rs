@@ -121,7 +121,8 @@ impl Mirror {
                 warn!("{corefile}: {why}. So cluster DNS is asked for every name")
             }
             Reach::StepAside(why) => warn!(
-                "{corefile}: {why}. So every query goes on to cluster DNS, under the pod's own address"
+                "{corefile}: {why}. So every query goes on to cluster DNS, under the pod's own \
+                 address"
             ),
         }
         self.published.rules = Some(rules.clone());
@@ -180,7 +181,10 @@ impl Mirror {
             Some("false") => Mode::Off,
             // Whoever mistypes this wants Reflex out of the way, as a rule.
             Some(word) => Mode::from_str(word, true).unwrap_or_else(|_| {
-                warn!("{key}: the mode {word:?} is unknown, so queries are only observed. Write serve, observe or off");
+                warn!(
+                    "{key}: the mode {word:?} is unknown, so queries are only observed. Write \
+                     serve, observe or off"
+                );
                 Mode::Observe
             }),
         };

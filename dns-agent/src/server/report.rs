@@ -29,7 +29,9 @@ pub fn audit(finding: &Finding, metrics: &Metrics) {
             info!("cluster DNS agrees with the zone again, so the zone answers again")
         }
         Finding::Dispute { question, ours, theirs } => warn!(
-            "cluster DNS lastingly disagrees about {question}: it says {theirs:?}, and the zone {ours:?}. It is asked for every cluster name until they agree. Check that --corefile names the Corefile that it runs"
+            "cluster DNS lastingly disagrees about {question}: it says {theirs:?}, and the zone \
+             {ours:?}. It is asked for every cluster name until they agree. Check that --corefile \
+             names the Corefile that it runs"
         ),
     }
     metrics.disputed.set((*finding != Finding::Agreement).into());
@@ -77,7 +79,8 @@ pub fn health(pool: &Pool, server: Server, health: Health) {
         Health::Degraded => info!("{who} is slow or refusing: its equals are preferred"),
         Health::Down => warn!("{who} is down: it is left out until a probe succeeds"),
         Health::Looping => warn!(
-            "forwarding loop: {who} sends queries back to this agent, and is left out until it stops. Name a server that does not forward here"
+            "forwarding loop: {who} sends queries back to this agent, and is left out until it \
+             stops. Name a server that does not forward here"
         ),
     }
 }

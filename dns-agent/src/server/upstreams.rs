@@ -81,7 +81,8 @@ impl Follower {
         conf.warnings.iter().for_each(|warning| warn!("{path}: {warning}"));
         for own in conf.servers.extract_if(.., |server| is_own(*server, &self.listen)) {
             warn!(
-                "{path}: skipping {own}: it is the agent's own --listen address, so queries would loop"
+                "{path}: skipping {own}: it is the agent's own --listen address, so queries would \
+                 loop"
             );
         }
         if conf.servers.is_empty() {

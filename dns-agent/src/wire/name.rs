@@ -14,7 +14,8 @@ pub struct Name(Arc<str>);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{0:?} is not a domain name: write labels of 1 to 63 letters, digits, `-` or `_`, joined by dots"
+    "{0:?} is not a domain name: write labels of 1 to 63 letters, digits, `-` or `_`, joined by \
+     dots"
 )]
 pub struct InvalidName(String);
 

@@ -102,7 +102,8 @@ fn main() {
     let manifest = node.write("shop.yaml", MANIFEST);
     let start_agent = || Agent::start(&node, &format!("--manifests {}", manifest.display()));
     println!(
-        "Running dns-agent on deploy/examples/shop.yaml. The backends make up addresses for *.example."
+        "Running dns-agent on deploy/examples/shop.yaml. The backends make up addresses for \
+         *.example."
     );
     let agent = start_agent();
 
@@ -133,7 +134,8 @@ fn main() {
     );
 
     println!(
-        "\nOne backend goes silent but stays listed. The pod looks up 20 new names with getaddrinfo:"
+        "\nOne backend goes silent but stays listed. The pod looks up 20 new names with \
+         getaddrinfo:"
     );
     agent.terminate();
     black_hole(&backends[0], true);

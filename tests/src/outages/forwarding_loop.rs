@@ -22,14 +22,21 @@ pub fn forwarding_loop() -> Report {
     let real = format!("nameserver {}\n", upstream.address);
     node.write("etc/resolv.conf", format!("nameserver 127.0.0.53\n{real}"));
 
-    let corefile = node.write("Corefile", format!(".:53 {{\nbind {GATEWAY}\nloop\nforward . /etc/resolv.conf {{\npolicy sequential\n}}\n}}\n"));
+    let corefile = node.write(
+        "Corefile",
+        format!(
+            ".:53 {{\nbind {GATEWAY}\nloop\nforward . /etc/resolv.conf {{\npolicy \
+             sequential\n}}\n}}\n"
+        ),
+    );
     let mut coredns = Process::start(node.command("coredns").arg("-conf").arg(corefile));
     assert!(!coredns.wait().success() && coredns.log().contains("Loop"));
     report.without("CoreDNS exits", lookups());
 
     let manifest = node.write("empty.yaml", "");
     let flags = format!(
-        "--manifests {} --listen {GATEWAY}:53 --allow-from 10.0.0.0/8,127.0.0.0/8 --resolv-conf /etc/resolv.conf",
+        "--manifests {} --listen {GATEWAY}:53 --allow-from 10.0.0.0/8,127.0.0.0/8 --resolv-conf \
+         /etc/resolv.conf",
         manifest.display()
     );
     let loops =

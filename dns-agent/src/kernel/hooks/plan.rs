@@ -84,7 +84,10 @@ impl Planner {
             .iter()
             .filter(|name| nics.iter().all(|(nic, _)| nic.name != **name))
         {
-            plan.complaints.insert(format!("there is no Ethernet interface {name:?}: it will be hooked if it appears. Check --nic against `ip link`"));
+            plan.complaints.insert(format!(
+                "there is no Ethernet interface {name:?}: it will be hooked if it appears. Check \
+                 --nic against `ip link`"
+            ));
         }
         for (veth, addresses) in self.pod_addresses(netlink, veths, goal).await {
             // A backend's own queries must not be steered back to it.
@@ -103,7 +106,11 @@ impl Planner {
             .hooks
             .extract_if(.., |(interface, _)| !self.has_tcx && has_foreign_filter(interface))
         {
-            plan.complaints.insert(format!("{:?} has another tc filter, which would shadow the hook or be bypassed by it. Without tcx, its queries take the ordinary path", interface.name));
+            plan.complaints.insert(format!(
+                "{:?} has another tc filter, which would shadow the hook or be bypassed by it. \
+                 Without tcx, its queries take the ordinary path",
+                interface.name
+            ));
         }
 
         let name_of = |index| all.iter().find(|it| it.index == index).map_or("", |it| &it.name);
@@ -116,7 +123,13 @@ impl Planner {
                     && (it.ip() == address || it.ip().is_unspecified())
             });
             match local.iter().find(|it| it.0 == address && !is_listened_on) {
-                Some(&(_, index)) => _ = plan.complaints.insert(format!("{address} is on {:?}, so another node cache owns it: queries to it take the ordinary path", name_of(index))),
+                Some(&(_, index)) => {
+                    _ = plan.complaints.insert(format!(
+                        "{address} is on {:?}, so another node cache owns it: queries to it take \
+                         the ordinary path",
+                        name_of(index)
+                    ))
+                }
                 None => plan.services.push(address),
             }
         }

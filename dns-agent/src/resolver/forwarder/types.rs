@@ -35,7 +35,10 @@ impl std::str::FromStr for Server {
             .ok();
         let socket = socket
             .filter(|it| it.port() != 0 && !it.ip().is_unspecified() && !it.ip().is_multicast());
-        socket.map(Self::from).ok_or("write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353")
+        socket.map(Self::from).ok_or(
+            "write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or \
+             [2001:db8::53]:5353",
+        )
     }
 }
 

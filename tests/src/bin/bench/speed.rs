@@ -81,7 +81,8 @@ pub fn run() {
     };
     assert_eq!(agent.queries(&[]), agent.queries(&["answer"]));
     println!(
-        "\nOne client thread, {SERVICES} Services, median of {ROUNDS} rounds. CPU is the whole machine's, the client's included."
+        "\nOne client thread, {SERVICES} Services, median of {ROUNDS} rounds. CPU is the whole \
+         machine's, the client's included."
     );
     println!(
         "  {:<38}{:>18}{:>9}{:>12}{:>9}{:>9}",
