@@ -5,6 +5,8 @@
 
 pub mod cli;
 pub mod cluster;
+pub mod control;
+mod doctor;
 mod files;
 pub mod kernel;
 mod observe;

@@ -4,7 +4,8 @@ use dns_agent::cli::{Command, Run};
 
 fn parse(flags: &str) -> Result<Run, String> {
     let words = ["dns-agent", "run"].into_iter().chain(flags.split_whitespace());
-    Command::from_words(words).map(|Command::Run(run)| run).map_err(|error| error.to_string())
+    let parsed = Command::from_words(words).map_err(|error| error.to_string())?;
+    if let Command::Run(run) = parsed { Ok(run) } else { panic!("{parsed:?}") }
 }
 
 #[test]

@@ -46,7 +46,9 @@ fn read(text: &str) -> Rules {
 /// Checks lines of `who name [type]`, with `Z` for the zone, on an agent that has an upstream.
 #[track_caller]
 fn check(label: &str, rules: &Rules, cases: &str) {
-    let Command::Run(run) = Command::from_words(["dns-agent", "run"]).unwrap();
+    let Command::Run(run) = Command::from_words(["dns-agent", "run"]).unwrap() else {
+        unreachable!()
+    };
     let (now, server) = (Instant::now(), "192.0.2.1".parse().unwrap());
     for case in cases.split(", ").filter(|case| !case.is_empty()) {
         let mut resolver =

@@ -5,11 +5,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use dns_agent::cluster::snapshot::{Error, Flaw, Snapshot};
+use dns_agent::cluster::{
+    feed::Feed,
+    objects::Object,
+    snapshot::{Amendment, Error, Flaw, Snapshot},
+};
 use serde_json::Value;
 
 const VERSION_1: &[u8] = include_bytes!("fixtures/snapshot-1.jsonl");
 const VERSION_2: &[u8] = include_bytes!("fixtures/snapshot-2.jsonl");
+const VERSION_3: &[u8] = include_bytes!("fixtures/snapshot-3.jsonl");
 
 fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at + hours * 3600)
@@ -37,7 +42,49 @@ fn is_part_of(old: &Value, new: &Value) -> bool {
 
 #[test]
 fn format_2_opens_whole() {
-    assert_eq!(Snapshot::decode(VERSION_2).unwrap().encode().unwrap(), VERSION_2);
+    let body = |bytes: &[u8]| bytes.splitn(2, |&byte| byte == b'\n').nth(1).unwrap().to_vec();
+    assert_eq!(body(&Snapshot::decode(VERSION_2).unwrap().encode().unwrap()), body(VERSION_2));
+}
+
+/// It deletes the Service `gone` and changes `web`, and then adds `new`.
+#[test]
+fn format_3_opens_whole_and_a_cut_amendment_counts_as_unwritten() {
+    let gist = |bytes: &[u8]| {
+        let snapshot = Snapshot::decode(bytes).ok()?;
+        let service = |it: &Object| match it {
+            Object::Service(it) => format!("{} {}", it.key.name, it.cluster_ips()[0]),
+            other => panic!("{other:?}"),
+        };
+        Some((
+            snapshot.live_at,
+            Vec::from_iter(snapshot.feeds[&Feed::Services].iter().map(service)).join(", "),
+        ))
+    };
+    let mut states =
+        Vec::from_iter((0..=VERSION_3.len()).filter_map(|len| gist(&VERSION_3[..len])));
+    states.dedup();
+    let expected = [
+        (1, "gone 10.96.0.1, web 10.96.0.2"),
+        (2, "web 10.96.0.3"),
+        (3, "new 10.96.0.4, web 10.96.0.3"),
+    ];
+    assert_eq!(states, expected.map(|(at, services)| (at, services.to_owned())));
+}
+
+#[test]
+fn an_amendment_is_read_back() {
+    let (folder, mut snapshot) =
+        (tempfile::tempdir().unwrap(), Snapshot::decode(VERSION_2).unwrap());
+    snapshot.save(folder.path()).unwrap();
+    let services = snapshot.feeds.get_mut(&Feed::Services).unwrap();
+    let (gone, moved) = (services.remove(0), services.pop().unwrap());
+    services.push(moved.clone());
+    let changes = vec![
+        (Feed::Services, None, gone.key().clone()),
+        (Feed::Services, Some(moved.clone()), moved.key().clone()),
+    ];
+    Amendment { live_at: snapshot.live_at, changes }.append(folder.path()).unwrap();
+    assert_eq!(Snapshot::load(folder.path(), hours_after(&snapshot, 0)).unwrap(), Some(snapshot));
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub fn name_hash(seed: u64, text: &[u8]) -> u64 {
     whole.iter().chain([&last]).fold(seed, |hash, word| mix(hash, u64::from_ne_bytes(*word)))
 }
 
-/// The key of a question in `reflex_records` and `reflex_large`.
+/// The key of a question in the maps of records.
 #[inline(always)]
 pub const fn record_key(name_hash: u64, qtype: u16) -> u64 {
     mix(name_hash, qtype as u64)

@@ -46,7 +46,9 @@ pub struct State {
     /// The NIC hook takes one query in this many nanoseconds from a prefix. Zero for any number.
     pub nic_interval_ns: u32,
     /// If set, every query passes, and is counted by whether it could have been answered.
-    pub only_observes: u32,
+    pub only_observes: u16,
+    /// If set, each query that is not punted is described in `reflex_traces`.
+    pub traces: u16,
 }
 
 pub const MISSES_PUNT: u8 = 0;
@@ -91,6 +93,23 @@ pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
 
 /// An item of `reflex_punts` is the interface's index, in host order, and then the frame.
 pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
+
+/// An item of `reflex_traces` is this, and then the start of the reply or else of the query.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Traced {
+    pub source: Address,
+    /// On the monotonic clock.
+    pub at_ns: u64,
+    pub took_ns: u32,
+    pub ifindex: u32,
+    /// Indices into `Hook::ALL` and `Outcome::ALL`.
+    pub hook: u32,
+    pub outcome: u32,
+}
+
+/// Enough of a message for its header and the longest question.
+pub const TRACED_BYTES: usize = 272;
 
 /// The mark on a punted query that the agent gives back to the ordinary path. The agent can only
 /// transmit, so a program on the interface's egress turns the frame round.

@@ -2,8 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Words of data in an entry of `reflex_records`. With the kernel's own header it fills 512 bytes.
-pub const SMALL_WORDS: usize = 50;
+/// Words of data in an entry of `reflex_records`. With the kernel's own header it fills 256 bytes.
+pub const SMALL_WORDS: usize = 18;
+/// Words of data in an entry of `reflex_medium`, which fills 512 bytes.
+pub const MEDIUM_WORDS: usize = 50;
 /// Words of data in an entry of `reflex_large`: the longest name, reply and list of TTLs.
 pub const LARGE_WORDS: usize = 208;
 pub const HEAD_WORDS: usize = size_of::<Head>() / 8;
@@ -28,6 +30,7 @@ pub struct Record<const BYTES: usize> {
 }
 
 pub type SmallRecord = Record<{ SMALL_WORDS * 8 }>;
+pub type MediumRecord = Record<{ MEDIUM_WORDS * 8 }>;
 pub type LargeRecord = Record<{ LARGE_WORDS * 8 }>;
 
 #[repr(C)]

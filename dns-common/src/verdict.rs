@@ -108,8 +108,27 @@ outcomes! {
     PassNoRoom = Pass "no_room",
 }
 
+const OUTCOME_COUNTERS: usize = Hook::ALL.len() * Outcome::ALL.len();
 /// Entries in `reflex_counters`.
-pub const COUNTERS: usize = Hook::ALL.len() * Outcome::ALL.len();
+pub const COUNTERS: usize = OUTCOME_COUNTERS + 3;
+
+/// What is counted besides the outcomes.
+#[derive(Clone, Copy)]
+pub enum Tally {
+    /// Answers that are NOERROR.
+    Affirmed,
+    /// Answers that are NXDOMAIN.
+    Denied,
+    /// Queries for which `reflex_traces` had no room.
+    Untraced,
+}
+
+impl Tally {
+    #[inline(always)]
+    pub const fn index(self) -> u32 {
+        OUTCOME_COUNTERS as u32 + self as u32
+    }
+}
 
 #[inline(always)]
 pub const fn counter_index(hook: Hook, outcome: Outcome) -> u32 {

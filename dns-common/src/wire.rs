@@ -45,6 +45,11 @@ pub const fn reply_flags(stored: u16, query: u16) -> u16 {
     visible | (query & (flag::RECURSION_DESIRED | flag::CHECKING_DISABLED))
 }
 
+#[inline(always)]
+pub fn is_lookup(qtype: u16) -> bool {
+    qtype != 0 && qtype != rtype::OPT && !rtype::TRANSACTIONS.contains(&qtype)
+}
+
 /// Whether every CoreDNS version denies an absent name for this type. SOA and TXT differ.
 #[inline(always)]
 pub const fn is_deniable(qtype: u16) -> bool {

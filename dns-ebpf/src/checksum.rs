@@ -1,7 +1,30 @@
 //! Ones' complement sums (RFC 1071). They are taken over native words, and so come out in the byte
 //! order in which they are stored.
 
-use dns_common::maps::Address;
+use aya_ebpf::helpers::bpf_csum_diff;
+use dns_common::{limits::MAX_REPLY, maps::Address};
+
+use crate::scratch::{Frame, UDP, UDP_LEN};
+
+/// The most that the helper sums in one call before Linux 6.13.
+const PART: usize = 512;
+const PARTS: usize = (UDP_LEN + MAX_REPLY).div_ceil(PART);
+
+/// The share of the datagram in `frame`, which zeros must follow.
+#[inline(always)]
+pub fn of_datagram(frame: &mut Frame, len: usize) -> u64 {
+    let (len, mut sum) = (len.next_multiple_of(4), 0);
+    for done in (0..PARTS).map(|part| part * PART) {
+        let rest = len.saturating_sub(done).min(PART);
+        let Some(part) = frame.span::<{ UDP + (PARTS - 1) * PART }, PART>(UDP + done, rest) else {
+            break;
+        };
+        let (len, part) = (part.len() as u32, part.as_mut_ptr().cast());
+        // SAFETY: pointer and length come from one slice.
+        sum = unsafe { bpf_csum_diff(core::ptr::null_mut(), 0, part, len, sum) } as u32;
+    }
+    sum.into()
+}
 
 /// A word's share of a sum, with room for carries.
 #[inline(always)]

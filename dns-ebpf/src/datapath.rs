@@ -4,21 +4,21 @@ use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
 use dns_common::{
     hash::record_key,
     maps::{MISSES_STEER, State},
-    verdict::{Hook, Outcome, Verdict, counter_index},
-    wire::PORT,
+    verdict::{Hook, Outcome, Tally, Verdict, counter_index},
+    wire::{PORT, flag},
 };
 
 use crate::{
     admission, events,
     headers::{self, Family, PROTOCOL_UDP},
     lookup,
-    maps::{COUNTS, SCRATCH, STATE},
+    maps::{self, SCRATCH, STATE},
     packet::Packet,
     proof,
     punt::{self, Refusal},
     query, reply,
     scratch::Scratch,
-    sentinel, steer,
+    sentinel, steer, trace,
 };
 
 pub enum Action {
@@ -49,12 +49,15 @@ fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
     scratch.ipv6.set(family == Family::V6);
 
+    trace::begin(scratch, state);
     let (Ok(outcome) | Err(outcome)) = decide(packet, hook, scratch, state);
-    if let Some(count) = COUNTS.get_ptr_mut(counter_index(hook, outcome)) {
-        // SAFETY: the value is this CPU's own.
-        unsafe { *count += 1 };
+    maps::count(counter_index(hook, outcome));
+    if outcome.verdict() == Verdict::Answer {
+        let is_denial = scratch.head.flags & flag::RCODE != 0;
+        maps::count(if is_denial { Tally::Denied } else { Tally::Affirmed }.index());
     }
     events::report(packet, scratch, outcome);
+    trace::end(scratch, packet.ifindex(), hook, outcome);
     Some(outcome)
 }
 

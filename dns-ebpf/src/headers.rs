@@ -1,14 +1,13 @@
 //! Ethernet, IP and UDP: recognising a datagram, and turning its headers round.
 
 use dns_common::{
-    limits::{MAX_QUERY, MAX_REPLY},
+    limits::MAX_QUERY,
     maps::{AGENT_HOP_LIMIT, Address, REPLY_HOP_LIMIT},
     verdict::Outcome,
     wire::HEADER_LEN,
 };
 
 use crate::{
-    buffer::word_offsets,
     checksum,
     packet::{Packet, Sums, UDP_CHECKSUM},
     scratch::{DNS, Frame, Scratch, UDP, UDP_LEN},
@@ -131,11 +130,11 @@ pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> 
     if !is_sound || !is_whole || frame.be16(UDP) == 0 {
         return Err(Outcome::PassMalformed);
     }
+    scratch.hop_limit.set(hop_limit.into());
+    scratch.message_len.set(udp_len - UDP_LEN);
     if hop_limit == AGENT_HOP_LIMIT {
         return Err(Outcome::PassFromAgent);
     }
-    scratch.hop_limit.set(hop_limit.into());
-    scratch.message_len.set(udp_len - UDP_LEN);
     Ok(())
 }
 
@@ -166,9 +165,7 @@ pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
     }
 
     let udp_len = UDP_LEN + scratch.message_len.get();
-    let datagram = word_offsets::<{ UDP_LEN + MAX_REPLY }>(udp_len)
-        .map(|at| checksum::of_word(frame.get(UDP + at)))
-        .sum();
+    let datagram = checksum::of_datagram(frame, udp_len);
     let pseudo_header = checksum::of_address(scratch.source)
         + checksum::of_address(scratch.destination)
         + u64::from(u16::from(PROTOCOL_UDP).to_be())

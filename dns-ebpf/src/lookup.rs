@@ -8,7 +8,7 @@ use dns_common::{
 
 use crate::{
     buffer::word_offsets,
-    maps::{LARGE, RECORDS},
+    maps::{LARGE, MEDIUM, RECORDS},
     scratch::{NAME_BYTES, Scratch},
 };
 
@@ -24,6 +24,8 @@ pub fn suffix_hash(scratch: &Scratch, seed: u64, start: usize) -> u64 {
 pub fn find_reply(scratch: &mut Scratch, state: &State) -> bool {
     let key = scratch.key.get();
     let is_whole = if let Some(entry) = RECORDS.get_ptr_mut(key) {
+        copy(entry, key, scratch)
+    } else if let Some(entry) = MEDIUM.get_ptr_mut(key) {
         copy(entry, key, scratch)
     } else if let Some(entry) = LARGE.get_ptr_mut(key) {
         copy(entry, key, scratch)

@@ -23,6 +23,7 @@ mod runtime;
 mod scratch;
 mod sentinel;
 mod steer;
+mod trace;
 
 use aya_ebpf::{
     bindings::{BPF_F_INGRESS, TC_ACT_SHOT, xdp_action},
@@ -46,7 +47,9 @@ pub fn reflex_pod(context: TcContext) -> i32 {
         // skips the step that would reclassify a frame first addressed to a bridge.
         // SAFETY: the helpers take the program's own context and plain numbers.
         unsafe {
-            bpf_skb_change_type(context.skb.skb, PACKET_HOST);
+            if (*context.skb.skb).pkt_type != PACKET_HOST {
+                bpf_skb_change_type(context.skb.skb, PACKET_HOST);
+            }
             bpf_redirect_peer(context.ifindex(), 0) as i32
         }
     })

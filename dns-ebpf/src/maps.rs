@@ -7,11 +7,11 @@ use aya_ebpf::{
 };
 use dns_common::{
     limits::{
-        ALLOWED_PREFIXES, LARGE_RECORDS, LINKS, PRESENT_NAMES, RING_BYTES, SERVED_ADDRESSES,
-        SMALL_RECORDS, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES,
+        ALLOWED_PREFIXES, LINKS, RECORDS as MAX_RECORDS, RING_BYTES, SERVED_ADDRESSES,
+        SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
     },
     maps::{Address, Backends, Link, PodKey, State},
-    record::{LargeRecord, SmallRecord},
+    record::{LargeRecord, MediumRecord, SmallRecord},
     verdict::COUNTERS,
 };
 
@@ -44,17 +44,23 @@ pub static ALLOWED: LpmTrie<[u8; 16], u8, ALLOWED_PREFIXES> = LpmTrie::new();
 pub static LINKS_BY_INDEX: HashMap<u32, Link, LINKS, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "reflex_records")]
-pub static RECORDS: HashMap<u64, SmallRecord, SMALL_RECORDS, ON_DEMAND> = HashMap::new();
+pub static RECORDS: HashMap<u64, SmallRecord, MAX_RECORDS, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "reflex_medium")]
+pub static MEDIUM: HashMap<u64, MediumRecord, MAX_RECORDS, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "reflex_large")]
-pub static LARGE: HashMap<u64, LargeRecord, LARGE_RECORDS, ON_DEMAND> = HashMap::new();
+pub static LARGE: HashMap<u64, LargeRecord, MAX_RECORDS, ON_DEMAND> = HashMap::new();
 
 /// The hashes of the names that a proof must not deny.
 #[btf_map(name = "reflex_present")]
-pub static PRESENT: HashMap<u64, u8, PRESENT_NAMES, ON_DEMAND> = HashMap::new();
+pub static PRESENT: HashMap<u64, u8, MAX_RECORDS, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "reflex_punts")]
 pub static PUNTS: RingBuf<u8, RING_BYTES> = RingBuf::new();
+
+#[btf_map(name = "reflex_traces")]
+pub static TRACES: RingBuf<u8, TRACE_RING_BYTES> = RingBuf::new();
 
 #[btf_map(name = "reflex_backends")]
 pub static BACKENDS: Array<Backends, 4> = Array::new();
@@ -71,7 +77,7 @@ pub static ATTEMPTS: LruHashMap<u64, u32, STEERED_QUERIES> = LruHashMap::new();
 pub static FLOWS: LruHashMap<Flow, Steered, STEERED_QUERIES> = LruHashMap::new();
 
 #[btf_map(name = "reflex_counters")]
-pub static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();
+static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();
 
 #[btf_map(name = "reflex_scratch")]
 pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
@@ -81,4 +87,12 @@ pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 pub fn link(ifindex: u32) -> Option<Link> {
     // SAFETY: the value stays mapped while the program runs, and any bytes are a `Link`.
     LINKS_BY_INDEX.get_ptr(ifindex).map(|link| unsafe { *link })
+}
+
+#[inline(always)]
+pub fn count(index: u32) {
+    if let Some(count) = COUNTS.get_ptr_mut(index) {
+        // SAFETY: the value is this CPU's own.
+        unsafe { *count += 1 };
+    }
 }

@@ -3,7 +3,9 @@
 use dns_common::{
     hash::lowercase,
     verdict::Outcome,
-    wire::{CLASS_IN, HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, QUESTION_TAIL_LEN, flag, rtype},
+    wire::{
+        CLASS_IN, HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, QUESTION_TAIL_LEN, flag, is_lookup, rtype,
+    },
 };
 
 use crate::{
@@ -37,8 +39,7 @@ pub fn parse(scratch: &mut Scratch) -> Result<(), Outcome> {
         return Err(Outcome::PassMalformed);
     }
     let qtype = scratch.frame.be16(end - QUESTION_TAIL_LEN);
-    let is_lookup = qtype != 0 && qtype != rtype::OPT && !rtype::TRANSACTIONS.contains(&qtype);
-    if !is_lookup || scratch.frame.be16(end - 2) != CLASS_IN {
+    if !is_lookup(qtype) || scratch.frame.be16(end - 2) != CLASS_IN {
         return Err(Outcome::PassUnsupported);
     }
     scratch.qtype.set(qtype);

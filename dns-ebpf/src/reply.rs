@@ -50,10 +50,12 @@ pub fn build(scratch: &mut Scratch) {
     if scratch.head.expires_ns != 0 {
         count_down_ttls(scratch);
     }
-    copy_part(scratch, 0, 0, scratch.head.body_len.into());
+    scratch.copied.set(0);
     if scratch.head.run_count > 1 {
-        rotate_addresses(scratch);
+        copy_rotated(scratch);
     }
+    let rest = scratch.copied.get();
+    copy_part(scratch, rest, rest, usize::from(scratch.head.body_len) - rest);
 
     let mut end = question_end(scratch) + usize::from(scratch.head.body_len);
     let (head, frame) = (&scratch.head, &mut scratch.frame);
@@ -99,17 +101,18 @@ fn count_down_ttls(scratch: &mut Scratch) {
     }
 }
 
-/// Starts the run of addresses at a random one. Counting would need state shared between CPUs.
+/// Copies the body up to the end of its run of addresses, which starts at a random one. Counting
+/// would need state shared between CPUs.
 #[inline(always)]
-fn rotate_addresses(scratch: &mut Scratch) {
+fn copy_rotated(scratch: &mut Scratch) {
     // SAFETY: the helper takes nothing.
     let random = u64::from(unsafe { bpf_get_prandom_u32() });
     let head = &scratch.head;
     let (run, stride) = (usize::from(head.run_at), usize::from(head.run_stride));
     let first = ((random * u64::from(head.run_count)) >> 32) as usize;
     let (front, back) = (first * stride, (usize::from(head.run_count) - first) * stride);
-    let behind = run + front + back;
+    scratch.copied.set(run + front + back);
+    copy_part(scratch, 0, 0, run);
     copy_part(scratch, run, run + front, back);
     copy_part(scratch, run + back, run, front);
-    copy_part(scratch, behind, behind, 8);
 }

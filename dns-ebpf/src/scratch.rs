@@ -43,8 +43,12 @@ pub struct Scratch {
     pub edns_size: Slot<u16>,
     /// For a denial, where the zone's name begins within the question's.
     pub zone_start: Slot<usize>,
+    /// How much of the stored body is in the reply so far.
+    pub copied: Slot<usize>,
     /// The index of the backend that a query is steered to.
     pub backend: Slot<usize>,
     /// When this CPU may next report an event.
     pub next_event_ns: u64,
+    /// When the query came, if it is being traced. Zero otherwise.
+    pub traced_at_ns: u64,
 }

@@ -85,7 +85,7 @@ impl Rig {
     pub fn new() -> Self {
         reflex_lab::namespace::scratch_folder();
         let ((resolver, scopes), mut datapath) =
-            (cases::resolver(Endpoints::Headless), Datapath::load(7).unwrap());
+            (cases::resolver(Endpoints::Headless), Datapath::load(7, Default::default()).unwrap());
         let Datapath { controls, table, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
         controls.configure(resolver.authority().zone.domain(), false).unwrap();

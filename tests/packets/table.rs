@@ -10,7 +10,7 @@ use dns_agent::{
     resolver::Origin,
 };
 use dns_common::{
-    limits::PRESENT_NAMES,
+    limits::RECORDS,
     verdict::{Hook, Outcome},
 };
 use hickory_proto::rr::RecordType::A;
@@ -21,8 +21,11 @@ use reflex_lab::{
 
 use crate::{
     answers::promote,
-    rig::{Family, Rig},
+    rig::{Family, Rig, assert_replies},
 };
+
+/// As many as `reflex_present` holds, and so too many with their namespaces.
+const SERVICES: usize = RECORDS / 2;
 
 fn outcome(rig: &mut Rig, name: &str) -> Outcome {
     rig.run(Hook::Pod, &Family::V4.query(&query(name, A))).outcome.unwrap()
@@ -56,18 +59,22 @@ fn set_services(rig: &mut Rig, numbers: std::ops::Range<usize>, exist: bool) {
 fn full_maps_deny_nothing_and_drop_hot_replies_first() {
     let mut rig = Rig::new();
     promote(&mut rig, &query("a.example", A), millis(600_000), Origin::Agent);
-    set_services(&mut rig, 0..PRESENT_NAMES, true);
-    for number in (0..PRESENT_NAMES).step_by(97).chain(99_980..100_000) {
+    set_services(&mut rig, 0..SERVICES, true);
+    for number in (0..SERVICES).step_by(97).chain(9_980..10_000) {
         assert_ne!(outcome(&mut rig, &in_shop(&format!("s{number}"))), Outcome::AnswerProof);
     }
-    assert_eq!(
-        [&in_shop("gone"), "a.example"].map(|name| outcome(&mut rig, name)),
-        [Outcome::PuntMiss; 2]
-    );
+    assert_eq!(outcome(&mut rig, &in_shop("gone")), Outcome::PuntMiss);
+    // Those that found no room come in when they are asked for, and then go on making room.
+    for number in (0..SERVICES).step_by(4) {
+        let frame = Family::V4.query(&query(&in_shop(&format!("s{number}")), A));
+        let (query, answer) = rig.resolve(&frame).unwrap();
+        assert_replies(&rig.run(Hook::Pod, &frame).frame, &frame, &query, &answer, None);
+    }
+    assert_eq!(outcome(&mut rig, "a.example"), Outcome::PuntMiss);
     assert_eq!(outcome(&mut rig, &in_shop("web")), Outcome::AnswerRecord);
     set_services(&mut rig, 0..1000, false);
     assert_eq!(outcome(&mut rig, &in_shop("gone")), Outcome::AnswerProof);
-    assert_ne!(outcome(&mut rig, &in_shop("s99999")), Outcome::AnswerProof);
+    assert_ne!(outcome(&mut rig, &in_shop("s9999")), Outcome::AnswerProof);
 }
 
 #[test]

@@ -95,6 +95,13 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     let is_saved = |name| fs::read_to_string(&snapshot).is_ok_and(|text| text.contains(name));
     cluster.api.apply(&objects::service("before-kill", &["10.96.0.30"]));
     eventually("the change is saved", || is_saved("before-kill"));
+    let whole = fs::read_to_string(&snapshot).unwrap();
+    cluster.api.apply(&objects::service("amended", &["10.96.0.32"]));
+    eventually("the next change is saved", || is_saved("amended"));
+    assert!(fs::read_to_string(&snapshot).unwrap().starts_with(&whole), "it is only added to");
+    fs::remove_file(&snapshot).unwrap();
+    cluster.api.delete(&objects::service("amended", &["10.96.0.32"]));
+    eventually("a lost file is written anew", || is_saved("before-kill"));
     drop(agent);
     let agent = cluster.agent("");
     cluster.api.apply(&objects::service("before-exit", &["10.96.0.31"]));
@@ -121,7 +128,7 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     let good = fs::read_to_string(&snapshot).unwrap();
     for (text, message) in [
         (good.replace("10.96.0.30", "10.96.0.66"), "damaged"),
-        (good.replacen("\"version\":2", "\"version\":3", 1), "a newer Reflex"),
+        (good.replacen("\"version\":3", "\"version\":99", 1), "a newer Reflex"),
     ] {
         fs::write(&snapshot, &text).unwrap();
         let agent = cluster.agent("");

@@ -5,11 +5,16 @@ use std::{
     time::Duration,
 };
 
+use hickory_proto::rr::RecordType;
 use http::Uri;
 use ipnet::IpNet;
 use tracing_subscriber::EnvFilter;
 
-use crate::{cluster::objects::Key, resolver::Server, wire::Name};
+use crate::{
+    cluster::objects::Key,
+    resolver::Server,
+    wire::{Name, text::RCODES},
+};
 
 pub fn address(text: &str) -> Result<IpAddr, &'static str> {
     let address =
@@ -18,8 +23,11 @@ pub fn address(text: &str) -> Result<IpAddr, &'static str> {
 }
 
 pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
+    // A template cannot tell the family of a node's address, so it brackets either.
+    let unbracketed = || text.trim().replace(['[', ']'], "").parse().map(SocketAddr::V4);
     text.trim()
         .parse()
+        .or_else(|_| unbracketed())
         .map_err(|_| "write an IP address and a port, such as 127.0.0.1:53 or [::]:53")
 }
 
@@ -66,6 +74,52 @@ pub fn object(text: &str) -> Result<Key, &'static str> {
     parts
         .map(|(namespace, name)| Key::new(namespace, name))
         .ok_or("write NAMESPACE/NAME, such as kube-system/kube-dns")
+}
+
+/// A Pod's name may have dots, and be longer than a label.
+pub fn pod(text: &str) -> Result<Key, &'static str> {
+    let is_name = |text: &str| {
+        !text.is_empty()
+            && text.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    let parts =
+        text.trim().split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
+    parts
+        .map(|(namespace, name)| Key::new(namespace, name))
+        .ok_or("write NAMESPACE/NAME, such as shop/web-0")
+}
+
+pub fn sender(text: &str) -> Result<String, &'static str> {
+    let is_valid =
+        pod(text).is_ok() || pod(&format!("{text}/any")).is_ok() || address(text).is_ok();
+    is_valid
+        .then(|| text.trim().to_owned())
+        .ok_or("write NAMESPACE/NAME, a namespace or an IP address")
+}
+
+/// A name or an address, as it was written: a final dot matters.
+pub fn lookup(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    match text.parse::<Name>() {
+        Err(error) if text.parse::<IpAddr>().is_err() => Err(error.to_string()),
+        _ => Ok(text.to_owned()),
+    }
+}
+
+pub fn record_type(text: &str) -> Result<RecordType, &'static str> {
+    let text = text.trim().to_uppercase();
+    let number = text.trim_start_matches("TYPE").parse::<u16>().map(RecordType::from);
+    let qtype = number.ok().or_else(|| {
+        text.chars().all(|it| it.is_ascii_alphanumeric()).then(|| text.parse().ok())?
+    });
+    qtype
+        .filter(|&it| dns_common::wire::is_lookup(it.into()))
+        .ok_or("write a type of record, such as A, AAAA, SRV or TYPE65")
+}
+
+pub fn rcode(text: &str) -> Result<String, String> {
+    let known = RCODES.into_iter().find(|code| code.eq_ignore_ascii_case(text.trim()));
+    known.map(str::to_owned).ok_or_else(|| format!("write one of {}", RCODES.join(", ")))
 }
 
 pub fn url(text: &str) -> Result<Uri, &'static str> {

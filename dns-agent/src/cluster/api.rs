@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-pub use super::watch::Update;
+pub use super::watch::{TRUST, Update};
 use super::{
     feed::{Feed, Learnt},
     objects::Key,
@@ -160,6 +160,11 @@ async fn connect(settings: &Settings, learnt: &[SocketAddr]) -> Result<Connectio
     let greetings =
         (0..).zip(candidates).map(|(rank, config)| Box::pin(greet(config, STAGGER * rank)));
     Ok(select_ok(greetings).await?.0)
+}
+
+/// The address of an API server that works.
+pub async fn check(settings: &Settings) -> Result<Uri, Error> {
+    Ok(connect(settings, &[]).await?.url)
 }
 
 /// Sends updates for as long as it is polled.

@@ -128,6 +128,26 @@ impl Feed {
         built_in.into_iter().chain(self::Foreign::ALL.map(Foreign))
     }
 
+    /// What it lists, as RBAC names it.
+    pub fn resource(self) -> String {
+        let resource = match self {
+            Self::Namespaces => "namespaces",
+            Self::Services => "services",
+            Self::Slices | Self::ServerSlices => "endpointslices",
+            Self::Pods | Self::DnsPods => "pods",
+            Self::Policies => "networkpolicies",
+            Self::ApiGroups => "apiservices",
+            Self::Corefile => "the ConfigMap with the Corefile",
+            Self::CustomRules => "the ConfigMap coredns-custom",
+            Self::KubeDns => "the ConfigMap kube-dns",
+            Self::Switch => "the ConfigMap with its mode",
+            Self::Foreign(kind) => {
+                return format!("{}.{}", kind.coordinates()[2], kind.coordinates()[1]);
+            }
+        };
+        resource.to_owned()
+    }
+
     pub fn shapes_the_zone(self) -> bool {
         matches!(self, Self::Namespaces | Self::Services | Self::Slices)
     }

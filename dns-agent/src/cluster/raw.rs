@@ -143,13 +143,18 @@ struct Port {
     port: Option<u16>,
 }
 
+/// These lists are kept for every object, and a growing one starts with room for four.
+fn snug<T>(items: impl Iterator<Item = T>) -> Vec<T> {
+    Box::<[T]>::from_iter(items).into()
+}
+
 /// A slice's port without a number stands for all ports, and has no SRV record.
 fn ports(ports: Option<Vec<Port>>) -> Vec<objects::Port> {
     let numbered = |port: Port| {
         let protocol = port.protocol.map_or_else(|| "tcp".into(), |it| it.to_ascii_lowercase());
         Some(objects::Port { name: port.name.unwrap_or_default(), protocol, number: port.port? })
     };
-    ports.into_iter().flatten().filter_map(numbered).collect()
+    snug(ports.into_iter().flatten().filter_map(numbered))
 }
 
 #[derive(Deserialize)]
@@ -214,7 +219,7 @@ impl Raw for Service {
         } else if cluster_ips.contains(&MaybeAddress::None) {
             ServiceKind::Headless { has_selector: selector.is_some() }
         } else {
-            ServiceKind::ClusterIp(cluster_ips.iter().filter_map(MaybeAddress::get).collect())
+            ServiceKind::ClusterIp(snug(cluster_ips.iter().filter_map(MaybeAddress::get)))
         };
         let is_open = spec.load_balancer_source_ranges.is_none_or(|ranges| ranges.is_empty());
         let balancers = self.status.load_balancer.filter(|_| is_open).and_then(|it| it.ingress);

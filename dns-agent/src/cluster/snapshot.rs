@@ -1,22 +1,27 @@
 //! The last known objects, on disk, for an agent that restarts while the API server is down.
 //!
-//! The file is two lines of JSON: a header with the format's version and a checksum, and the body.
+//! The file is pairs of lines of JSON: a header with the format's version and a checksum, and a
+//! body. The first body holds every object, and each later one an amendment.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fs::{self, File},
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{objects::Object, store::Feed, zone::Endpoints};
+use super::{
+    objects::{Key, Object},
+    store::Feed,
+    zone::Endpoints,
+};
 
 const FILE: &str = "snapshot.jsonl";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +39,13 @@ pub struct Snapshot {
     /// Which slices it holds.
     pub endpoints: Endpoints,
     pub feeds: BTreeMap<Feed, Vec<Object>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Amendment {
+    pub live_at: u64,
+    /// What each key of a feed now holds, if anything.
+    pub changes: Vec<(Feed, Option<Object>, Key)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,42 +70,95 @@ pub fn unix_time(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+struct Checksum(crc32fast::Hasher);
+
+impl Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// It serialises the body twice, so that a large one is never in memory.
+fn write_pair(body: &impl Serialize, to: impl Write) -> io::Result<()> {
+    let (mut sum, mut to) = (BufWriter::new(Checksum(Default::default())), BufWriter::new(to));
+    serde_json::to_writer(&mut sum, body)?;
+    let checksum = sum.into_inner().map_err(io::Error::from)?.0.finalize();
+    serde_json::to_writer(&mut to, &Header { version: VERSION, checksum })?;
+    to.write_all(b"\n")?;
+    serde_json::to_writer(&mut to, body)?;
+    to.write_all(b"\n")?;
+    to.flush()
+}
+
+fn read_pair<'a, T: DeserializeOwned>(
+    lines: &mut impl Iterator<Item = &'a [u8]>,
+) -> Result<T, Flaw> {
+    let damaged = |error: serde_json::Error| Flaw::Damaged(error.to_string());
+    let [header, body] = [(); 2].map(|()| lines.next().unwrap_or_default().trim_ascii());
+    let header: Header = serde_json::from_slice(header).map_err(damaged)?;
+    if header.version > VERSION {
+        return Err(Flaw::Newer(header.version));
+    }
+    if crc32fast::hash(body) != header.checksum {
+        return Err(Flaw::Damaged("its checksum does not match".to_owned()));
+    }
+    serde_json::from_slice(body).map_err(damaged)
+}
+
+impl Amendment {
+    /// Returns by how much the file has grown.
+    pub fn append(&self, folder: &Path) -> io::Result<u64> {
+        let mut pair = Vec::new();
+        write_pair(self, &mut pair)?;
+        let mut file = File::options().append(true).open(folder.join(FILE))?;
+        file.write_all(&pair)?;
+        file.sync_data().map(|()| pair.len() as u64)
+    }
+}
+
 impl Snapshot {
     pub fn encode(&self) -> io::Result<Vec<u8>> {
-        let body = serde_json::to_vec(self)?;
-        let header =
-            serde_json::to_vec(&Header { version: VERSION, checksum: crc32fast::hash(&body) })?;
-        Ok([&header[..], b"\n", &body, b"\n"].concat())
+        let mut bytes = Vec::new();
+        write_pair(self, &mut bytes).map(|()| bytes)
     }
 
+    /// A crash may cut an amendment short. That one counts as never written, as do any behind it.
     pub fn decode(bytes: &[u8]) -> Result<Self, Flaw> {
-        let damaged = |error: serde_json::Error| Flaw::Damaged(error.to_string());
-        let (header, body) =
-            bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(bytes.len()));
-        let (header, body): (Header, _) =
-            (serde_json::from_slice(header).map_err(damaged)?, body.trim_ascii());
-        if header.version > VERSION {
-            return Err(Flaw::Newer(header.version));
+        let mut lines = bytes.split(|&byte| byte == b'\n');
+        let (mut snapshot, mut latest) = (read_pair::<Self>(&mut lines)?, HashMap::new());
+        while let Ok(Amendment { live_at, changes }) = read_pair(&mut lines) {
+            snapshot.live_at = live_at;
+            for (feed, object, key) in changes {
+                latest.entry(feed).or_insert_with(BTreeMap::new).insert(key, object);
+            }
         }
-        if crc32fast::hash(body) != header.checksum {
-            return Err(Flaw::Damaged("its checksum does not match".to_owned()));
+        for (feed, changes) in latest {
+            let objects = snapshot.feeds.entry(feed).or_default();
+            objects.retain(|object| !changes.contains_key(object.key()));
+            objects.extend(changes.into_values().flatten());
         }
-        serde_json::from_slice(body).map_err(damaged)
+        Ok(snapshot)
     }
 
-    /// A crash at any point leaves either the old file or the new.
-    pub fn save(&self, folder: &Path) -> io::Result<()> {
+    /// Returns the file's length. A crash at any point leaves either the old file or the new.
+    pub fn save(&self, folder: &Path) -> io::Result<u64> {
         let unfinished = folder.join(format!("{FILE}.new"));
-        let mut file = File::options()
+        let file = File::options()
             .write(true)
             .create(true)
             .truncate(true)
             .mode(0o600)
             .open(&unfinished)?;
-        file.write_all(&self.encode()?)?;
+        write_pair(self, &file)?;
         file.sync_all()?;
         fs::rename(unfinished, folder.join(FILE))?;
-        File::open(folder)?.sync_all()
+        File::open(folder)?.sync_all()?;
+        Ok(file.metadata()?.len())
     }
 
     /// A file that cannot be understood is renamed, so that the next save does not destroy it.

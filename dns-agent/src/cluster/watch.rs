@@ -4,6 +4,7 @@
 //! it after a set time: an end that comes on time shows that nothing was missed.
 
 use std::{
+    marker::PhantomData,
     pin::pin,
     sync::Arc,
     time::{Duration, Instant},
@@ -25,6 +26,7 @@ use tracing::{error, info};
 use super::{
     api::Settings,
     feed::{Aim, Learnt, Target},
+    objects::Object,
     raw::{self, Raw},
     store::{Event, Feed},
 };
@@ -36,7 +38,7 @@ const PULSE_SECONDS: u32 = 8;
 const OTHER_SECONDS: std::ops::RangeInclusive<u32> = 50..=60;
 const CATCH_UP_SECONDS: u32 = 1;
 const OVERDUE: Duration = Duration::from_secs(3);
-const PAGE: u32 = 500;
+const PAGE: u32 = 250;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 const REFUSAL_RETRY: Duration = Duration::from_secs(5);
 
@@ -85,7 +87,18 @@ impl Error {
 pub struct Page<R> {
     pub metadata: PageMetadata,
     #[serde(default = "Vec::new", deserialize_with = "raw::nullable")]
-    items: Vec<R>,
+    items: Vec<Item<R>>,
+}
+
+/// Cut down as soon as it is read, so that a page's objects are never all there in full.
+#[derive(Deserialize)]
+#[serde(bound = "R: Raw", from = "R")]
+struct Item<R>(Object, PhantomData<R>);
+
+impl<R: Raw> From<R> for Item<R> {
+    fn from(raw: R) -> Self {
+        Self(raw.cut_down(), PhantomData)
+    }
 }
 
 #[derive(Deserialize)]
@@ -184,8 +197,8 @@ impl Watch {
                     }
                     if self.feed.is_optional() {
                         self.version = None;
-                        let _ = self.updates.send(Update::Forbidden(self.feed)).await;
                     }
+                    let _ = self.updates.send(Update::Forbidden(self.feed)).await;
                     sleep(REFUSAL_RETRY).await;
                     continue;
                 }
@@ -223,7 +236,7 @@ impl Watch {
                 build(&Request::new(&target.path), &params).map_err(kube::Error::BuildRequest)?;
             let page: Page<R> =
                 serde_json::from_str(&timeout(PAGE_TIMEOUT, client.request_text(request)).await??)?;
-            objects.extend(page.items.into_iter().map(Raw::cut_down));
+            objects.extend(page.items.into_iter().map(|item| item.0));
             params.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 break page.metadata.resource_version;

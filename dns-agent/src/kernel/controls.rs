@@ -65,6 +65,17 @@ impl Controls {
         self.edit(|state| state.only_observes = only_observes.into())
     }
 
+    pub fn steers_misses(&self) -> bool {
+        self.state.misses == MISSES_STEER
+    }
+
+    pub fn set_tracing(&mut self, traces: bool) -> Result<(), Error> {
+        if self.state.traces == u16::from(traces) {
+            return Ok(());
+        }
+        self.edit(|state| state.traces = traces.into())
+    }
+
     /// Once the sentinel closes, misses pass.
     pub fn watch_for(&mut self, sentinel: &Sentinel) -> Result<(), Error> {
         self.edit(|state| state.sentinel_port = sentinel.port)

@@ -1,7 +1,7 @@
 //! Reads the datapath's count of each outcome.
 
 use aya::maps::{MapData, PerCpuArray};
-use dns_common::verdict::{Hook, Outcome, counter_index};
+use dns_common::verdict::{Hook, Outcome, Tally, Verdict, counter_index};
 
 use super::{Error, Programs};
 
@@ -23,6 +23,21 @@ impl Counters {
     }
 
     pub fn get(&self, hook: Hook, outcome: Outcome) -> Result<u64, Error> {
-        Ok(self.0.get(&counter_index(hook, outcome), 0)?.iter().sum())
+        self.at(counter_index(hook, outcome))
+    }
+
+    pub fn of_verdict(&self, verdict: Verdict) -> u64 {
+        let outcomes = Outcome::ALL.iter().filter(|outcome| outcome.verdict() == verdict);
+        outcomes
+            .flat_map(|&outcome| Hook::ALL.map(|hook| self.get(hook, outcome).unwrap_or(0)))
+            .sum()
+    }
+
+    pub fn tally(&self, tally: Tally) -> u64 {
+        self.at(tally.index()).unwrap_or(0)
+    }
+
+    fn at(&self, index: u32) -> Result<u64, Error> {
+        Ok(self.0.get(&index, 0)?.iter().sum())
     }
 }

@@ -7,7 +7,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 
-use super::{Controls, Counters, Table, hooks::Permissions};
+use super::{Capacity, Controls, Counters, Table, hooks::Permissions};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -33,24 +33,30 @@ pub struct Datapath {
     pub permissions: Permissions,
     pub counters: Counters,
     pub punts: RingBuf<MapData>,
+    pub traces: RingBuf<MapData>,
     pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
 impl Datapath {
     /// Nothing is attached yet, and with no lease a program would pass everything.
-    pub fn load(seed: u64) -> Result<Self, Error> {
+    pub fn load(seed: u64, capacity: Capacity) -> Result<Self, Error> {
+        let mut loader = EbpfLoader::new();
+        for (map, entries) in capacity.by_map() {
+            loader.map_max_entries(map, entries as u32);
+        }
         // A refusal then says why, without listing every instruction.
-        let mut object = EbpfLoader::new().verifier_log_level(VerifierLogLevel::STATS).load(
+        let mut object = loader.verifier_log_level(VerifierLogLevel::STATS).load(
             aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/reflex.o")),
         )?;
         let log = EbpfLogger::init(&mut object)?;
         let mut programs = Programs(object);
         Ok(Self {
             controls: Controls::new(&mut programs, seed)?,
-            table: Table::new(&mut programs, seed)?,
+            table: Table::new(&mut programs, seed, capacity)?,
             permissions: Permissions::new(&mut programs)?,
             counters: Counters::new(&mut programs)?,
             punts: programs.map("reflex_punts")?,
+            traces: programs.map("reflex_traces")?,
             log,
             programs,
         })

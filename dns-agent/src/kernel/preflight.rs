@@ -33,10 +33,8 @@ pub enum Error {
 }
 
 pub fn check() -> Result<(), Error> {
-    if let Ok(system) = uname() {
-        check_kernel(&system.release().to_string_lossy())?;
-    }
-    check_capabilities(&fs::read_to_string("/proc/self/status").unwrap_or_default())?;
+    check_kernel(&release())?;
+    check_capabilities()?;
     // Each query to a backend has a socket of its own, for a port that cannot be guessed.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
@@ -49,21 +47,23 @@ fn version(release: &str) -> Option<(u32, u32)> {
     numbers.next().flatten().zip(numbers.next().flatten())
 }
 
-pub fn has_tcx() -> bool {
-    uname()
-        .ok()
-        .and_then(|it| version(&it.release().to_string_lossy()))
-        .is_none_or(|it| it >= FIRST_WITH_TCX)
+pub fn release() -> String {
+    uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default()
 }
 
-fn check_kernel(release: &str) -> Result<(), Error> {
+pub fn has_tcx() -> bool {
+    version(&release()).is_none_or(|it| it >= FIRST_WITH_TCX)
+}
+
+pub fn check_kernel(release: &str) -> Result<(), Error> {
     match version(release) {
         Some(version) if version < OLDEST_KERNEL => Err(Error::OldKernel(release.to_owned())),
         _ => Ok(()),
     }
 }
 
-fn check_capabilities(status: &str) -> Result<(), Error> {
+pub fn check_capabilities() -> Result<(), Error> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let field = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let held = field.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(u64::MAX);
     let missing =

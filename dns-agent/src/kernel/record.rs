@@ -2,18 +2,36 @@
 
 use dns_common::{
     hash::{mix, name_hash, name_words, record_key},
-    limits::{MAX_REPLY, MAX_TTLS},
-    record::{HEAD_WORDS, Head, LARGE_WORDS, SMALL_WORDS},
+    limits::{MAX_REPLY, MAX_TTLS, NANOS_PER_SECOND},
+    record::{HEAD_WORDS, Head, LARGE_WORDS, MEDIUM_WORDS, SMALL_WORDS},
     wire::{HEADER_LEN, QUESTION_TAIL_LEN},
 };
+use hickory_proto::{op::Message, serialize::binary::BinEncodable};
 
-use crate::wire::{Answer, Name};
+use crate::wire::{Answer, Name, Question, Sections};
 
 /// The seal, the `asked` mark and the head.
-const FRONT_WORDS: usize = 2 + HEAD_WORDS;
+pub const FRONT_WORDS: usize = 2 + HEAD_WORDS;
 pub const ASKED_WORD: usize = 1;
-pub type Small = [u64; FRONT_WORDS + SMALL_WORDS];
-pub type Large = [u64; FRONT_WORDS + LARGE_WORDS];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shelf {
+    Small,
+    Medium,
+    Large,
+}
+
+impl Shelf {
+    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+
+    pub fn map(self) -> &'static str {
+        ["reflex_records", "reflex_medium", "reflex_large"][self as usize]
+    }
+
+    fn words(self) -> usize {
+        [SMALL_WORDS, MEDIUM_WORDS, LARGE_WORDS][self as usize]
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct Expiry {
@@ -24,6 +42,7 @@ pub struct Expiry {
 
 pub struct Encoded {
     pub key: u64,
+    pub shelf: Shelf,
     words: Vec<u64>,
 }
 
@@ -78,16 +97,39 @@ impl Encoded {
         words.extend(bytemuck::cast::<_, [u64; HEAD_WORDS]>(head));
         words.extend(data.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
         words[0] = words[2..].iter().copied().fold(key, mix);
-        (words.len() <= size_of::<Large>() / 8).then_some(Self { key, words })
+        let shelf = Shelf::ALL.into_iter().find(|shelf| data.len() / 8 <= shelf.words())?;
+        Some(Self { key, shelf, words })
+    }
+
+    /// `None` if it was replaced while it was being copied.
+    pub fn read(key: u64, shelf: Shelf, words: Vec<u64>) -> Option<Self> {
+        let record = Self { key, shelf, words };
+        let sealed = record.words.get(2..FRONT_WORDS + usize::from(record.head().words))?;
+        (sealed.iter().copied().fold(key, mix) == record.seal()).then_some(record)
+    }
+
+    fn head(&self) -> Head {
+        *bytemuck::from_bytes(bytemuck::cast_slice(&self.words[2..FRONT_WORDS]))
+    }
+
+    /// The question, the reply and, for one that expires, the TTL that the kernel would give it.
+    pub fn decode(&self, now_ns: u64) -> Option<(Question, Sections, Option<u32>)> {
+        let (head, data) = (self.head(), bytemuck::cast_slice(&self.words[FRONT_WORDS..]));
+        let text = str::from_utf8(data.get(..head.name_len.into())?).ok()?;
+        let name = if text.is_empty() { Name::default() } else { text.parse().ok()? };
+        let question = Question::new(name, head.qtype.into());
+        let header = [0, head.flags, 1, head.answers, head.authorities, head.additionals];
+        let mut message = Vec::from(header.map(u16::to_be_bytes).as_flattened());
+        message.extend(question.to_wire().to_bytes().ok()?);
+        message.extend(data.get(name_words(text.len()) * 8..)?.get(..head.body_len.into())?);
+        let left = head.expires_ns.saturating_sub(now_ns).div_ceil(NANOS_PER_SECOND) as u32;
+        let ttl = (head.expires_ns != 0).then_some(left + head.ttl_surplus);
+        Some((question, Message::from_vec(&message).ok()?.into(), ttl))
     }
 
     /// Equal seals mean equal records.
     pub fn seal(&self) -> u64 {
         self.words[0]
-    }
-
-    pub fn is_large(&self) -> bool {
-        self.words.len() > size_of::<Small>() / 8
     }
 
     pub fn padded<const WORDS: usize>(&self) -> [u64; WORDS] {

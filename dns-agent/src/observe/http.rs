@@ -10,7 +10,7 @@ use axum::{
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::net::TcpListener;
 
-use super::Status;
+use super::Vitals;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -20,13 +20,13 @@ fn verdict(is_good: bool, otherwise: &'static str) -> (StatusCode, &'static str)
 
 pub async fn serve(
     listener: TcpListener,
-    status: Arc<Status>,
+    vitals: Arc<Vitals>,
     registry: Registry,
 ) -> io::Result<()> {
-    let (for_health, registry) = (status.clone(), Arc::new(registry));
+    let (for_health, registry) = (vitals.clone(), Arc::new(registry));
     let health = async move || verdict(for_health.is_healthy(), "the resolver has stalled\n");
     let readiness =
-        async move || verdict(status.is_ready(), "not synced yet, or stopping: see the log\n");
+        async move || verdict(vitals.is_ready(), "not synced yet, or stopping: see the log\n");
     let metrics = async move || {
         let mut text = String::new();
         encode(&mut text, &registry).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;

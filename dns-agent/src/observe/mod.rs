@@ -2,7 +2,10 @@
 
 pub mod http;
 mod metrics;
-mod status;
+mod scraped;
+mod tracer;
+mod vitals;
 
 pub use metrics::Metrics;
-pub use status::Status;
+pub use tracer::Tracer;
+pub use vitals::Vitals;

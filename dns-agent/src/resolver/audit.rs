@@ -46,10 +46,12 @@ pub struct Audit {
     sent: usize,
     answers: u64,
     case: Option<Case>,
+    /// How many comparisons have agreed, and how many have not.
+    pub results: [u64; 2],
 }
 
 /// What a client would act on. TTLs, order, and SRV priorities and weights are each server's own.
-fn gist(reply: &Sections) -> String {
+pub fn gist(reply: &Sections) -> String {
     let text = |record: &Record| match &record.data {
         RData::SRV(srv) => format!("{} {}", srv.port, srv.target),
         other => other.to_string(),
@@ -70,6 +72,7 @@ impl Audit {
             sent: 0,
             answers: 0,
             case: None,
+            results: [0; 2],
         }
     }
 
@@ -139,6 +142,7 @@ impl Audit {
             .and_then(|own| own.answer.unpack(&question))
             .map_or(theirs.clone(), |own| gist(&own));
         let agrees = ours == theirs;
+        self.results[usize::from(!agrees)] += 1;
         if authority.is_disputed {
             let case = self.case.as_mut()?;
             case.witnesses = if agrees { case.witnesses + 1 } else { 0 };

@@ -98,13 +98,13 @@ impl Authority {
     }
 
     /// The longest zone wins, the cluster's own included.
-    fn rule(&self, name: &Name) -> Option<&(Name, Rule)> {
+    pub(super) fn rule(&self, name: &Name) -> Option<&(Name, Rule)> {
         let length = |zone: &Name| name.within(zone).map(|_| zone.as_str().len());
         let longest = self.zone_rules.iter().max_by_key(|(zone, _)| length(zone))?;
         (length(&longest.0)? >= length(self.zone.domain()).unwrap_or(0)).then_some(longest)
     }
 
-    fn lookup(&self, question: &Question) -> Option<Finding> {
+    pub(super) fn lookup(&self, question: &Question) -> Option<Finding> {
         let is_own = self.rules.reach == Reach::Own
             && self.rule(&question.name).is_none()
             && !self.rules.single_out(question, self.zone.domain());
@@ -124,7 +124,7 @@ impl Authority {
         else {
             return None;
         };
-        Some(Own { answer: Answer::pack(question, reply).into(), scopes })
+        Some(Own { answer: self.zone.pack(question, reply), scopes })
     }
 
     pub fn plan(&self, question: &Question) -> Plan {
@@ -146,7 +146,7 @@ impl Authority {
         match found {
             _ if !is_trusted => forward(CLUSTER, scopes),
             Found::Reply(reply) => {
-                Plan::Own(Own { answer: Answer::pack(question, reply).into(), scopes })
+                Plan::Own(Own { answer: self.zone.pack(question, reply), scopes })
             }
             Found::Alias { chain, target }
                 if matches!(self.rule(&target), Some((_, Rule::Nxdomain))) =>

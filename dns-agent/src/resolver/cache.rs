@@ -61,6 +61,11 @@ impl Cache {
         self.0.get(question)
     }
 
+    /// Without counting as a use.
+    pub fn peek(&self, question: &Question) -> Option<&Entry> {
+        self.0.peek(question)
+    }
+
     /// A reply that may be served for want of a better. A denial never may.
     pub fn stale(&self, question: &Question, now: Instant) -> Option<&Entry> {
         self.0

@@ -20,9 +20,21 @@ pub enum Source {
     Shed,
     /// SERVFAIL, because no server answered.
     Failed,
+    /// None of the agent's: the query went back to the ordinary path.
+    HandedBack,
 }
 
 impl Source {
+    pub const ALL: [Self; 7] = [
+        Self::Zone,
+        Self::Cache,
+        Self::Backend,
+        Self::Stale,
+        Self::Shed,
+        Self::Failed,
+        Self::HandedBack,
+    ];
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Zone => "zone",
@@ -31,6 +43,7 @@ impl Source {
             Self::Stale => "stale",
             Self::Shed => "shed",
             Self::Failed => "failed",
+            Self::HandedBack => "handed_back",
         }
     }
 }

@@ -8,6 +8,7 @@ mod cache;
 mod effect;
 mod forwarder;
 mod last_resort;
+mod reasons;
 pub mod resolv_conf;
 mod serving;
 
@@ -18,9 +19,10 @@ use std::{
 };
 
 pub use self::{
-    authority::{Authority, Own},
+    authority::{Authority, Own, aliased},
     effect::{Client, Effect, Hot, Source},
     forwarder::{Attempt, Health, Kind, Origin, Outcome, Pool, PoolId, Purpose, Reason, Server},
+    reasons::Course,
 };
 use self::{
     authority::{Forward, Plan, Rule},

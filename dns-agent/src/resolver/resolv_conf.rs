@@ -1,9 +1,14 @@
-//! The servers in a `resolv.conf`. Search domains and options are the client's business.
+//! The servers and search domains in a `resolv.conf`.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use dns_common::wire::PORT;
 
+use crate::wire::Name;
+
+pub const PATH: &str = "/etc/resolv.conf";
+/// What the kubelet gives a pod.
+const NDOTS: usize = 5;
 /// As in glibc and musl.
 const MAX_SERVERS: usize = 3;
 const SYSTEMD_STUBS: [Ipv4Addr; 2] = [Ipv4Addr::new(127, 0, 0, 53), Ipv4Addr::new(127, 0, 0, 54)];
@@ -11,6 +16,7 @@ const SYSTEMD_STUBS: [Ipv4Addr; 2] = [Ipv4Addr::new(127, 0, 0, 53), Ipv4Addr::ne
 #[derive(Debug, Default, PartialEq)]
 pub struct ResolvConf {
     pub servers: Vec<SocketAddr>,
+    pub search: Vec<Name>,
     /// About each line that was skipped.
     pub warnings: Vec<String>,
 }
@@ -20,7 +26,12 @@ impl ResolvConf {
         let mut conf = Self::default();
         for (number, line) in (1..).zip(text.lines()) {
             let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
-            let (Some("nameserver"), Some(word)) = (words.next(), words.next()) else { continue };
+            let keyword = words.next();
+            if matches!(keyword, Some("search" | "domain")) {
+                let domains = words.by_ref().filter_map(|word| word.parse().ok());
+                conf.search = domains.filter(|domain| *domain != Name::default()).collect();
+            }
+            let (Some("nameserver"), Some(word)) = (keyword, words.next()) else { continue };
             let problem = match server(word, &interface_index) {
                 Ok(server) if conf.servers.contains(&server) => continue,
                 Ok(server) if conf.servers.len() < MAX_SERVERS => {
@@ -46,6 +57,14 @@ impl ResolvConf {
             self.servers.splice(at..at, real.servers);
         }
     }
+}
+
+/// The names that glibc tries in a pod, in order.
+pub fn walk(name: &Name, search: &[Name]) -> Vec<Name> {
+    let relative = name.as_str().trim_end_matches('.');
+    let mut names = Vec::from_iter(search.iter().filter_map(|domain| domain.under(relative)));
+    names.insert(if name.labels().count() > NDOTS { 0 } else { names.len() }, name.clone());
+    names
 }
 
 fn server(

@@ -1,6 +1,6 @@
 //! The ways in which a query arrives, and its reply leaves.
 
-use std::io;
+use std::{io, net::IpAddr};
 
 use dns_common::{limits::MAX_REPLY, wire::MIN_UDP_SIZE};
 use tokio::sync::mpsc::OwnedPermit;
@@ -14,10 +14,19 @@ use crate::{
 pub enum Channel {
     Punt { ifindex: u32, mtu: u32, datagram: Datagram },
     Udp(UdpPeer),
-    Tcp(OwnedPermit<Vec<u8>>),
+    Tcp(OwnedPermit<Vec<u8>>, IpAddr),
 }
 
 impl Channel {
+    /// The interface, if it came through a hook, and the sender's address.
+    pub fn source(&self) -> (Option<u32>, IpAddr) {
+        match self {
+            Self::Punt { ifindex, datagram, .. } => (Some(*ifindex), datagram.from.socket.ip()),
+            Self::Udp(peer) => (None, peer.address.ip().to_canonical()),
+            Self::Tcp(_, address) => (None, *address),
+        }
+    }
+
     /// The largest reply that reaches the client whole. Fragments are too often lost.
     pub fn limit(&self, query: &Query, most_over_udp: Option<u16>) -> usize {
         let over_udp = query
@@ -27,17 +36,18 @@ impl Channel {
             Self::Punt { mtu, datagram, .. } => over_udp.min(datagram.room(*mtu as usize)),
             Self::Udp(peer) if peer.address.ip().is_loopback() => over_udp.min(MAX_LOOPBACK_REPLY),
             Self::Udp(_) => over_udp.min(MAX_REPLY),
-            Self::Tcp(_) => u16::MAX.into(),
+            Self::Tcp(..) => u16::MAX.into(),
         }
     }
 
-    pub fn send(self, reply: Vec<u8>, injector: &Injector) -> io::Result<()> {
+    pub fn send(self, reply: Vec<u8>, injector: &mut Injector) -> io::Result<()> {
         match self {
             Self::Punt { ifindex, datagram, .. } => {
-                injector.reply(ifindex, &datagram.reply(&reply).ok_or(io::ErrorKind::InvalidInput)?)
+                injector.reply(ifindex, datagram.reply(&reply).ok_or(io::ErrorKind::InvalidInput)?);
+                Ok(())
             }
             Self::Udp(peer) => peer.send(&reply),
-            Self::Tcp(place) => {
+            Self::Tcp(place, _) => {
                 place.send(reply);
                 Ok(())
             }

@@ -16,11 +16,12 @@ use tokio::{
 
 use super::stream;
 use crate::{
-    resolver::{Attempt, Outcome},
+    resolver::{Attempt, Outcome, Server},
     wire::{Question, Sections},
 };
 
 const TCP_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
 
 thread_local! {
     /// Some servers send more than they were offered.
@@ -32,7 +33,8 @@ pub async fn exchange(attempt: &Attempt) -> Option<Outcome> {
     if attempt.sent_at > std::time::Instant::now() {
         sleep_until(attempt.sent_at.into()).await;
     }
-    let outcome = timeout_at(attempt.expires_at.into(), ask(attempt)).await.ok()?;
+    let outcome =
+        timeout_at(attempt.expires_at.into(), ask(attempt.server, &attempt.question)).await.ok()?;
     Some(outcome.unwrap_or_else(|error| match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EAGAIN) => {
             Outcome::NotSent
@@ -41,8 +43,16 @@ pub async fn exchange(attempt: &Attempt) -> Option<Outcome> {
     }))
 }
 
-async fn ask(attempt: &Attempt) -> io::Result<Outcome> {
-    let (socket, question) = (connect(attempt.server.address)?, &attempt.question);
+/// For a look at what a server says, outside of the resolver's own accounts.
+pub async fn ask_once(server: Option<Server>, question: &Question) -> Option<Sections> {
+    match timeout(LOOK_TIMEOUT, ask(server?, question)).await {
+        Ok(Ok(Outcome::Reply(reply))) => Some(reply),
+        _ => None,
+    }
+}
+
+async fn ask(server: Server, question: &Question) -> io::Result<Outcome> {
+    let socket = connect(server.address)?;
     let mut query = encode(question, true)?;
     let mut outcome = over_udp(&socket, &query).await?;
     if matches!(&outcome, Outcome::Reply(reply) if reply.rcode() == ResponseCode::FormErr) {
@@ -52,8 +62,8 @@ async fn ask(attempt: &Attempt) -> io::Result<Outcome> {
     if let Outcome::Reply(Sections { flags, .. }) = outcome
         && flags & flag::TRUNCATED != 0
     {
-        let mut address = attempt.server.address;
-        address.set_port(attempt.server.tcp_port);
+        let mut address = server.address;
+        address.set_port(server.tcp_port);
         // Without TCP, the cut reply is the best that there is. It still says that it is cut.
         if let Ok(Ok(Some(whole))) = timeout(TCP_TIMEOUT, over_tcp(address, &query)).await {
             outcome = whole;

@@ -182,7 +182,7 @@ async fn converse(mut connection: TcpStream, source: Arc<IpAddr>, arrivals: mpsc
     let read = async move {
         loop {
             let message = timeout(IDLE, stream::read(&mut reader)).await.ok()?.ok()?.into();
-            let channel = Channel::Tcp(places.clone().reserve_owned().await.ok()?);
+            let channel = Channel::Tcp(places.clone().reserve_owned().await.ok()?, **source);
             arrivals.send(Arrival { message, source: **source, channel }).await.ok()?;
         }
     };

@@ -1,6 +1,6 @@
 //! Holds what is known of the cluster, and passes each change on to the engine and the hooks.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{sync::Arc, time::SystemTime};
 
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -8,7 +8,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{engine::Command, publish::Published};
+use super::{engine::Command, heap, publish::Published, standing::Standing};
 use crate::{
     cli::Run,
     cluster::{
@@ -18,7 +18,7 @@ use crate::{
         zone::State,
     },
     kernel::hooks::{Hooked, Wanted},
-    observe::{Metrics, Status},
+    observe::{Metrics, Vitals},
 };
 
 /// Changes that the engine takes in one go.
@@ -27,8 +27,9 @@ const CHUNK: usize = 128;
 pub struct Outputs {
     pub engine: mpsc::Sender<Command>,
     pub wanted: watch::Sender<Wanted>,
+    pub standing: watch::Sender<Standing>,
     pub hooked: watch::Receiver<Hooked>,
-    pub status: Arc<Status>,
+    pub vitals: Arc<Vitals>,
     pub metrics: Metrics,
 }
 
@@ -39,15 +40,14 @@ pub struct Mirror {
     pub(super) run: Run,
     pub(super) outputs: Outputs,
     pub(super) published: Published,
-    forbidden: HashSet<Feed>,
     /// Dropped with the mirror, so that a stopping agent never turns ready.
     readiness: JoinSet<()>,
 }
 
 impl Mirror {
     pub fn new(run: &Run, outputs: Outputs) -> Self {
-        let (store, state, learnt, published, forbidden, readiness) = Default::default();
-        Self { store, state, learnt, run: run.clone(), outputs, published, forbidden, readiness }
+        let (store, state, learnt, published, readiness) = Default::default();
+        Self { store, state, learnt, run: run.clone(), outputs, published, readiness }
     }
 
     pub fn into_store(self) -> Store {
@@ -61,8 +61,21 @@ impl Mirror {
 
     /// Whether there is no use in waiting for a feed.
     pub fn is_barred(&self, feed: Feed) -> bool {
-        self.forbidden.contains(&if let Feed::Foreign(_) = feed { Feed::ApiGroups } else { feed })
-            || self.forbidden.contains(&feed)
+        let forbidden = &self.outputs.standing.borrow().forbidden;
+        let is_unknowable =
+            matches!(feed, Feed::Foreign(_)) && forbidden.contains(&Feed::ApiGroups);
+        is_unknowable || feed.is_optional() && forbidden.contains(&feed)
+    }
+
+    pub fn set_forbidden(&self, feed: Feed, is_forbidden: bool) {
+        self.outputs.standing.send_if_modified(|Standing { forbidden, .. }| {
+            if is_forbidden { forbidden.insert(feed) } else { forbidden.remove(&feed) }
+        });
+    }
+
+    /// An API server has shown that the zone was current then.
+    pub fn confirm(&self, at: SystemTime) {
+        self.outputs.vitals.confirm_zone(at);
     }
 
     pub(super) fn is_settled(&self, feed: Feed) -> bool {
@@ -77,14 +90,15 @@ impl Mirror {
 
     /// Returns whether anything changed.
     pub async fn apply(&mut self, events: impl IntoIterator<Item = (Feed, Event)>) -> bool {
-        let (mut has_changed, mut is_more_than_names) = (false, false);
+        let (mut has_changed, mut is_more_than_names, mut has_listed) = (false, false, false);
         let candidates = self.run.dns_services();
         let is_candidate = |change: &Change| {
             change.new.iter().chain(&change.old).any(|it| candidates.contains(it.key()))
         };
         for (feed, event) in events {
-            self.forbidden.remove(&feed);
+            self.set_forbidden(feed, false);
             let is_first = !self.store.has_listed(feed);
+            has_listed |= feed.is_large() && matches!(event, Event::Listed(_));
             let changes = self.store.apply(feed, event);
             if feed.shapes_the_zone() {
                 for chunk in changes.chunks(CHUNK) {
@@ -101,13 +115,15 @@ impl Mirror {
         if is_more_than_names {
             self.publish().await;
         }
+        if has_listed {
+            heap::trim();
+        }
         has_changed
     }
 
     pub async fn forget(&mut self, feed: Feed, is_forbidden: bool) {
         self.store.forget(feed);
-        self.forbidden.retain(|other| *other != feed);
-        self.forbidden.extend(is_forbidden.then_some(feed));
+        self.set_forbidden(feed, is_forbidden);
         self.publish().await;
     }
 
@@ -131,12 +147,13 @@ impl Mirror {
         self.tell(Command::Settle(done)).await;
         self.outputs.wanted.send_modify(|wanted| wanted.generation += 1);
         let generation = self.outputs.wanted.borrow().generation;
-        let (mut hooked, status) = (self.outputs.hooked.clone(), self.outputs.status.clone());
+        let (mut hooked, vitals) = (self.outputs.hooked.clone(), self.outputs.vitals.clone());
         self.readiness.spawn(async move {
             if settled.await.is_ok()
                 && hooked.wait_for(|hooked| hooked.generation >= generation).await.is_ok()
             {
-                status.set_ready(true);
+                heap::trim();
+                vitals.set_ready(true);
                 info!("ready, with {} interfaces hooked", hooked.borrow().interfaces.len());
             }
         });

@@ -6,34 +6,47 @@
 mod channel;
 mod engine;
 mod exchange;
+mod heap;
+mod inspect;
 mod listener;
 mod lock;
 mod mirror;
 mod publish;
 mod report;
+mod saver;
 mod source;
+mod standing;
 mod stream;
+mod survey;
+mod threads;
 mod upstreams;
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread, time::Instant};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 use aya_log::EbpfLogger;
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    net::TcpListener,
-    runtime::{Builder, Runtime},
+    net::{TcpListener, UnixListener},
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, watch},
     task::JoinSet,
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use self::{
     engine::{Command, Engine},
+    inspect::Inspector,
     listener::Listener,
     mirror::{Mirror, Outputs},
     source::Source,
-    upstreams::Follower,
+    threads::on_thread,
+};
+pub(crate) use self::{
+    exchange::ask_once,
+    standing::Pass,
+    survey::{Survey, survey},
+    threads::block_on,
+    upstreams::{Follower, is_own},
 };
 use crate::{
     cli::{Mode, Run},
@@ -42,12 +55,13 @@ use crate::{
         rules::Rules,
         zone::{State, Zone},
     },
+    control,
     kernel::{
-        self, Datapath, Injector, Sentinel,
+        self, Capacity, Datapath, Injector, Sentinel,
         hooks::{Hooked, Hooks, Wanted},
         preflight,
     },
-    observe::{Metrics, Status, http},
+    observe::{Metrics, Tracer, Vitals, http},
     resolver::{Resolver, audit::Audit},
 };
 
@@ -74,110 +88,122 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-fn runtime() -> io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().build()
-}
-
-/// Runs a future on a thread and a runtime of its own.
-fn on_thread<F: Future<Output = io::Result<()>>>(
-    name: &'static str,
-    make: impl FnOnce() -> F + Send + 'static,
-) -> io::Result<impl Future<Output = io::Result<()>> + Unpin> {
-    let (done, result) = oneshot::channel();
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(move || done.send(runtime().and_then(|it| it.block_on(make()))))?;
-    Ok(Box::pin(async move {
-        result
-            .await
-            .unwrap_or_else(|_| Err(io::Error::other(format!("the {name} thread has died"))))
-    }))
-}
-
 /// Returns after SIGTERM or SIGINT.
 pub fn run(run: &Run) -> Result<(), Error> {
-    let runtime = runtime()?;
-    let result = runtime.block_on(serve(run));
-    // A lookup of the API server's name may be stuck in libc.
-    runtime.shutdown_background();
-    result
+    heap::tune();
+    block_on(serve(run))?
+}
+
+/// What the agent listens on.
+struct Sockets {
+    http: TcpListener,
+    dns: Vec<Listener>,
+    /// DNS goes on without it, on a full disk for one.
+    control: Option<UnixListener>,
+}
+
+impl Sockets {
+    async fn open(run: &Run) -> Result<Self, Error> {
+        let http = TcpListener::bind(run.http).await;
+        let bind = |&address| {
+            Listener::bind(address, &run.listen, &run.allowed_on_sockets())
+                .map_err(|error| Error::Bind("--listen", address, error))
+        };
+        let control = control::socket::listen(&run.state_dir).and_then(UnixListener::from_std);
+        let complain = |error: &_| {
+            warn!(
+                "cannot make the control socket in {}, so `status` will not work: {error}",
+                run.state_dir.display()
+            )
+        };
+        Ok(Self {
+            http: http.map_err(|error| Error::Bind("--http", run.http, error))?,
+            dns: run.listen.iter().map(bind).collect::<Result<_, _>>()?,
+            control: control.inspect_err(complain).ok(),
+        })
+    }
+}
+
+/// The sentinel takes a loopback interface. Without one, the lease alone covers the agent's death.
+fn load_datapath(run: &Run) -> Result<(Datapath, Option<Sentinel>), kernel::Error> {
+    let mut datapath = Datapath::load(rand::random(), Capacity(run.max_records))?;
+    datapath.programs.verify()?;
+    datapath.controls.limit_nics(run.nic_rate)?;
+    datapath.controls.set_observing(run.mode != Mode::Serve)?;
+    let sentinel = Sentinel::open().ok();
+    sentinel.iter().try_for_each(|sentinel| datapath.controls.watch_for(sentinel))?;
+    heap::trim();
+    Ok((datapath, sentinel))
 }
 
 async fn serve(run: &Run) -> Result<(), Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     preflight::check()?;
-    let _lock = lock::take(&run.state_dir)?;
+    let (_lock, now) = (lock::take(&run.state_dir)?, Instant::now());
     let mut source = Source::open(run).await?;
-    let open = |path: &PathBuf| {
-        Follower::open(path, &run.listen).map_err(|error| Error::ResolvConf(path.clone(), error))
-    };
-    let follower = run.resolv_conf.as_ref().map(open).transpose()?;
-    let http = TcpListener::bind(run.http)
-        .await
-        .map_err(|error| Error::Bind("--http", run.http, error))?;
-    let bind = |&address| {
-        Listener::bind(address, &run.listen, &run.allowed_on_sockets())
-            .map_err(|error| Error::Bind("--listen", address, error))
-    };
-    let listeners = run.listen.iter().map(bind).collect::<Result<Vec<_>, _>>()?;
+    let (follower, sockets) = (Follower::of(run)?, Sockets::open(run).await?);
+    let (datapath, _sentinel) = load_datapath(run)?;
+    let Datapath { programs, controls, table, permissions, counters, punts, traces, log } =
+        datapath;
 
-    let Datapath { mut programs, mut controls, table, permissions, counters, punts, log } =
-        Datapath::load(rand::random())?;
-    programs.verify()?;
-    let mut resolver = Resolver::new(
-        Zone::new(run.zone(&Rules::default())),
-        run.resolver(),
-        rand::random(),
-        Instant::now(),
-    );
-    resolver
-        .set_upstreams(follower.as_ref().map_or(&run.upstream, |it| &it.servers), Instant::now());
-    controls.limit_nics(run.nic_rate)?;
-    controls.set_observing(run.mode != Mode::Serve)?;
-    // It takes a loopback interface. Without one, the lease alone covers the agent's death.
-    let sentinel = Sentinel::open();
-    sentinel.iter().try_for_each(|sentinel| controls.watch_for(sentinel))?;
-    let (metrics, status) = (Metrics::default(), Arc::new(Status::default()));
+    let zone = Zone::new(run.zone(&Rules::default()));
+    let mut resolver = Resolver::new(zone, run.resolver(), rand::random(), now);
+    resolver.set_upstreams(follower.as_ref().map_or(&run.upstream, |it| &it.servers), now);
+    let (metrics, vitals, tracer) = <(Metrics, Arc<Vitals>, Arc<Tracer>)>::default();
     report::zone_state(State::Empty, &metrics);
-    status.beat();
+    vitals.beat();
 
-    let mut tasks = JoinSet::new();
-    tasks.spawn(http::serve(http, status.clone(), metrics.registry(counters.clone())));
-    tasks.spawn(relay_log(log));
     let (wanted, wishes) =
         watch::channel(Wanted { is_off: true, pods: Some(Vec::new()), ..Wanted::default() });
-    let (announce, hooked) = watch::channel(Hooked::default());
+    let ((announce, hooked), standing) =
+        (watch::channel(Hooked::default()), watch::Sender::default());
+    let (commands, orders) = mpsc::channel::<Command>(64);
+    let mut tasks = JoinSet::new();
+    let registry = metrics.registry(counters.clone(), vitals.clone());
+    tasks.spawn(http::serve(sockets.http, vitals.clone(), registry));
+    tasks.spawn(relay_log(log));
+    tasks.spawn(inspect::relay(traces, tracer.clone(), hooked.clone()));
+    let inspector = Inspector {
+        node: run.node(),
+        started_at: now,
+        engine: commands.downgrade(),
+        standing: standing.subscribe(),
+        hooked: hooked.clone(),
+        vitals: vitals.clone(),
+        tracer: tracer.clone(),
+        counters: counters.clone(),
+    };
+    sockets.control.map(|socket| tasks.spawn(inspector.serve(socket)));
+
     let hooks = Hooks::new(run.hooks(), programs, permissions, announce);
     let mut hooks = on_thread("hooks", move || hooks.run(wishes))?;
-    let (commands, orders) = mpsc::channel::<Command>(64);
-    let (injector, attempts, settling) = (Injector::new()?, JoinSet::new(), Vec::new());
     let engine = Engine {
         resolver,
         table,
         controls,
-        injector,
+        injector: Injector::new()?,
         counters,
-        audit: Audit::new(rand::random::<u32>() as usize, Instant::now()),
+        audit: Audit::new(rand::random::<u32>() as usize, now),
         hooked: hooked.clone(),
         metrics: metrics.clone(),
-        status: status.clone(),
-        attempts,
-        settling,
+        vitals: vitals.clone(),
+        tracer,
+        attempts: JoinSet::new(),
+        settling: Vec::new(),
         warned_at: None,
     };
-    let mut engine = on_thread("engine", move || engine.run(punts, listeners, orders))?;
+    let mut engine = on_thread("engine", move || engine.run(punts, sockets.dns, orders))?;
 
-    let mut mirror = Mirror::new(
-        run,
-        Outputs {
-            engine: commands.clone(),
-            wanted: wanted.clone(),
-            hooked,
-            status: status.clone(),
-            metrics,
-        },
-    );
+    let outputs = Outputs {
+        engine: commands.clone(),
+        wanted: wanted.clone(),
+        standing,
+        hooked,
+        vitals: vitals.clone(),
+        metrics,
+    };
+    let mut mirror = Mirror::new(run, outputs);
     let follow_upstreams = async move {
         match follower {
             Some(follower) => follower.follow(commands).await,
@@ -192,7 +218,7 @@ async fn serve(run: &Run) -> Result<(), Error> {
         result = &mut hooks => return Ok(result?),
     }
     info!("stopping");
-    status.set_ready(false);
+    vitals.set_ready(false);
     // The engine ends when nothing can command it. The hooks stay until it has sent its last reply.
     let store = mirror.into_store();
     tokio::join!(engine, source.close(&store)).0?;

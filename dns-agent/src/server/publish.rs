@@ -1,7 +1,7 @@
 //! Works out from the mirror's objects what may be served to whom, and announces what has changed.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
 };
 
@@ -9,13 +9,13 @@ use clap::ValueEnum;
 use dns_common::wire::PORT;
 use tracing::{info, warn};
 
-use super::{engine::Command, mirror::Mirror, upstreams::is_own};
+use super::{engine::Command, mirror::Mirror, standing::Pass, upstreams::is_own};
 use crate::{
     cli::{Misses, Mode},
     cluster::{
         dns_service::{self, DnsService},
         feed::{Feed, Learnt},
-        objects::Key,
+        objects::{Key, Pod},
         policy::{Doubt, Policies},
         rules::{Data, Mounts, Reach, Rules},
     },
@@ -23,9 +23,6 @@ use crate::{
     resolver::Server,
     sources::Sources,
 };
-
-const PASS_REASONS: [&str; 5] =
-    ["opted_out", "policy_unread", "foreign_policy", "egress_policy", "ingress_policy"];
 
 /// What was last announced.
 #[derive(Default)]
@@ -37,9 +34,6 @@ pub struct Published {
     inputs: Option<[(bool, Option<Data>); 3]>,
     rules: Option<Rules>,
     switch: Option<Option<String>>,
-    mode: Option<Mode>,
-    /// By each Pod's UID.
-    passed: HashMap<String, &'static str>,
 }
 
 impl Mirror {
@@ -188,42 +182,60 @@ impl Mirror {
                 Mode::Observe
             }),
         };
-        if self.published.mode.replace(mode).unwrap_or(Mode::Serve) != mode {
-            info!("the mode is {}", format!("{mode:?}").to_lowercase());
+        if self.outputs.standing.borrow().mode != mode {
+            info!("the mode is {}", mode.label());
+            self.outputs.standing.send_modify(|standing| standing.mode = mode);
+        }
+        for &other in Mode::value_variants() {
+            let gauge = self.outputs.metrics.mode.get_or_create(&[("mode", other.label())]);
+            gauge.set((other == mode).into());
         }
         self.tell(Command::Observe(mode != Mode::Serve)).await;
+    }
+
+    fn report_pods(&self, pods: BTreeMap<Key, Option<Pass>>) {
+        let count = |reason| pods.values().filter(|it| **it == Some(reason)).count() as i64;
+        let metrics = &self.outputs.metrics;
+        for reason in Pass::DECIDED {
+            metrics.passed_pods.get_or_create(&[("reason", reason.label())]).set(count(reason));
+        }
+        metrics.node_pods.set(pods.len() as i64 - count(Pass::NoAddress));
+        self.outputs.standing.send_modify(|standing| {
+            for (pod, pass) in
+                pods.iter().filter(|(pod, pass)| standing.pods.get(pod) != Some(pass))
+            {
+                match pass {
+                    None | Some(Pass::NoAddress | Pass::Policy(Doubt::Unread)) => {}
+                    Some(reason) => {
+                        info!("the pod {pod} takes the ordinary path: {}", reason.label())
+                    }
+                }
+            }
+            (standing.pods, standing.knows_pods) = (pods, self.run.manifests.is_none());
+        });
     }
 
     fn publish_hooks(&mut self, dns: &DnsService) {
         let policies = Policies::new(&self.store, dns, self.run.assume_dns_allowed);
         let is_informed = self.knows_the_rules() && self.is_settled(Feed::Switch);
-        let mut passed = HashMap::new();
-        for pod in self.store.pods(Feed::Pods).filter(|pod| !pod.addresses.is_empty()) {
-            let reason = match policies.check(pod) {
-                _ if pod.has_opted_out => PASS_REASONS[0],
-                Ok(()) if is_informed => continue,
-                Ok(()) | Err(Doubt::Unread) => PASS_REASONS[1],
-                Err(Doubt::ForeignKind) => PASS_REASONS[2],
-                Err(Doubt::Egress) => PASS_REASONS[3],
-                Err(Doubt::Ingress) => PASS_REASONS[4],
-            };
-            if reason != PASS_REASONS[1] && self.published.passed.get(&pod.uid) != Some(&reason) {
-                info!("the pod {} takes the ordinary path: {reason}", pod.key);
-            }
-            passed.insert(pod.uid.clone(), reason);
-        }
-        for reason in PASS_REASONS {
-            let count = passed.values().filter(|other| **other == reason).count();
-            self.outputs.metrics.passed_pods.get_or_create(&[("reason", reason)]).set(count as i64);
-        }
         let mut pods = Vec::from_iter(self.store.pods(Feed::Pods).cloned());
         pods.sort_by(|one, other| one.key.cmp(&other.key));
+        let judge = |pod: &Pod| match policies.check(pod) {
+            _ if pod.addresses.is_empty() => Some(Pass::NoAddress),
+            _ if pod.has_opted_out => Some(Pass::OptedOut),
+            Ok(()) if is_informed => None,
+            result => Some(Pass::Policy(result.err().unwrap_or(Doubt::Unread))),
+        };
+        let judged = BTreeMap::from_iter(pods.iter().map(|pod| (pod.key.clone(), judge(pod))));
+        let passed = pods.iter().filter(|pod| judged[&pod.key].is_some());
+        let passed = passed.map(|pod| pod.uid.clone()).collect();
+        self.report_pods(judged);
         let serves_hosts = is_informed || self.run.assume_dns_allowed;
         let allowed = if serves_hosts { self.run.allowed_on_nics() } else { Vec::new() };
         let wanted = Wanted {
-            is_off: self.published.mode == Some(Mode::Off),
+            is_off: self.outputs.standing.borrow().mode == Mode::Off,
             pods: self.run.manifests.is_none().then_some(pods),
-            passed: passed.keys().cloned().collect(),
+            passed,
             served: dns
                 .addresses
                 .iter()
@@ -236,7 +248,6 @@ impl Mirror {
             sources: Sources::of(&allowed).and(&policies.admitted_sources()),
             generation: self.outputs.wanted.borrow().generation,
         };
-        self.published.passed = passed;
         self.outputs
             .wanted
             .send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);

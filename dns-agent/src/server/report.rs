@@ -3,9 +3,10 @@
 use dns_common::verdict::Hook;
 use tracing::{info, warn};
 
+use super::engine::Engine;
 use crate::{
-    cluster::zone::State,
-    kernel::hooks::Hooked,
+    cluster::{rules::Reach, zone::State},
+    kernel::{Fill, hooks::Hooked},
     observe::Metrics,
     resolver::{Attempt, Health, Kind, Origin, Pool, Purpose, Reason, Server, audit::Finding},
 };
@@ -37,7 +38,7 @@ pub fn audit(finding: &Finding, metrics: &Metrics) {
     metrics.disputed.set((*finding != Finding::Agreement).into());
 }
 
-pub fn hooks(hooked: &Hooked, metrics: &Metrics) {
+fn hooks(hooked: &Hooked, metrics: &Metrics) {
     for hook in Hook::ALL {
         let count = hooked.interfaces.values().filter(|interface| interface.hook == hook).count();
         metrics.hooked.get_or_create(&[("hook", hook.label())]).set(count as i64);
@@ -47,10 +48,11 @@ pub fn hooks(hooked: &Hooked, metrics: &Metrics) {
 /// Who sent a query. CoreDNS's own log shows only the node, and no metric may hold this.
 pub fn sender(origin: Origin, hooked: &Hooked) -> String {
     match origin {
-        Origin::Pod(index) => hooked
-            .interfaces
-            .get(&index)
-            .map_or(format!("interface {index}"), |it| it.name.escape_debug().to_string()),
+        Origin::Pod(index) => {
+            hooked.interfaces.get(&index).map_or(format!("interface {index}"), |it| {
+                it.pod.as_ref().map_or(it.interface.escape_debug().to_string(), ToString::to_string)
+            })
+        }
         Origin::Host(address) => address.to_string(),
         Origin::Agent => "the agent".to_owned(),
     }
@@ -87,15 +89,36 @@ pub fn health(pool: &Pool, server: Server, health: Health) {
 
 pub fn backends(pools: &[Pool], metrics: &Metrics) {
     metrics.backend_up.clear();
+    metrics.backend_rtt.clear();
+    round_trips(pools, metrics);
+}
+
+fn round_trips(pools: &[Pool], metrics: &Metrics) {
     for pool in pools {
-        let name = match pool.kind {
-            Kind::Cluster => "cluster".to_owned(),
-            Kind::Upstream => "upstream".to_owned(),
-            Kind::Stub => pool.zone.to_string(),
-        };
         for member in &pool.members {
-            let labels = [("pool", name.clone()), ("server", member.server.to_string())];
+            let labels = [("pool", pool.label()), ("server", member.server.to_string())];
             metrics.backend_up.get_or_create(&labels).set((member.health == Health::Up).into());
+            if let Some(rtt) = member.smoothed_rtt() {
+                metrics.backend_rtt.get_or_create(&labels).set(rtt.as_secs_f64());
+            }
         }
     }
+}
+
+/// Those that change too often to be set at each change.
+pub fn gauges(engine: &Engine) {
+    let Engine { metrics, table, resolver, .. } = engine;
+    metrics.records.set(table.records() as i64);
+    metrics.waiting.set(resolver.waiting() as i64);
+    metrics.deferred.set((resolver.authority().rules.reach != Reach::Own).into());
+    for Fill { map, entries, capacity } in table.fill() {
+        metrics.map_entries.get_or_create(&[("map", map)]).set(entries as i64);
+        metrics.map_capacity.get_or_create(&[("map", map)]).set(capacity as i64);
+    }
+    for (result, count) in ["agrees", "differs"].into_iter().zip(engine.audit.results) {
+        let counter = metrics.audits.get_or_create(&[("result", result)]);
+        counter.inc_by(count - counter.get());
+    }
+    round_trips(resolver.pools(), metrics);
+    hooks(&engine.hooked.borrow(), metrics);
 }

@@ -6,18 +6,14 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use tokio::{
-    sync::mpsc,
-    task::{JoinHandle, spawn_blocking},
-    time::sleep_until,
-};
+use tokio::{sync::mpsc, time::sleep_until};
 use tracing::{info, warn};
 
-use super::{Error, mirror::Mirror};
+use super::{Error, mirror::Mirror, saver::Saver};
 use crate::{
     cli::Run,
     cluster::{
-        api::{self, Update},
+        api::{self, TRUST, Update},
         manifests,
         objects::Object,
         snapshot::{Snapshot, unix_time},
@@ -26,10 +22,6 @@ use crate::{
     },
     files::Fingerprint,
 };
-
-const SAVE_DELAY: Duration = Duration::from_millis(1500);
-/// A quiet cluster's snapshot must not come to look old.
-const SAVE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub enum Source {
     Manifests { path: PathBuf, seen: Fingerprint, objects: Vec<Object> },
@@ -46,14 +38,21 @@ impl Source {
         let settings = run.api();
         kube::Client::try_from(settings.config().await?)
             .map_err(|error| api::Error::Credentials(error.into()))?;
+        let saver = Saver::new(run.state_dir.clone(), settings.endpoints);
         Ok(Self::Api(Box::new(Api {
             settings,
-            folder: run.state_dir.clone(),
             current_until: HashMap::new(),
-            live_at: None,
-            save_at: None,
-            saving: None,
+            saver,
+            keeps_snapshot: true,
         })))
+    }
+
+    /// For a look at the cluster by something other than the node's agent.
+    pub fn without_snapshot(mut self) -> Self {
+        if let Self::Api(api) = &mut self {
+            api.keeps_snapshot = false;
+        }
+        self
     }
 
     /// Runs for as long as it is polled.
@@ -80,25 +79,23 @@ impl Source {
 
     pub async fn close(self, store: &Store) {
         if let Self::Api(mut api) = self {
-            api.finish_saving().await;
-            api.start_saving(store);
-            api.finish_saving().await;
+            api.saver.close(store).await;
         }
     }
 }
 
 pub struct Api {
     settings: api::Settings,
-    folder: PathBuf,
     current_until: HashMap<Feed, Instant>,
-    live_at: Option<u64>,
-    save_at: Option<Instant>,
-    saving: Option<JoinHandle<()>>,
+    saver: Saver,
+    keeps_snapshot: bool,
 }
 
 impl Api {
     async fn feed(&mut self, mirror: &mut Mirror) {
-        self.restore(mirror).await;
+        if self.keeps_snapshot {
+            self.restore(mirror).await;
+        }
         let (sender, mut updates) = mpsc::channel(256);
         let follow = api::follow(self.settings.clone(), mirror.learnt.subscribe(), sender);
         let apply = async {
@@ -107,8 +104,8 @@ impl Api {
                 let lapses_at = self.live_until().filter(|_| mirror.state == State::Live);
                 let wakes_at = lapses_at
                     .into_iter()
-                    .chain(self.save_at)
-                    .fold(Instant::now() + SAVE_INTERVAL, Instant::min);
+                    .chain(self.saver.due_at)
+                    .fold(Instant::now() + TRUST, Instant::min);
                 tokio::select! {
                     Some(update) = updates.recv() => self.take(update, mirror).await,
                     () = sleep_until(wakes_at.into()) => {}
@@ -129,7 +126,7 @@ impl Api {
     }
 
     async fn restore(&mut self, mirror: &mut Mirror) {
-        match Snapshot::load(&self.folder, SystemTime::now()) {
+        match Snapshot::load(&self.saver.folder, SystemTime::now()) {
             Ok(None) => {}
             Ok(Some(snapshot)) if snapshot.endpoints != self.settings.endpoints => {
                 info!("the snapshot was taken with another --endpoints: starting without it");
@@ -147,7 +144,8 @@ impl Api {
                             .map(|(feed, objects)| (feed, Event::Listed(objects))),
                     )
                     .await;
-                self.live_at = Some(snapshot.live_at);
+                self.saver.live_at = Some(snapshot.live_at);
+                mirror.confirm(SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at));
                 mirror.set_state(State::Stale).await;
             }
             Err(error) => warn!("{error}; starting without it"),
@@ -156,14 +154,24 @@ impl Api {
 
     async fn take(&mut self, update: Update, mirror: &mut Mirror) {
         match update {
-            Update::Current(feed, until) => _ = self.current_until.insert(feed, until),
+            Update::Current(feed, until) => {
+                self.current_until.insert(feed, until);
+                mirror.set_forbidden(feed, false);
+            }
+            Update::Forbidden(feed) if !feed.is_optional() => mirror.set_forbidden(feed, true),
             Update::Unknown(feed) | Update::Forbidden(feed) => {
-                self.current_until.remove(&feed);
+                if self.current_until.remove(&feed).is_some() || mirror.store.has_listed(feed) {
+                    self.saver.note_change(feed, None);
+                }
                 mirror.forget(feed, matches!(update, Update::Forbidden(_))).await;
             }
             Update::Event(feed, event) => {
+                let key = match &event {
+                    Event::Put(object) | Event::Deleted(object) => Some(object.key().clone()),
+                    Event::Listed(_) => None,
+                };
                 if mirror.apply([(feed, event)]).await {
-                    self.save_within(SAVE_DELAY);
+                    self.saver.note_change(feed, key);
                 }
             }
         }
@@ -178,48 +186,22 @@ impl Api {
     }
 
     async fn review(&mut self, mirror: &mut Mirror) {
-        let now = Instant::now();
-        if self.live_until().is_some_and(|until| now < until) && mirror.knows_the_rules() {
-            self.live_at = Some(unix_time(SystemTime::now()));
-            self.save_within(if mirror.state == State::Live { SAVE_INTERVAL } else { SAVE_DELAY });
+        let left = self.live_until().and_then(|until| until.checked_duration_since(Instant::now()));
+        let was = mirror.state;
+        if let Some(left) = left.filter(|_| mirror.knows_the_rules()) {
+            self.saver.note_live(unix_time(SystemTime::now()));
+            mirror.confirm(SystemTime::now() - TRUST.saturating_sub(left));
             mirror.set_state(State::Live).await;
-        } else if mirror.state == State::Live {
-            self.save_within(SAVE_DELAY);
+        } else if was == State::Live {
             mirror.set_state(State::Stale).await;
         }
-        if self.save_at.take_if(|at| *at <= now).is_some() {
-            // A slow disk must hold up nothing but the next save.
-            if self.saving.as_ref().is_none_or(JoinHandle::is_finished) {
-                self.start_saving(&mirror.store);
-            } else {
-                self.save_within(SAVE_DELAY);
-            }
+        if mirror.state != was {
+            self.saver.save_soon();
         }
-    }
-
-    fn save_within(&mut self, delay: Duration) {
-        let due_at = Instant::now() + delay;
-        self.save_at = Some(self.save_at.map_or(due_at, |at| at.min(due_at)));
-    }
-
-    fn start_saving(&mut self, store: &Store) {
-        let Some(live_at) = self.live_at else { return };
-        let snapshot =
-            Snapshot { live_at, endpoints: self.settings.endpoints, feeds: store.contents() };
-        let folder = self.folder.clone();
-        self.saving = Some(spawn_blocking(move || {
-            if let Err(error) = snapshot.save(&folder) {
-                warn!(
-                    "cannot save the snapshot in {}: {error}. The last one stays",
-                    folder.display()
-                );
-            }
-        }));
-    }
-
-    async fn finish_saving(&mut self) {
-        if let Some(saving) = self.saving.take() {
-            let _ = saving.await;
+        if self.keeps_snapshot {
+            self.saver.poll(&mirror.store);
+        } else {
+            self.saver.due_at = None;
         }
     }
 }

@@ -13,8 +13,9 @@ use nix::{
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::engine::Command;
+use super::{Error, engine::Command};
 use crate::{
+    cli::Run,
     files::{self, Fingerprint},
     resolver::{Server, resolv_conf::ResolvConf},
 };
@@ -64,7 +65,14 @@ fn parse(path: &Path) -> io::Result<ResolvConf> {
 }
 
 impl Follower {
-    pub fn open(path: &Path, listen: &[SocketAddr]) -> io::Result<Self> {
+    pub fn of(run: &Run) -> Result<Option<Self>, Error> {
+        let open = |path: &PathBuf| {
+            Self::open(path, &run.listen).map_err(|error| Error::ResolvConf(path.clone(), error))
+        };
+        run.resolv_conf.as_ref().map(open).transpose()
+    }
+
+    fn open(path: &Path, listen: &[SocketAddr]) -> io::Result<Self> {
         let mut follower = Self {
             path: path.to_owned(),
             listen: listen.to_vec(),

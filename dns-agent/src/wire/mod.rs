@@ -4,6 +4,7 @@ mod answer;
 pub mod frame;
 mod name;
 mod query;
+pub mod text;
 
 pub use answer::{Answer, Run, Sections};
 pub use name::{InvalidName, Name};

@@ -43,7 +43,15 @@ impl Name {
     }
 
     pub fn parent(&self) -> Self {
-        Self(self.0.split_once('.').map_or("", |(_, rest)| rest).into())
+        self.ancestor(1)
+    }
+
+    /// The name without its first few labels.
+    pub fn ancestor(&self, generations: usize) -> Self {
+        match generations {
+            0 => self.clone(),
+            _ => Self(self.0.splitn(generations + 1, '.').nth(generations).unwrap_or("").into()),
+        }
     }
 
     /// The labels in front of `zone`, each with its dot, if this name is at or below it.

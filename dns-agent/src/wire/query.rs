@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use dns_common::{
     limits::MAX_REPLY,
-    wire::{HEADER_LEN, MIN_UDP_SIZE, QUESTION_TAIL_LEN, flag, rtype},
+    wire::{HEADER_LEN, MIN_UDP_SIZE, QUESTION_TAIL_LEN, flag, is_lookup},
 };
 use hickory_proto::{
     op::{self, Edns, Message, MessageType, OpCode, ResponseCode},
@@ -105,8 +105,7 @@ impl Query {
             return Err(reject(ResponseCode::BADVERS, Some(&message)));
         }
         let qtype = u16::from(asked.query_type);
-        let is_lookup = qtype != 0 && qtype != rtype::OPT && !rtype::TRANSACTIONS.contains(&qtype);
-        if asked.query_class != DNSClass::IN || !is_lookup {
+        if asked.query_class != DNSClass::IN || !is_lookup(qtype) {
             return Err(reject(ResponseCode::Refused, Some(&message)));
         }
         let question = Question {

@@ -34,6 +34,14 @@ pub enum Error {
     UnreadImport(Place),
 }
 
+impl fmt::Display for Directive {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        const SHOWN: usize = 120;
+        let words = Vec::from_iter(self.words()).join(" ").replace(char::is_control, " ");
+        write!(formatter, "{}: {words:.SHOWN$}", self.place)
+    }
+}
+
 impl Directive {
     pub fn words(&self) -> impl Iterator<Item = &str> {
         std::iter::once(&self.name).chain(&self.arguments).map(String::as_str)

@@ -125,6 +125,7 @@ fn survey(
     }
     let main_zones = zones_of(servers[main])?;
     let domain = cluster_zone(kubernetes, &main_zones, given, rules)?;
+    rules.credit(kubernetes);
     let depth = |zones: &[ZoneWord]| {
         zones
             .iter()
@@ -152,9 +153,13 @@ fn survey(
             };
             around.push(zone.name.clone().into());
         }
+        rules.credit(server);
         if has_the_zone || zones.iter().any(|zone| zone.name == Name::default()) {
             let context = Server { zones: &zones, domain: &domain, has_the_zone, mounts };
-            server.block.iter().try_for_each(|plugin| context.apply(plugin, rules))?;
+            for plugin in &server.block {
+                context.apply(plugin, rules)?;
+                rules.credit(plugin);
+            }
         }
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
 
-use super::{Rules, corefile::Data};
+use super::{Pattern, Rules, corefile::Data};
 use crate::{resolver::Server, wire::Name};
 
 pub const TTL: u32 = 30;
@@ -25,7 +25,8 @@ pub fn read(data: &Data) -> Result<Rules, String> {
     let mut rules = Rules { ttl: Some(TTL), ..Rules::default() };
     for (zone, words) in field::<BTreeMap<String, Vec<String>>>(data, "stubDomains")? {
         let zone = zone.parse::<Name>().map_err(|error| format!("stubDomains: {error}"))?;
-        rules.asked.push(zone.clone().into());
+        let origin = format!("stubDomains of kube-dns: {zone}");
+        rules.asked.push(Pattern { origin, ..zone.clone().into() });
         rules.stub_zones.push((zone, servers(&words)));
     }
     let upstreams = field::<Vec<String>>(data, "upstreamNameservers")?;

@@ -8,7 +8,7 @@ mod kube_dns;
 mod pattern;
 mod plugins;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 pub use self::{
     corefile::{Data, Mounts},
@@ -44,7 +44,8 @@ pub struct Rules {
     /// A name that the zone lacks may exist elsewhere.
     pub falls_through: bool,
     pub asked: Vec<Pattern>,
-    pub asked_names: BTreeSet<Name>,
+    /// Each with the rule that names it.
+    pub asked_names: BTreeMap<Name, String>,
     /// Like `asked`, but never for a name in the cluster's zone.
     pub asked_outside: Vec<Pattern>,
     /// Replies about cluster names are not to be cached.
@@ -75,7 +76,10 @@ impl Rules {
     pub fn from_kube_dns(data: &Data, last: Option<&Self>) -> (Self, Option<String>) {
         let unknown = || Self {
             ttl: Some(kube_dns::TTL),
-            asked_outside: vec![Pattern::default()],
+            asked_outside: vec![Pattern {
+                origin: "the unreadable settings of kube-dns".to_owned(),
+                ..Pattern::default()
+            }],
             ..Self::default()
         };
         match kube_dns::read(data) {
@@ -103,19 +107,30 @@ impl Rules {
         matches!(self.reach, Reach::StepAside(_))
     }
 
-    /// Whether a rule names this question, whatever the reach.
-    pub fn single_out(&self, question: &Question, domain: &Name) -> bool {
+    /// Marks the patterns that were just added as coming from `rule`.
+    fn credit(&mut self, rule: &caddyfile::Directive) {
+        for list in [&mut self.asked, &mut self.asked_outside] {
+            let new = list.iter_mut().rev().take_while(|pattern| pattern.origin.is_empty());
+            new.for_each(|pattern| pattern.origin = rule.to_string());
+        }
+    }
+
+    /// The rule that names this question, whatever the reach.
+    pub fn rule_for(&self, question: &Question, domain: &Name) -> Option<&str> {
         let name = &question.name;
-        let is_elsewhere = |zones: &Vec<Name>| {
+        let is_elsewhere = |zones: &&Vec<Name>| {
             name.is_reverse() && zones.iter().all(|zone| name.within(zone).is_none())
         };
-        self.asked_names.contains(name)
-            || self.asked.iter().any(|pattern| pattern.covers(question))
-            || self
-                .asked_outside
-                .iter()
-                .any(|pattern| pattern.covers(question) && name.within(domain).is_none())
-            || self.reverse_zones.as_ref().is_some_and(is_elsewhere)
+        let outside = self.asked_outside.iter().filter(|_| name.within(domain).is_none());
+        let pattern = || self.asked.iter().chain(outside).find(|it| it.covers(question));
+        let origin = self.asked_names.get(name).or_else(|| pattern().map(|it| &it.origin));
+        origin.map(String::as_str).or_else(|| {
+            self.reverse_zones.as_ref().filter(is_elsewhere).map(|_| "the zones of `kubernetes`")
+        })
+    }
+
+    pub fn single_out(&self, question: &Question, domain: &Name) -> bool {
+        self.rule_for(question, domain).is_some()
     }
 
     /// Whether every name that the zone lacks is sure to be denied.
@@ -123,6 +138,6 @@ impl Rules {
         self.reach == Reach::Own
             && !self.falls_through
             && !self.asked.iter().any(|pattern| pattern.may_touch(domain))
-            && !self.asked_names.iter().any(|name| name.within(domain).is_some())
+            && !self.asked_names.keys().any(|name| name.within(domain).is_some())
     }
 }

@@ -13,6 +13,8 @@ pub struct Pattern {
     pub zone: Name,
     pub regex: Option<Regex>,
     pub qtype: Option<RecordType>,
+    /// The rule that it stands for, and where that is written.
+    pub origin: String,
 }
 
 impl PartialEq for Pattern {

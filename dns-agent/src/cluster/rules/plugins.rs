@@ -172,8 +172,9 @@ impl Server<'_> {
             if let Some(address) =
                 words.first().and_then(|word| word.split('%').next()?.parse::<IpAddr>().ok())
             {
-                rules.asked_names.insert(Name::reverse_of(address));
-                rules.asked_names.extend(words[1..].iter().filter_map(|word| word.parse().ok()));
+                let names = words[1..].iter().filter_map(|word| word.parse().ok());
+                let names = names.chain([Name::reverse_of(address)]);
+                rules.asked_names.extend(names.map(|name| (name, plugin.to_string())));
             }
         }
         Ok(())
@@ -200,6 +201,7 @@ impl Server<'_> {
             zone,
             regex: regex.clone(),
             qtype,
+            ..Pattern::default()
         }));
         Ok(())
     }
@@ -231,7 +233,9 @@ fn rewrite(plugin: &Directive, rules: &mut Rules) -> Result<(), Doubt> {
     let literal = regex::escape(from.to_lowercase().trim_end_matches('.'));
     let (zone, source) = match how {
         "exact" => {
-            rules.asked_names.insert(from.parse().map_err(|_| Doubt::unreadable(plugin))?);
+            rules
+                .asked_names
+                .insert(from.parse().map_err(|_| Doubt::unreadable(plugin))?, plugin.to_string());
             return Ok(());
         }
         // A suffix may begin in the middle of a label.
@@ -245,7 +249,7 @@ fn rewrite(plugin: &Directive, rules: &mut Rules) -> Result<(), Doubt> {
     rules.asked.push(Pattern {
         zone: zone.unwrap_or_default(),
         regex: Some(regex(plugin, &source)?),
-        qtype: None,
+        ..Pattern::default()
     });
     Ok(())
 }

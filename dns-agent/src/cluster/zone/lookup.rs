@@ -99,7 +99,7 @@ impl Zone {
             (Node::Absent, _, _) if chain.is_empty() && qtype != RecordType::SOA => {
                 return self.no_such_name();
             }
-            (Node::Apex, RecordType::SOA, _) => (vec![self.soa()], Vec::new()),
+            (Node::Apex, RecordType::SOA, _) => (vec![self.soa.clone()], Vec::new()),
             (Node::Version, RecordType::TXT, _) => {
                 let text = RData::TXT(SPECIFICATION.to_owned().try_into().expect("it is short"));
                 (vec![Record::from_rdata(name.to_wire(), SPECIFICATION_TTL, text)], Vec::new())
@@ -169,8 +169,6 @@ impl Zone {
         let front = name.within(self.domain())?;
         let labels = Vec::from_iter(front.split_terminator('.'));
         let fixed = |node, certainty| Located { node, certainty, scope: None };
-        let scope =
-            |depth: usize| (depth..labels.len()).fold(name.clone(), |name, _| name.parent());
         Some(match labels[..] {
             [] => fixed(Node::Apex, Certainty::Sure),
             ["ns", "dns", ..] | [.., "dns"] => fixed(Node::Absent, Certainty::Guess),
@@ -183,7 +181,7 @@ impl Zone {
                 Located { node, certainty: Certainty::Sure, scope: Some(name.clone()) }
             }
             [ref below @ .., _, _, "svc"] => {
-                let scope = scope(3);
+                let scope = name.ancestor(below.len());
                 let (node, certainty) = match self.services.get(&scope) {
                     Some(service) => self.locate_in(service, &scope, below),
                     None => (Node::Absent, Certainty::Sure),

@@ -4,19 +4,20 @@ mod lookup;
 mod records;
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeSet, HashMap},
     net::IpAddr,
     sync::Arc,
 };
 
-use hickory_proto::rr::RecordType;
+use hickory_proto::rr::{Record, RecordType};
 pub use lookup::{Certainty, Finding, Found};
 
 use super::{
     objects::{self, Key, Object, Service, ServiceKind, Slice},
     store::Change,
 };
-use crate::wire::{Name, Question};
+use crate::wire::{Answer, Name, Question};
 
 /// The labels directly under the zone that CoreDNS knows.
 const TOP_LABELS: [&str; 4] = ["svc", "pod", "dns", "dns-version"];
@@ -93,12 +94,17 @@ pub struct Zone {
     cluster_ips: HashMap<Scope, Scope>,
     /// For each endpoint's address, the Service of each slice that lists it.
     holders: HashMap<IpAddr, Vec<Scope>>,
+    /// Denials are without number, and building one is most of the cost of serving it.
+    soa: Record,
+    /// By the length of the name, which is all that they differ in.
+    denials: Vec<OnceCell<Arc<Answer>>>,
 }
 
 impl Zone {
     pub fn new(settings: Settings) -> Self {
         let (namespaces, services, slices, cluster_ips, holders) = Default::default();
-        Self { settings, namespaces, services, slices, cluster_ips, holders }
+        let (soa, denials) = (records::soa(&settings), vec![OnceCell::new(); 256]);
+        Self { settings, namespaces, services, slices, cluster_ips, holders, soa, denials }
     }
 
     pub fn domain(&self) -> &Name {
@@ -196,7 +202,8 @@ impl Zone {
     fn edit_slice(&mut self, slice: Arc<Slice>, is_present: bool) -> Option<Scope> {
         let scope = self.service_name(&Key::new(&slice.key.namespace, &slice.service))?;
         for endpoint in &slice.endpoints {
-            let holders = self.holders.entry(endpoint.address).or_default();
+            let holders =
+                self.holders.entry(endpoint.address).or_insert_with(|| Vec::with_capacity(1));
             if is_present {
                 holders.push(scope.clone());
             } else if let Some(at) = holders.iter().position(|holder| *holder == scope) {
@@ -218,6 +225,33 @@ impl Zone {
 
     fn service_name(&self, key: &Key) -> Option<Name> {
         self.domain().under(&format!("{}.{}.svc", key.name, key.namespace))
+    }
+
+    pub fn service_count(&self) -> usize {
+        self.services.len()
+    }
+
+    /// The API objects that decide a scope's answers, or the one that is missing.
+    pub fn objects_behind(&self, scope: &Scope) -> Vec<String> {
+        let scope = self.cluster_ips.get(scope).unwrap_or(scope);
+        let front = scope.within(self.domain()).unwrap_or_default();
+        match (self.services.get(scope), &Vec::from_iter(front.split_terminator('.'))[..]) {
+            (Some(service), _) => {
+                let kind = match service.kind {
+                    ServiceKind::ClusterIp(_) => "",
+                    ServiceKind::Headless { .. } => ", headless",
+                    ServiceKind::ExternalName(_) => ", an ExternalName",
+                };
+                let slices = self.slices.get(scope).into_iter().flatten().map(|slice| {
+                    format!("EndpointSlice {}, {} ready", slice.key, slice.endpoints.len())
+                });
+                [format!("Service {}{kind}", service.key)].into_iter().chain(slices).collect()
+            }
+            (_, [name, namespace, _]) => vec![format!("no Service {namespace}/{name}")],
+            (_, [name, _]) if self.is_present(scope) => vec![format!("Namespace {name}")],
+            (_, [name, _]) => vec![format!("no Namespace {name}")],
+            _ => Vec::new(),
+        }
     }
 
     /// The names that exist whatever the cluster holds.

@@ -1,6 +1,6 @@
 //! Spells the zone's records as CoreDNS does.
 
-use std::{borrow::Cow, collections::HashSet, net::IpAddr};
+use std::{borrow::Cow, collections::HashSet, net::IpAddr, sync::Arc};
 
 use dns_common::wire::flag;
 use hickory_proto::{
@@ -8,10 +8,10 @@ use hickory_proto::{
     rr::{RData, Record, RecordType, rdata},
 };
 
-use super::Zone;
+use super::{Settings, Zone};
 use crate::{
     cluster::objects::Endpoint,
-    wire::{Name, Sections},
+    wire::{Answer, Name, Question, Sections},
 };
 
 /// Nothing transfers this zone. A serial that moved would mean rewriting every stored denial.
@@ -40,17 +40,30 @@ impl Endpoint {
     }
 }
 
+pub fn soa(Settings { domain, ttl, .. }: &Settings) -> Record {
+    let (name, ttl) =
+        (|labels| domain.under(labels).unwrap_or_default().to_wire(), MAX_SOA_TTL.min(*ttl));
+    let soa = rdata::SOA::new(name("ns.dns"), name("hostmaster"), SERIAL, 7200, 1800, 86400, ttl);
+    Record::from_rdata(domain.to_wire(), ttl, RData::SOA(soa))
+}
+
 impl Zone {
     pub(super) fn record(&self, name: &Name, data: RData) -> Record {
         Record::from_rdata(name.to_wire(), self.settings.ttl, data)
     }
 
-    pub(super) fn soa(&self) -> Record {
-        let name = |labels| self.domain().under(labels).unwrap_or_default().to_wire();
-        let ttl = self.settings.ttl.min(MAX_SOA_TTL);
-        let soa =
-            rdata::SOA::new(name("ns.dns"), name("hostmaster"), SERIAL, 7200, 1800, 86400, ttl);
-        Record::from_rdata(self.domain().to_wire(), ttl, RData::SOA(soa))
+    /// Encodes what `lookup` has found.
+    pub fn pack(&self, question: &Question, reply: Sections) -> Arc<Answer> {
+        let (name, is_denial) = (&question.name, reply.rcode() == ResponseCode::NXDomain);
+        let pack = || Arc::new(Answer::pack(question, reply));
+        // Elsewhere in the zone, the SOA's names might be compressed against more of the question.
+        let is_usual =
+            name.is_plain() && name.within(self.domain()).is_some_and(|it| it.ends_with(".svc."));
+        if is_denial && is_usual {
+            self.denials[name.as_str().len()].get_or_init(pack).clone()
+        } else {
+            pack()
+        }
     }
 
     pub(super) fn positive(&self, answers: Vec<Record>, additionals: Vec<Record>) -> Sections {
@@ -60,7 +73,7 @@ impl Zone {
     pub(super) fn no_data(&self) -> Sections {
         Sections {
             flags: flag::AUTHORITATIVE,
-            authorities: vec![self.soa()],
+            authorities: vec![self.soa.clone()],
             ..Sections::default()
         }
     }

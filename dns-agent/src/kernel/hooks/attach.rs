@@ -192,6 +192,15 @@ fn xdp(programs: &mut Programs, nic: &Interface, mode: AyaMode) -> Result<FdLink
     Ok(program.take_link(id)?.try_into()?)
 }
 
+/// How many programs an interface has at tcx, on both sides.
+pub fn tcx_count(ifindex: u32) -> usize {
+    [TCX_INGRESS, TCX_EGRESS]
+        .iter()
+        .filter_map(|&side| tcx_programs(ifindex, side))
+        .flatten()
+        .count()
+}
+
 /// The IDs in a tcx chain. aya's query opens each program, which takes `CAP_SYS_ADMIN`.
 fn tcx_programs(ifindex: u32, side: u32) -> Option<Vec<u32>> {
     #[repr(C)]

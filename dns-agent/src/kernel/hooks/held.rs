@@ -39,6 +39,10 @@ impl Holder {
         Self { attacher, permissions, held: HashMap::new(), hooked }
     }
 
+    pub fn announce(&self, edit: impl FnOnce(&mut Hooked)) {
+        self.hooked.send_modify(edit);
+    }
+
     /// Returns what is wrong.
     pub fn carry_out(
         &mut self,
@@ -65,6 +69,7 @@ impl Holder {
             self.permissions.set_sources(&sources, &own_addresses),
             self.permissions.set_served(&services, &backends),
         ];
+        self.announce(|hooked| hooked.served = services);
         complaints.extend(results.into_iter().filter_map(|result| {
             Some(format!("some queries take the ordinary path: {}", result.err()?))
         }));
@@ -167,8 +172,8 @@ impl Holder {
                 .iter()
                 .try_for_each(|&address| self.permissions.allow(index, address))?;
             held.mtu = interface.mtu;
-            let name = interface.pod.as_ref().map_or(interface.name.clone(), ToString::to_string);
-            let served = Served { hook: held.attachment.hook, mtu: interface.mtu, name };
+            let Interface { mtu, name, pod, .. } = interface.clone();
+            let served = Served { hook: held.attachment.hook, mtu, interface: name, pod };
             self.hooked.send_modify(|hooked| _ = hooked.interfaces.insert(index, served));
         }
         Ok(company)

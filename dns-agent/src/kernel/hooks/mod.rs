@@ -8,9 +8,10 @@ mod held;
 mod netlink;
 mod permissions;
 mod plan;
+mod prospect;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     io,
     net::{IpAddr, SocketAddr},
     pin::pin,
@@ -33,9 +34,13 @@ use self::{
 pub use self::{
     attach::{TcMode, XdpMode},
     permissions::Permissions,
+    prospect::{Prospect, prospect},
 };
 use super::{Programs, preflight};
-use crate::{cluster::objects::Pod, sources::Sources};
+use crate::{
+    cluster::objects::{Key, Pod},
+    sources::Sources,
+};
 
 /// Nothing announces a foreign tcx program, or an address inside a pod.
 const RECHECK: Duration = Duration::from_secs(3);
@@ -53,6 +58,12 @@ pub struct Settings {
     pub tc_mode: TcMode,
     /// A local address at which the agent itself listens is no one else's.
     pub listen: Vec<SocketAddr>,
+}
+
+impl Settings {
+    pub fn has_tcx(&self) -> bool {
+        self.tc_mode == TcMode::Tcx || self.tc_mode == TcMode::Auto && preflight::has_tcx()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,14 +87,16 @@ pub struct Hooked {
     pub generation: u64,
     /// By interface index.
     pub interfaces: HashMap<u32, Served>,
+    pub served: Vec<IpAddr>,
+    pub complaints: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Served {
     pub hook: Hook,
     pub mtu: u32,
-    /// Its Pod, or failing that the interface's own name.
-    pub name: String,
+    pub interface: String,
+    pub pod: Option<Key>,
 }
 
 pub struct Hooks {
@@ -98,8 +111,7 @@ impl Hooks {
         permissions: Permissions,
         hooked: watch::Sender<Hooked>,
     ) -> Self {
-        let has_tcx = settings.tc_mode == TcMode::Tcx
-            || settings.tc_mode == TcMode::Auto && preflight::has_tcx();
+        let has_tcx = settings.has_tcx();
         Self {
             planner: Planner::new(settings, has_tcx),
             holder: Holder::new(Attacher { programs, has_tcx }, permissions, hooked),
@@ -122,6 +134,7 @@ impl Hooks {
                 }
             };
             complaints.difference(&said).for_each(|complaint| warn!("{complaint}"));
+            self.holder.announce(|hooked| hooked.complaints = complaints.iter().cloned().collect());
             said = complaints;
             let mut notice = tokio::select! {
                 _ = wanted.changed() => None,

@@ -13,7 +13,9 @@ use rtnetlink::{
     packet_route::{
         AddressFamily, RouteNetlinkMessage,
         address::{AddressAttribute, AddressScope},
-        link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage},
+        link::{
+            InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
+        },
         route::{RouteAttribute, RouteMessage, RouteType},
         tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
     },
@@ -29,6 +31,7 @@ pub struct Interface {
     /// The Pod that it is bound to, if any.
     pub pod: Option<Key>,
     pub is_ethernet: bool,
+    pub has_xdp: bool,
     /// A veth, a bridge, a bond or the like.
     pub is_virtual: bool,
     /// The interface that this one is a VLAN of.
@@ -224,6 +227,11 @@ fn interface(message: LinkMessage) -> Interface {
             LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
             LinkAttribute::Link(index) => peer = Some(index),
             LinkAttribute::LinkNetNsId(id) => namespace = Some(id).filter(|&id| id >= 0),
+            LinkAttribute::Xdp(parts) => {
+                interface.has_xdp = parts
+                    .iter()
+                    .any(|it| matches!(it, LinkXdp::Attached(how) if *how != XdpAttached::None))
+            }
             LinkAttribute::LinkInfo(infos) => {
                 interface.is_virtual = infos.iter().any(|info| matches!(info, LinkInfo::Kind(_)));
                 is_vlan = infos.contains(&LinkInfo::Kind(InfoKind::Vlan));

@@ -10,13 +10,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use dns_common::wire::{HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN};
+use dns_common::{
+    verdict::Outcome,
+    wire::{HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN},
+};
 use hickory_proto::op::ResponseCode;
 
-use self::{proof::Proof, shelves::Shelves};
+use self::proof::Proof;
+pub use self::shelves::Shelves;
 use super::{
-    Error, Programs, monotonic_ns,
-    record::{self, Encoded, Expiry},
+    Capacity, Error, Fill, Programs, monotonic_ns,
+    record::{self, Encoded, Expiry, Shelf},
 };
 use crate::{
     cluster::zone::Scope,
@@ -33,24 +37,28 @@ const REFRESH_LEAD: Duration = Duration::from_millis(500);
 const CLOCK_LAG: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq)]
+struct Heat {
+    expires_at: Instant,
+    due_at: Instant,
+    origin: Origin,
+}
+
+#[derive(PartialEq)]
 enum Kind {
     /// A record of the zone that is there ahead of any query.
     Preloaded,
     /// One that is there because it was asked for.
     Used,
-    Hot {
-        expires_at: Instant,
-        due_at: Instant,
-        origin: Origin,
-    },
+    /// Boxed, since a large zone has many entries and few are hot.
+    Hot(Box<Heat>),
 }
 
 struct Entry {
     question: Question,
     kind: Kind,
-    scopes: Vec<Scope>,
+    scopes: Box<[Scope]>,
     seal: u64,
-    is_large: bool,
+    shelf: Shelf,
 }
 
 pub struct Table {
@@ -67,14 +75,21 @@ pub struct Table {
     used: VecDeque<u64>,
     hot: BTreeSet<(Instant, u64)>,
     hot_by_origin: HashMap<Origin, usize>,
+    /// For each shelf, its entries, and how many of them are preloaded.
+    stored: [usize; 3],
+    preloaded: [usize; 3],
 }
 
 impl Table {
-    pub(super) fn new(programs: &mut Programs, seed: u64) -> Result<Self, Error> {
+    pub(super) fn new(
+        programs: &mut Programs,
+        seed: u64,
+        capacity: Capacity,
+    ) -> Result<Self, Error> {
         Ok(Self {
             seed,
             max_reply: usize::MAX,
-            shelves: Shelves::new(programs)?,
+            shelves: Shelves::new(programs, capacity)?,
             proof: Proof::new(programs, seed)?,
             entries: HashMap::new(),
             dependents: HashMap::new(),
@@ -83,6 +98,8 @@ impl Table {
             used: VecDeque::new(),
             hot: BTreeSet::new(),
             hot_by_origin: HashMap::new(),
+            stored: [0; 3],
+            preloaded: [0; 3],
         })
     }
 
@@ -106,6 +123,31 @@ impl Table {
 
     pub fn records(&self) -> usize {
         self.entries.len()
+    }
+
+    pub fn fill(&self) -> impl Iterator<Item = Fill> {
+        let entries = self.stored.into_iter().chain([self.proof.listed]);
+        let sizes = self.shelves.capacity.by_map().zip(entries);
+        sizes.map(|((map, capacity), entries)| Fill { map, entries, capacity })
+    }
+
+    pub fn shelves(&self) -> &Shelves {
+        &self.shelves
+    }
+
+    /// How the kernel would answer a question, if it would.
+    pub fn outcome(&self, question: &Question, authority: &Authority) -> Option<Outcome> {
+        let key = record::key(self.seed, &question.name, question.qtype.into());
+        let is_denied = || {
+            authority.own(question).is_some_and(|it| it.answer.rcode() == ResponseCode::NXDomain)
+        };
+        match self.entries.get(&key).map(|entry| &entry.kind) {
+            Some(Kind::Hot(_)) => Some(Outcome::AnswerHot),
+            _ if !authority.is_trusted() => None,
+            Some(_) => Some(Outcome::AnswerRecord),
+            None => (is_denied() && self.proof.denies(question, authority.zone.domain()))
+                .then_some(Outcome::AnswerProof),
+        }
     }
 
     pub fn invalidate(&mut self, scopes: impl IntoIterator<Item = Scope>) {
@@ -172,10 +214,9 @@ impl Table {
         let is_storable = question.is_plain()
             && !own.scopes.is_empty()
             && own.answer.rcode() == ResponseCode::NoError;
-        let key = record::key(self.seed, &question.name, question.qtype.into());
-        if !is_storable || self.entries.contains_key(&key) {
-            return;
-        }
+        let key =
+            is_storable.then(|| record::key(self.seed, &question.name, question.qtype.into()));
+        let Some(key) = key.filter(|key| !self.entries.contains_key(key)) else { return };
         let Some(record) = self.encode(&question, &own) else { return };
         if self.used.len() == MAX_USED
             && let Some(oldest) = self.used.pop_front()
@@ -191,12 +232,12 @@ impl Table {
         let Hot { question, answer, expires_at, ttl_surplus, scopes, origin } = hot;
         let key = record::key(self.seed, &question.name, question.qtype.into());
         let known = self.entries.get(&key);
-        let origin = match known.map(|entry| entry.kind) {
+        let origin = match known.map(|entry| &entry.kind) {
             _ if !question.is_plain() || !self.fits(&question, &answer) || expires_at <= now => {
                 return;
             }
-            Some(Kind::Hot { expires_at: known, .. }) if known == expires_at => return,
-            Some(Kind::Hot { origin: first, .. }) => first,
+            Some(Kind::Hot(known)) if known.expires_at == expires_at => return,
+            Some(Kind::Hot(known)) => known.origin,
             _ if self.hot.len() >= MAX_HOT
                 || self.hot_by_origin.get(&origin) >= Some(&MAX_HOT_PER_ORIGIN) =>
             {
@@ -216,7 +257,12 @@ impl Table {
         {
             let due_at =
                 Some(expires_at - REFRESH_LEAD).filter(|&at| at > now).unwrap_or(expires_at);
-            self.write(&record, question, Kind::Hot { expires_at, due_at, origin }, scopes);
+            self.write(
+                &record,
+                question,
+                Kind::Hot(Heat { expires_at, due_at, origin }.into()),
+                scopes,
+            );
         }
     }
 
@@ -235,16 +281,13 @@ impl Table {
         let mut wanted = Vec::new();
         while let Some(&(due, key)) = self.hot.first().filter(|timer| timer.0 <= now) {
             match self.entries.get_mut(&key) {
-                Some(Entry {
-                    kind: Kind::Hot { expires_at, due_at, .. },
-                    question,
-                    is_large,
-                    ..
-                }) if now < *expires_at => {
+                Some(Entry { kind: Kind::Hot(heat), question, shelf, .. })
+                    if now < heat.expires_at =>
+                {
                     self.hot.remove(&(due, key));
-                    self.hot.insert((*expires_at, key));
-                    *due_at = *expires_at;
-                    wanted.extend(self.shelves.was_asked(key, *is_large).then(|| question.clone()));
+                    self.hot.insert((heat.expires_at, key));
+                    heat.due_at = heat.expires_at;
+                    wanted.extend(self.shelves.was_asked(key, *shelf).then(|| question.clone()));
                 }
                 _ => self.remove(key),
             }
@@ -253,32 +296,43 @@ impl Table {
     }
 
     fn write(&mut self, record: &Encoded, question: Question, kind: Kind, scopes: Vec<Scope>) {
-        let (key, seal, is_large) = (record.key, record.seal(), record.is_large());
-        let old = self.forget(key);
-        let is_stored = old.as_ref().is_some_and(|old| old.seal == seal)
-            || self.shelves.put(record).is_ok()
-            || (kind == Kind::Preloaded
-                && self.evict_guest(is_large)
-                && self.shelves.put(record).is_ok());
-        if let Some(old) = old.filter(|old| !is_stored || old.is_large != is_large) {
-            self.shelves.remove(key, old.is_large);
+        let (key, seal, shelf) = (record.key, record.seal(), record.shelf);
+        let (old, capacity) = (self.forget(key), self.shelves.capacity.of(shelf));
+        // In a zone too large for the maps, the records that are asked for must still find room.
+        let has_room = kind != Kind::Preloaded
+            || self.preloaded[shelf as usize] + MAX_USED.min(capacity / 4) < capacity;
+        let is_stored = has_room
+            && (old.as_ref().is_some_and(|old| old.seal == seal)
+                || self.shelves.put(record).is_ok()
+                || (!matches!(kind, Kind::Hot(_))
+                    && self.evict_guest(shelf)
+                    && self.shelves.put(record).is_ok()));
+        if let Some(old) = old.filter(|old| !is_stored || old.shelf != shelf) {
+            self.shelves.remove(key, old.shelf);
         }
         if !is_stored {
             return;
         }
-        for scope in &scopes {
-            self.dependents.entry(scope.clone()).or_default().push(key);
+        // Each scope's text is kept once, however many records depend on it.
+        let share = |scope| {
+            let dependents = self.dependents.entry(scope);
+            let shared = dependents.key().clone();
+            dependents.or_default().push(key);
+            shared
+        };
+        let scopes = scopes.into_iter().map(share).collect();
+        if let Kind::Hot(heat) = &kind {
+            self.hot.insert((heat.due_at, key));
+            *self.hot_by_origin.entry(heat.origin).or_default() += 1;
         }
-        if let Kind::Hot { due_at, origin, .. } = kind {
-            self.hot.insert((due_at, key));
-            *self.hot_by_origin.entry(origin).or_default() += 1;
-        }
-        self.entries.insert(key, Entry { question, kind, scopes, seal, is_large });
+        self.stored[shelf as usize] += 1;
+        self.preloaded[shelf as usize] += usize::from(kind == Kind::Preloaded);
+        self.entries.insert(key, Entry { question, kind, scopes, seal, shelf });
     }
 
     /// Makes room for one of the zone's own records, if anything else is in the way.
-    fn evict_guest(&mut self, is_large: bool) -> bool {
-        let is_guest = |entry: &Entry| entry.kind != Kind::Preloaded && entry.is_large == is_large;
+    fn evict_guest(&mut self, shelf: Shelf) -> bool {
+        let is_guest = |entry: &Entry| entry.kind != Kind::Preloaded && entry.shelf == shelf;
         let mut guests = self.hot.iter().map(|timer| timer.1).chain(self.used.iter().copied());
         let guest = guests.find(|key| self.entries.get(key).is_some_and(is_guest));
         guest.map(|key| self.remove(key)).is_some()
@@ -286,13 +340,15 @@ impl Table {
 
     fn remove(&mut self, key: u64) {
         if let Some(entry) = self.forget(key) {
-            self.shelves.remove(key, entry.is_large);
+            self.shelves.remove(key, entry.shelf);
         }
     }
 
     /// Takes an entry out of the books, and leaves the kernel's copy to the caller.
     fn forget(&mut self, key: u64) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
+        self.stored[entry.shelf as usize] -= 1;
+        self.preloaded[entry.shelf as usize] -= usize::from(entry.kind == Kind::Preloaded);
         for scope in &entry.scopes {
             if let Some(keys) = self.dependents.get_mut(scope) {
                 keys.retain(|&other| other != key);
@@ -301,7 +357,8 @@ impl Table {
                 }
             }
         }
-        if let Kind::Hot { due_at, origin, .. } = entry.kind {
+        if let Kind::Hot(heat) = &entry.kind {
+            let Heat { due_at, origin, .. } = **heat;
             self.hot.remove(&(due_at, key));
             match self.hot_by_origin.get_mut(&origin) {
                 Some(count) if *count > 1 => *count -= 1,

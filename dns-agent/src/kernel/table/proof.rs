@@ -1,11 +1,12 @@
 //! What the kernel needs to deny a name: the list of those that exist, and the denial itself.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, io::ErrorKind::AlreadyExists};
 
+use aya::maps::MapError;
 use dns_common::{
     hash::name_hash,
     record::{PROOF_POINTERS, PROOF_TYPE},
-    wire::{HEADER_LEN, POINTER},
+    wire::{HEADER_LEN, POINTER, is_deniable},
 };
 use hickory_proto::rr::RecordType;
 use tracing::warn;
@@ -15,11 +16,14 @@ use crate::{
     cluster::zone::{Scope, Zone},
     kernel::{
         Error, Programs,
+        capacity::PRESENT,
         plain::{HashMap, Plain},
-        record::{Encoded, Expiry},
+        record::{Encoded, Expiry, Shelf},
     },
-    wire::{Answer, Question},
+    wire::{Answer, Name, Question},
 };
+
+const ONLY_IF_NEW: u64 = 1;
 
 pub struct Proof {
     seed: u64,
@@ -28,18 +32,26 @@ pub struct Proof {
     unlisted: HashSet<Scope>,
     denial: Option<Encoded>,
     is_in_force: bool,
+    pub listed: usize,
 }
 
 impl Proof {
     pub fn new(programs: &mut Programs, seed: u64) -> Result<Self, Error> {
-        let present = programs.map("reflex_present")?;
-        Ok(Self { seed, present, unlisted: HashSet::new(), denial: None, is_in_force: false })
+        let present = programs.map(PRESENT)?;
+        Ok(Self {
+            seed,
+            present,
+            unlisted: HashSet::new(),
+            denial: None,
+            is_in_force: false,
+            listed: 0,
+        })
     }
 
     /// Without a zone, nothing is denied. With one, `resume` puts its denial in force.
     pub fn configure(&mut self, zone: Option<&Zone>, shelves: &mut Shelves) {
         if let Some(old) = self.denial.take() {
-            shelves.remove(old.key, old.is_large());
+            shelves.remove(old.key, old.shelf);
             self.is_in_force = false;
         }
         let Some(zone) = zone else { return };
@@ -49,7 +61,8 @@ impl Proof {
         let to_the_zone = (POINTER | HEADER_LEN as u16).to_be_bytes();
         if PROOF_POINTERS.iter().all(|&at| answer.body().get(at..at + 2) == Some(&to_the_zone)) {
             self.denial =
-                Encoded::new(self.seed, zone.domain(), PROOF_TYPE, &answer, Expiry::default());
+                Encoded::new(self.seed, zone.domain(), PROOF_TYPE, &answer, Expiry::default())
+                    .filter(|denial| denial.shelf == Shelf::Small);
         }
     }
 
@@ -58,24 +71,44 @@ impl Proof {
     }
 
     pub fn list(&mut self, scope: &Scope, shelves: &mut Shelves) {
-        let Err(error) = self.present.insert(self.key(scope), Plain(1), 0) else {
-            self.unlisted.remove(scope);
-            return;
+        let error = match self.present.insert(self.key(scope), Plain(1), ONLY_IF_NEW) {
+            Err(MapError::SyscallError(error)) if error.io_error.kind() == AlreadyExists => {
+                self.unlisted.remove(scope);
+                return;
+            }
+            Err(error) => error,
+            Ok(()) => {
+                self.listed += 1;
+                self.unlisted.remove(scope);
+                return;
+            }
         };
         self.unlisted.insert(scope.clone());
         if let Some(denial) = self.denial.as_ref().filter(|_| self.is_in_force) {
             warn!(
-                "the kernel has no room for {scope}, so the agent takes over denials: {}",
+                "the kernel has no room for {scope}, so the agent takes over denials. Raise \
+                 --max-records: {}",
                 Error::from(error)
             );
-            shelves.remove(denial.key, denial.is_large());
+            shelves.remove(denial.key, denial.shelf);
             self.is_in_force = false;
         }
     }
 
     pub fn unlist(&mut self, scope: &Scope) {
         self.unlisted.remove(scope);
-        let _ = self.present.remove(&self.key(scope));
+        self.listed -= usize::from(self.present.remove(&self.key(scope)).is_ok());
+    }
+
+    /// Whether the datapath would deny a question that the zone denies.
+    pub fn denies(&self, question: &Question, domain: &Name) -> bool {
+        let Some(front) = question.name.within(domain) else { return false };
+        let labels = Vec::from_iter(front.split_terminator('.'));
+        let depth = if labels.last() == Some(&"svc") { 3 } else { 1 };
+        let witness = question.name.ancestor(labels.len().saturating_sub(depth));
+        self.is_in_force
+            && is_deniable(question.qtype.into())
+            && self.present.get(&self.key(&witness), 0).is_err()
     }
 
     /// Puts the denial in force if the list is, or can now be made, complete.

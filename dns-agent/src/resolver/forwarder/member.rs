@@ -64,6 +64,10 @@ impl Member {
         }
     }
 
+    pub fn smoothed_rtt(&self) -> Option<Duration> {
+        self.rtt.map(|rtt| rtt.smoothed)
+    }
+
     pub fn least_rtt(&self) -> Option<Duration> {
         self.rtt.map(|rtt| rtt.least)
     }

@@ -72,6 +72,14 @@ impl Pool {
         self.loops.keep_only(servers);
     }
 
+    pub fn label(&self) -> String {
+        match self.kind {
+            Kind::Cluster => "cluster".to_owned(),
+            Kind::Upstream => "upstream".to_owned(),
+            Kind::Stub => self.zone.to_string(),
+        }
+    }
+
     pub fn races(&self) -> bool {
         self.kind != Kind::Upstream
     }

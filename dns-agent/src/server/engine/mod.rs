@@ -1,6 +1,8 @@
 //! The one task that answers queries. It owns the resolver and the kernel's records, and holds the
 //! lease: if it stops turning, the kernel stops trusting it.
 
+mod replies;
+
 use std::{
     io,
     sync::Arc,
@@ -8,19 +10,16 @@ use std::{
 };
 
 use aya::maps::{MapData, RingBuf};
-use bytes::Bytes;
-use dns_common::{maps::PUNT_HEADER_LEN, verdict::Hook};
-use hickory_proto::op::ResponseCode;
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::{mpsc, oneshot, watch},
     task::{JoinSet, yield_now},
     time::sleep_until,
 };
-use tracing::{debug, warn};
+use tracing::warn;
 
+use self::replies::Caller;
 use super::{
-    channel::Channel,
     exchange::exchange,
     listener::{Arrival, Listener},
     report,
@@ -32,13 +31,11 @@ use crate::{
         zone::{self, State},
     },
     kernel::{self, Controls, Counters, Injector, Table, hooks::Hooked},
-    observe::{Metrics, Status},
+    observe::{Metrics, Tracer, Vitals},
     resolver::{
-        Attempt, CLUSTER, Client, Effect, Health, Origin, Outcome, Purpose, Resolver, Server,
-        Source,
+        Attempt, CLUSTER, Effect, Health, Origin, Outcome, Purpose, Resolver, Server, Source,
         audit::{Audit, Finding},
     },
-    wire::{Answer, Query, Rejection, frame::Datagram},
 };
 
 const LEASE: Duration = Duration::from_millis(600);
@@ -47,9 +44,6 @@ const TICK: Duration = Duration::from_millis(100);
 const SILENCE: Duration = Duration::from_millis(20);
 /// Of queries or scopes, between looks at everything else.
 const BATCH: usize = 64;
-/// Between two warnings about a flood.
-const QUIET: Duration = Duration::from_secs(10);
-const MIN_MTU: u32 = 1280;
 /// Lets queries that the kernel punted or steered just before the end come through.
 const LINGER: Duration = Duration::from_millis(100);
 
@@ -69,10 +63,11 @@ pub enum Command {
     Upstreams(Vec<Server>),
     /// Answered once all that came before is in the maps.
     Settle(oneshot::Sender<()>),
+    Look(Box<dyn FnOnce(&Engine) + Send>),
 }
 
 pub struct Engine {
-    pub resolver: Resolver<Channel>,
+    pub resolver: Resolver<Caller>,
     pub table: Table,
     pub controls: Controls,
     pub injector: Injector,
@@ -80,7 +75,8 @@ pub struct Engine {
     pub audit: Audit,
     pub hooked: watch::Receiver<Hooked>,
     pub metrics: Metrics,
-    pub status: Arc<Status>,
+    pub vitals: Arc<Vitals>,
+    pub tracer: Arc<Tracer>,
     pub attempts: JoinSet<Option<(Attempt, Outcome)>>,
     pub settling: Vec<oneshot::Sender<()>>,
     pub warned_at: Option<Instant>,
@@ -129,6 +125,8 @@ impl Engine {
                 () = &mut timer => {}
             }
             let now = Instant::now();
+            self.act(now);
+            self.injector.flush();
             if now >= tick_at {
                 tick_at = now + TICK;
                 self.tick(ends_at.is_none(), now).map_err(io::Error::other)?;
@@ -145,44 +143,6 @@ impl Engine {
             }
         }
         Ok(())
-    }
-
-    /// Returns whether the ring is empty.
-    fn drain(&mut self, ring: &mut RingBuf<MapData>) -> bool {
-        for _ in 0..BATCH {
-            let Some(item) = ring.next() else { return true };
-            let Some((ifindex, frame)) = item.split_first_chunk::<PUNT_HEADER_LEN>() else {
-                continue;
-            };
-            let (ifindex, Some(datagram)) = (u32::from_ne_bytes(*ifindex), Datagram::parse(frame))
-            else {
-                continue;
-            };
-            let (hook, mtu) = self
-                .hooked
-                .borrow()
-                .interfaces
-                .get(&ifindex)
-                .map_or((Hook::Pod, MIN_MTU), |it| (it.hook, it.mtu));
-            let origin = if hook == Hook::Pod {
-                Origin::Pod(ifindex)
-            } else {
-                Origin::Host(datagram.from.socket.ip())
-            };
-            self.take(&datagram.payload.clone(), origin, Channel::Punt { ifindex, mtu, datagram });
-        }
-        false
-    }
-
-    fn take(&mut self, message: &Bytes, origin: Origin, channel: Channel) {
-        let now = Instant::now();
-        match Query::parse(message) {
-            Ok(query) => self.resolver.ask(Client { query, origin, channel }, now),
-            Err(_) if channel.hand_back(&self.injector) => {}
-            Err(Rejection::Reply(reply)) => self.send(channel, reply),
-            Err(Rejection::Ignore) => {}
-        }
-        self.act(now);
     }
 
     fn report(&mut self, attempt: &Attempt, outcome: Outcome) -> Result<(), kernel::Error> {
@@ -236,6 +196,10 @@ impl Engine {
                 self.publish_backends();
             }
             Command::Settle(done) => self.settling.push(done),
+            Command::Look(look) => {
+                self.controls.set_tracing(self.tracer.is_on())?;
+                look(self);
+            }
         }
         Ok(())
     }
@@ -244,7 +208,7 @@ impl Engine {
         if is_serving {
             self.controls.renew_lease(LEASE)?;
         }
-        self.status.beat();
+        self.vitals.beat();
         for (address, silence) in self.controls.take_silent(SILENCE) {
             let members = self.resolver.pools()[CLUSTER].members.iter();
             if let Some(backend) =
@@ -253,16 +217,13 @@ impl Engine {
                 self.resolver.suspect(backend, now - silence, now);
             }
         }
-        let answers = || {
-            self.counters.zone_answers()
-                + self.metrics.replies.get_or_create(&[("source", "zone")]).get()
-        };
+        let answers =
+            || self.counters.zone_answers() + self.metrics.by_source[Source::Zone as usize].get();
         if let Some(attempt) = self.audit.poll(&self.resolver, answers, now) {
             self.start(attempt);
         }
-        self.metrics.records.set(self.table.records() as i64);
-        self.metrics.waiting.set(self.resolver.waiting() as i64);
-        report::hooks(&self.hooked.borrow(), &self.metrics);
+        self.controls.set_tracing(self.tracer.is_on())?;
+        report::gauges(self);
         Ok(())
     }
 
@@ -280,6 +241,7 @@ impl Engine {
         self.table.poll(now).iter().for_each(|question| self.resolver.refresh(question, now));
         self.resolver.poll(now);
         self.act(now);
+        self.injector.flush();
         Ok(())
     }
 
@@ -287,14 +249,9 @@ impl Engine {
         while let Some(effect) = self.resolver.next_effect(now) {
             match effect {
                 Effect::Reply { client, answer, ttl, source } => {
-                    self.reply(client, &answer, ttl, source.label())
+                    self.reply(client, &answer, ttl, source)
                 }
-                Effect::HandBack(client) if client.channel.hand_back(&self.injector) => {
-                    self.metrics.replies.get_or_create(&[("source", "handed_back")]).inc();
-                }
-                Effect::HandBack(client) => {
-                    self.reply(client, &Answer::empty(ResponseCode::ServFail), None, "failed")
-                }
+                Effect::HandBack(client) => self.hand_back(client),
                 Effect::Send(attempt) => self.start(attempt),
                 Effect::Load(question, own) => self.table.load(question, own),
                 Effect::Promote(hot) => self.table.promote(hot, now),
@@ -303,41 +260,6 @@ impl Engine {
                     self.publish_backends();
                 }
             }
-        }
-    }
-
-    fn reply(
-        &mut self,
-        client: Client<Channel>,
-        answer: &Answer,
-        ttl: Option<u32>,
-        source: &'static str,
-    ) {
-        let Client { query, origin, channel } = client;
-        let sender = || report::sender(origin, &self.hooked.borrow());
-        debug!("{} from {}: {} ({source})", query.question, sender(), answer.rcode());
-        if source == Source::Shed.label() && self.warned_at.is_none_or(|at| at.elapsed() >= QUIET) {
-            warn!(
-                "shedding queries from {}, such as {}: too many are unanswered",
-                sender(),
-                query.question
-            );
-            self.warned_at = Some(Instant::now());
-        }
-        self.metrics.replies.get_or_create(&[("source", source)]).inc();
-        let reply = answer.render(
-            &query,
-            channel.limit(&query, self.resolver.authority().rules.max_reply),
-            ttl,
-            rand::random::<u32>() as usize,
-        );
-        self.send(channel, reply);
-    }
-
-    /// As a rule it fails because the pod has gone.
-    fn send(&self, channel: Channel, reply: Vec<u8>) {
-        if let Err(error) = channel.send(reply, &self.injector) {
-            debug!("cannot send a reply: {error}");
         }
     }
 

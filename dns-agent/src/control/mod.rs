@@ -1,0 +1,8 @@
+//! The control socket, by which `status` and its siblings talk to the running agent.
+//!
+//! A client sends one line of JSON. The agent sends lines that are each a `Result`, and closes.
+
+mod messages;
+pub mod socket;
+
+pub use messages::*;

@@ -1,0 +1,54 @@
+//! Tells the agent about each query, for as long as someone is tracing.
+
+use aya_ebpf::helpers::bpf_ktime_get_ns;
+use dns_common::{
+    maps::{State, TRACED_BYTES, Traced},
+    verdict::{Hook, Outcome, Tally, Verdict},
+};
+
+use crate::{
+    maps::{self, TRACES},
+    scratch::{DNS, Scratch, UDP},
+};
+
+const START: usize = DNS - size_of::<Traced>();
+
+#[inline(always)]
+pub fn begin(scratch: &mut Scratch, state: &State) {
+    if state.traces != 0 {
+        // SAFETY: the helper takes nothing.
+        scratch.traced_at_ns = unsafe { bpf_ktime_get_ns() };
+        scratch.message_len.set(0);
+    }
+}
+
+/// The headers in the workspace are spent by now, so the description takes their place.
+#[inline(always)]
+pub fn end(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Outcome) {
+    let at_ns = scratch.traced_at_ns;
+    if at_ns == 0 {
+        return;
+    }
+    scratch.traced_at_ns = 0;
+    // The agent traces a punt itself, once it knows the reply.
+    if outcome.verdict() == Verdict::Punt || scratch.message_len.get() == 0 {
+        return;
+    }
+    let traced = Traced {
+        source: scratch.source,
+        at_ns,
+        // SAFETY: the helper takes nothing.
+        took_ns: (unsafe { bpf_ktime_get_ns() } - at_ns) as u32,
+        ifindex,
+        hook: hook as u32,
+        outcome: outcome as u32,
+    };
+    for (at, word) in bytemuck::cast::<_, [u64; 5]>(traced).into_iter().enumerate() {
+        scratch.frame.set(START + 8 * at, word);
+    }
+    let len = size_of::<Traced>() + scratch.message_len.get().min(TRACED_BYTES);
+    let item = scratch.frame.span::<UDP, { DNS + TRACED_BYTES }>(START, len);
+    if item.is_none_or(|item| TRACES.output_untyped::<[u8]>(item, 0).is_err()) {
+        maps::count(Tally::Untraced.index());
+    }
+}
