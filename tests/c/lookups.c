@@ -1,6 +1,6 @@
 /* Looks up each name on standard input with getaddrinfo, each in a thread of its own so that one
- * that stalls delays no other. The argument is the gap between starts, in microseconds. Prints a
- * line for each: the name, the microseconds it took, and its addresses. */
+ * that stalls delays no other. The argument is the gap between starts, in microseconds; without it
+ * they run in turn. Prints a line for each: the name, the microseconds it took, and its addresses. */
 #include <netdb.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -39,6 +39,8 @@ int main(int count, char **arguments) {
     static char names[MAX_NAMES][256];
     static pthread_t threads[MAX_NAMES];
     int started = 0;
+    while (count == 1 && scanf("%255s", names[0]) == 1)
+        look_up(names[0]);
     for (; count == 2 && started < MAX_NAMES && scanf("%255s", names[started]) == 1; started++) {
         if (pthread_create(&threads[started], NULL, look_up, names[started]))
             return 1;

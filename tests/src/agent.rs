@@ -2,18 +2,24 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{SocketAddr, TcpStream},
     ops::{Deref, DerefMut},
     process::Command,
 };
 
 use nix::sys::signal::Signal;
 
-use crate::{eventually, millis, namespace::Namespace, node, process::Process};
+use crate::{
+    eventually, millis,
+    namespace::Namespace,
+    node,
+    process::{self, Process},
+};
 
 pub struct Agent {
     process: Process,
     node: Namespace,
+    pub http: SocketAddr,
 }
 
 impl Deref for Agent {
@@ -41,15 +47,54 @@ pub fn configure(command: &mut Command, node: &Namespace) {
     command.env("REFLEX_LIST_JITTER", "0").env("REFLEX_NIC", "eth0");
 }
 
+/// The program, with the words of any command line.
+pub fn command(node: &Namespace, words: &str) -> Command {
+    let mut command = node.command(program());
+    configure(command.args(words.split_whitespace()), node);
+    command
+}
+
+/// Runs a command that ends by itself, such as `status`.
+pub fn look(node: &Namespace, words: &str) -> Outcome {
+    Outcome::of(&mut command(node, words))
+}
+
+/// Whether a command succeeded, and all that it printed.
+pub struct Outcome(bool, String);
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = process::output(command);
+        Self(
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> String {
+        assert!(self.0, "it failed: {}", self.1);
+        self.1
+    }
+
+    #[track_caller]
+    pub fn failed(self) -> String {
+        assert!(!self.0, "it succeeded: {}", self.1);
+        self.1
+    }
+}
+
 impl Agent {
     pub fn launch(node: &Namespace, flags: &str) -> Self {
-        let mut command = node.command(program());
-        configure(command.arg("run").args(flags.split_whitespace()), node);
-        Self::from_command(node, &mut command)
+        Self::from_command(node, &mut command(node, &format!("run {flags}")))
     }
 
     pub fn from_command(node: &Namespace, command: &mut Command) -> Self {
-        Self { process: Process::start(command), node: node.clone() }
+        Self {
+            process: Process::start(command),
+            node: node.clone(),
+            http: ([127, 0, 0, 1], 9453).into(),
+        }
     }
 
     /// Waits until it is ready.
@@ -60,15 +105,20 @@ impl Agent {
 
     #[track_caller]
     pub fn once(mut self, route: &str) -> Self {
+        self.await_route(route);
+        self
+    }
+
+    #[track_caller]
+    pub fn await_route(&mut self, route: &str) {
         eventually(&format!("{route} says 200"), || {
             self.process.assert_running();
             self.status(route) == Some(200)
         });
-        self
     }
 
     fn get(&self, route: &str) -> Option<String> {
-        let mut stream = self.node.enter(|| TcpStream::connect("127.0.0.1:9453")).ok()?;
+        let mut stream = self.node.enter(|| TcpStream::connect(self.http)).ok()?;
         stream.set_read_timeout(Some(millis(10_000))).ok()?;
         stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
         let mut response = String::new();
@@ -115,6 +165,11 @@ impl Agent {
     /// It must end cleanly.
     #[track_caller]
     pub fn terminate(mut self) {
+        self.stop();
+    }
+
+    #[track_caller]
+    pub fn stop(&mut self) {
         self.signal(Signal::SIGTERM);
         assert!(self.wait().success());
     }

@@ -99,7 +99,7 @@ impl ControlPlane {
              --tls-private-key-file=tls.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
              --service-account-issuer=https://{HOST_NAME} --service-account-key-file=tls.pub \
              --service-account-signing-key-file=tls.key --disable-admission-plugins=ServiceAccount \
-             --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112 --enable-priority-and-fairness=false",
+             --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112 --allow-privileged --enable-priority-and-fairness=false",
             server.host.address
         );
         server.process = Some(Process::start(
@@ -179,6 +179,27 @@ impl ControlPlane {
         self.desk.enter(|| {
             self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect())
         })
+    }
+
+    /// Hands over a response in parts, each up to a line's end, as they arrive.
+    pub fn stream(&self, path: &str, kind: &str, mut take: impl FnMut(&[u8]) + Send) {
+        use futures::AsyncBufReadExt;
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let client = admin_client(&self.node, &runtime, self.address());
+        let request = http::Request::get(path).header("accept", kind).body(Vec::new()).unwrap();
+        let read = async {
+            let mut body = std::pin::pin!(client.request_stream(request).await.unwrap());
+            let mut part = Vec::new();
+            while body.read_until(b'\n', &mut part).await.unwrap() > 0 {
+                take(&std::mem::take(&mut part));
+            }
+        };
+        self.desk.enter(|| runtime.block_on(read));
+    }
+
+    /// Costs the server less than `apply`, but the object must exist.
+    pub fn replace(&self, object: &Value) {
+        self.request(Method::PUT, &path(object), &object.to_string()).unwrap();
     }
 
     pub fn apply(&self, object: &Value) {

@@ -1,18 +1,14 @@
 //! Streams of queries, bounded in time.
 
 use std::{
-    net::UdpSocket,
     thread,
     time::{Duration, Instant},
 };
 
-use hickory_proto::{op::ResponseCode, rr::RecordType};
+use hickory_proto::op::ResponseCode;
 use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 
-use crate::{
-    client::{Client, query},
-    millis,
-};
+use crate::client::Client;
 
 /// For the replies to the last queries.
 const GRACE: Duration = Duration::from_millis(700);
@@ -83,42 +79,4 @@ pub fn stream_around(
         event();
         (fates.join().unwrap(), at)
     })
-}
-
-/// Asks for the names in turn with `window` queries in flight, and returns each answer's latency.
-///
-/// Every reply must be NOERROR with this many answers, and none may be lost.
-pub fn hammer(
-    socket: &UdpSocket,
-    names: &[String],
-    window: usize,
-    length: Duration,
-    answers: u8,
-) -> Vec<Duration> {
-    let mut queries =
-        Vec::from_iter(names.iter().map(|name| query(name, RecordType::A).to_vec().unwrap()));
-    let (mut sent_at, mut latencies, mut buffer) =
-        (vec![Instant::now(); 1 << 16], Vec::with_capacity(1 << 21), [0; 1500]);
-    let (mut now, mut sent) = (Instant::now(), 0);
-    let ends_at = now + length;
-    socket.set_read_timeout(Some(millis(5000))).unwrap();
-    while now < ends_at || latencies.len() < sent {
-        if now < ends_at && sent - latencies.len() < window {
-            let query = &mut queries[sent % names.len()];
-            query[..2].copy_from_slice(&(sent as u16).to_be_bytes());
-            sent_at[sent % (1 << 16)] = now;
-            socket.send(query).unwrap();
-            sent += 1;
-            continue;
-        }
-        socket.recv(&mut buffer).expect("no query is lost");
-        assert!(
-            buffer[2] & 0x80 != 0 && buffer[3] & 0xf == 0 && buffer[7] == answers,
-            "a wrong reply: {:02x?}",
-            &buffer[..12]
-        );
-        now = Instant::now();
-        latencies.push(now - sent_at[usize::from(u16::from_be_bytes([buffer[0], buffer[1]]))]);
-    }
-    latencies
 }

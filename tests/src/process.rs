@@ -1,15 +1,18 @@
 //! A server that runs for as long as its handle is held.
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
-    io::ErrorKind,
+    io::{self, ErrorKind},
     path::PathBuf,
-    process::{Child, Command, ExitStatus},
+    process::{Child, Command, ExitStatus, Output, Stdio},
     thread,
+    time::Duration,
 };
 
 use nix::{
     sys::signal::{Signal, kill},
+    time::clock_getcpuclockid,
     unistd::Pid,
 };
 
@@ -22,6 +25,10 @@ pub fn spawn(command: &mut Command) -> Child {
         }
         (_, program) => panic!("cannot start {program}: {error}"),
     })
+}
+
+pub fn output(command: &mut Command) -> Output {
+    spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped())).wait_with_output().unwrap()
 }
 
 pub struct Process {
@@ -73,6 +80,22 @@ impl Process {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    /// The BPF maps that it holds: for each ID, the bytes that the kernel charges.
+    pub fn maps(&self) -> HashMap<u64, u64> {
+        let size = |entry: io::Result<fs::DirEntry>| {
+            let info = fs::read_to_string(entry.ok()?.path()).ok()?;
+            let field = |name| info.split_once(name)?.1.split_whitespace().next()?.parse().ok();
+            field("map_id:").zip(field("memlock:"))
+        };
+        let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", self.id())).unwrap();
+        descriptors.filter_map(size).collect()
+    }
+
+    /// Of all its threads, those that have ended included.
+    pub fn cpu_time(&self) -> Duration {
+        clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()
     }
 
     pub fn descriptors(&self) -> usize {

@@ -38,8 +38,16 @@ impl Stub {
 
     /// Starts a lookup every `gap`, whether or not the last has ended.
     pub fn look_up(&self, from: &Namespace, names: &[String], gap: Duration) -> Vec<Lookup> {
-        let output =
-            from.run_with(&format!("{} {}", self.0.display(), gap.as_micros()), &names.join("\n"));
+        self.run(from, names, &gap.as_micros().to_string())
+    }
+
+    /// Starts each lookup when the last has ended.
+    pub fn in_turn(&self, from: &Namespace, names: &[String]) -> Vec<Lookup> {
+        self.run(from, names, "")
+    }
+
+    fn run(&self, from: &Namespace, names: &[String], gap: &str) -> Vec<Lookup> {
+        let output = from.run_with(&format!("{} {gap}", self.0.display()), &names.join("\n"));
         let read = |line: &str| {
             let mut words = line.split(' ');
             let (name, micros) =

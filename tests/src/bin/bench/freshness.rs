@@ -1,9 +1,6 @@
 //! How soon a name follows its Service.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{thread, time::Instant};
 
 use reflex_lab::{
     client::{Client, in_shop},
@@ -13,15 +10,7 @@ use reflex_lab::{
 };
 use serde_json::json;
 
-fn summary(mut times: Vec<Duration>) -> String {
-    times.sort();
-    format!(
-        "median {:.1?}, worst {:.1?} of {}",
-        times[times.len() / 2],
-        times[times.len() - 1],
-        times.len()
-    )
-}
+use crate::meter::summary;
 
 pub fn run() -> Report {
     let cluster = Cluster::start("cache 30");

@@ -1,23 +1,64 @@
-//! `cargo xtask bench`: speed, freshness and behaviour in outages, each beside its peers.
+//! `cargo xtask bench`: speed, size, freshness and behaviour in outages, each beside its peers.
 
+mod api_cost;
+mod bystanders;
+mod chart;
+mod churn;
+mod estate;
+mod footprint;
 mod freshness;
+mod generator;
+mod kinds;
 mod lifecycle;
+mod meter;
+mod misses;
+mod peers;
+mod sizes;
 mod speed;
+mod stage;
+
+use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 use reflex_lab::outages::{self, Report};
 
+use crate::stage::Stage;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// Hot Service names, from every contender.
     Speed,
+    /// Other kinds of query, getaddrinfo, and two cores.
+    Kinds,
+    /// Queries that the agent answers or forwards.
+    Misses,
+    /// Traffic that is not DNS.
+    Bystanders,
+    /// Zones of 100 to 100,000 Services.
+    Sizes,
+    /// Memory, idle CPU, a stream of changes, and the cost to the API server.
+    Footprint,
+    /// 250 pods that come and go.
+    Pods,
+    /// How soon a name follows its Service.
     Freshness,
+    /// The agent is stopped, killed and frozen.
     Lifecycle,
+    /// Five outages, without Reflex and with it.
     Outages,
 }
 
 #[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
 struct Arguments {
+    /// The parts to run [default: all]
     parts: Vec<Part>,
+    /// How often each contender is measured
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Where `speed` draws its chart
+    #[arg(long, value_name = "FILE.svg")]
+    chart: Option<PathBuf>,
 }
 
 fn print(title: &str, Report(lines): Report) {
@@ -27,31 +68,38 @@ fn print(title: &str, Report(lines): Report) {
 
 fn main() {
     reflex_lab::report_panics_plainly();
-    let Arguments { parts } = Arguments::parse();
-    let is_wanted = |part| parts.is_empty() || parts.contains(&part);
-    if is_wanted(Part::Speed) {
-        speed::run();
-    }
-    if is_wanted(Part::Freshness) {
-        print(
-            "From the request to the API server until a polling pod sees the change",
-            freshness::run(),
-        );
-    }
-    if is_wanted(Part::Lifecycle) {
-        print(
-            "The agent fails under 10,000 queries a second, with 50 pods hooked",
-            lifecycle::run(),
-        );
-    }
-    if is_wanted(Part::Outages) {
-        print("One of two backends fails and stays listed", outages::dead_backend());
-        print(
-            "A pod sends 20,000 new names a second into a zone that never answers",
-            outages::overload(),
-        );
-        print("A forwarding loop", outages::forwarding_loop());
-        print("No API server at the start", outages::no_api_server());
-        print("Two of three control-plane hosts stop", outages::control_plane());
+    let Arguments { parts, rounds, chart } = Arguments::parse();
+    let (rounds, mut stage) = (rounds.into(), None);
+    for &part in Part::value_variants().iter().filter(|it| parts.is_empty() || parts.contains(it)) {
+        // Its servers would take CPU from the parts that do not need them.
+        stage.take_if(|_| !matches!(part, Part::Speed | Part::Kinds | Part::Misses));
+        let new_stage = || Stage::new(rounds);
+        match part {
+            Part::Speed => speed::run(stage.get_or_insert_with(new_stage), chart.as_deref()),
+            Part::Kinds => kinds::run(stage.get_or_insert_with(new_stage)),
+            Part::Misses => misses::run(stage.get_or_insert_with(new_stage)),
+            Part::Bystanders => bystanders::run(rounds),
+            Part::Sizes => sizes::run(rounds),
+            Part::Footprint => footprint::run(),
+            Part::Pods => churn::pods(),
+            Part::Freshness => print(
+                "From the request to the API server until a polling pod sees the change",
+                freshness::run(),
+            ),
+            Part::Lifecycle => print(
+                "The agent fails under 10,000 queries a second, with 50 pods hooked",
+                lifecycle::run(),
+            ),
+            Part::Outages => {
+                print("One of two backends fails and stays listed", outages::dead_backend());
+                print(
+                    "A pod sends 20,000 new names a second into a zone that never answers",
+                    outages::overload(),
+                );
+                print("A forwarding loop", outages::forwarding_loop());
+                print("No API server at the start", outages::no_api_server());
+                print("Two of three control-plane hosts stop", outages::control_plane());
+            }
+        }
     }
 }

@@ -1,0 +1,79 @@
+//! What one agent costs the API server, beside what kube-proxy asks of it.
+
+use std::thread;
+
+use http::Method;
+use reflex_lab::{api::PORT, millis, node::GATEWAY};
+
+use crate::estate::{self, Estate, SLICES};
+
+const CHANGES: usize = 1000;
+const QUIET_SECONDS: u64 = 60;
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+/// kube-proxy leaves headless Services out.
+const NOT_HEADLESS: &str = "labelSelector=!service.kubernetes.io/headless";
+
+/// The bytes that the API server sends to the node during `work`, TLS and TCP included.
+fn sent_during<T>(estate: &Estate, work: impl FnOnce() -> T) -> (T, u64) {
+    let host = &estate.api.servers[0].host;
+    let rule = format!("ip daddr {GATEWAY} tcp sport {PORT} counter");
+    host.nft("meter", &format!("chain out {{\ntype filter hook output priority 0\n{rule}\n}}"));
+    let (result, listing) = (work(), host.run("nft list table inet meter"));
+    let bytes = listing.split_once("bytes ").unwrap().1.split_whitespace().next().unwrap();
+    (result, bytes.parse().unwrap())
+}
+
+fn open_watches(estate: &Estate) -> u64 {
+    let metrics = estate.api.request(Method::GET, "/metrics", "").unwrap();
+    let is_watch =
+        |line: &&str| line.starts_with("apiserver_longrunning_requests{") && line.contains("WATCH");
+    metrics
+        .lines()
+        .filter(is_watch)
+        .map(|it| it.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+        .sum()
+}
+
+fn churn(estate: &Estate, generation: usize) {
+    estate.api.apply_all(&Vec::from_iter((0..CHANGES).map(|it| estate::slice(it, generation))));
+    thread::sleep(millis(500));
+}
+
+pub fn run(estate: &Estate) {
+    println!("\nWhat the API server sends to one client, with {} Services", estate.services);
+    let megabytes = |bytes| bytes as f64 / 1e6;
+    for (generation, endpoints) in (1..).zip(["none", "headless", "all"]) {
+        thread::sleep(millis(1000));
+        let others = open_watches(estate);
+        let (_agent, listed) =
+            sent_during(estate, || estate.agent(&format!("--endpoints {endpoints}")));
+        let ((), changed) = sent_during(estate, || churn(estate, generation));
+        println!(
+            "  --endpoints {endpoints:<9} {} watches, {:.1} MB to list, {} B per change to a slice",
+            open_watches(estate) - others,
+            megabytes(listed),
+            changed / CHANGES as u64
+        );
+        if endpoints == "headless" {
+            let ((), quiet) = sent_during(estate, || thread::sleep(millis(1000 * QUIET_SECONDS)));
+            println!("    while nothing changes: {} B a second", quiet / QUIET_SECONDS);
+        }
+    }
+    let size = |path: &str| {
+        let mut bytes = 0;
+        estate.api.stream(path, PROTOBUF, |part| bytes += part.len());
+        bytes as u64
+    };
+    let services = size("/api/v1/services?fieldSelector=spec.clusterIP!=None");
+    let listed = services + size(&format!("{SLICES}?{NOT_HEADLESS}"));
+    let path = format!("{}&{NOT_HEADLESS}", estate.watch_path(SLICES, 20));
+    let changed = thread::scope(|scope| {
+        scope.spawn(|| churn(estate, 4));
+        size(&path)
+    });
+    println!(
+        "  kube-proxy's requests for Services and slices: {:.1} MB to list, {} B per change",
+        megabytes(listed),
+        changed / CHANGES as u64
+    );
+}

@@ -1,0 +1,63 @@
+//! What traffic that is not DNS pays.
+
+use aya::programs::{TestRun, TestRunOptions};
+use dns_agent::kernel::Datapath;
+use etherparse::PacketBuilder;
+use reflex_lab::{cluster::Sketch, eventually, node::Pod, process::Process};
+use serde_json::Value;
+
+use crate::meter::Spread;
+
+const XDP: &str = "reflex_nic";
+
+fn frames() -> [Vec<u8>; 3] {
+    let link = || PacketBuilder::ethernet2([2; 6], [4; 6]);
+    let (v4, payload) = (|| link().ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64), [0; 1000]);
+    let [mut tcp, mut tcp6, mut udp] = Default::default();
+    v4().tcp(40000, 443, 1, 1000).write(&mut tcp, &payload).unwrap();
+    link()
+        .ipv6([0xfd; 16], [0xfc; 16], 64)
+        .tcp(40000, 443, 1, 1000)
+        .write(&mut tcp6, &payload)
+        .unwrap();
+    v4().udp(40000, 443).write(&mut udp, &payload).unwrap();
+    [tcp, tcp6, udp]
+}
+
+fn programs(rounds: usize) {
+    let mut datapath = Datapath::load(1, Default::default()).unwrap();
+    println!("\nNanoseconds in each program for TCP, TCP over IPv6, and UDP to another port");
+    for name in ["reflex_pod", "reflex_pod_out", XDP, "reflex_nic_tc", "reflex_nic_out"] {
+        let mut time = |frame: &[u8]| {
+            // These frames pass unchanged, so a repeat sees what the first run saw.
+            let options =
+                TestRunOptions { data_in: Some(frame), repeat: 1 << 20, ..Default::default() };
+            let result = match name {
+                XDP => datapath.programs.xdp().unwrap().test_run(options),
+                _ => datapath.programs.tc(name).unwrap().test_run(options),
+            };
+            result.unwrap().duration.as_nanos() as f64
+        };
+        let [tcp, tcp6, udp] = frames().map(|it| Spread::of((0..rounds).map(|_| time(&it))));
+        println!("  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}");
+    }
+}
+
+pub fn run(rounds: usize) {
+    let sketch = Sketch::default();
+    programs(rounds);
+    let (plain, sink) = (sketch.node.pod(), sketch.node.pod());
+    let _agent = sketch.agent(&format!("--nic none --interface {}", sketch.pod.veth));
+    let _server = Process::start(sink.command("iperf3").arg("--server"));
+    eventually("iperf3 listens", || sink.run("ss -ltn").contains(":5201"));
+    let rate = |pod: &Pod| {
+        let output = pod.run(&format!("iperf3 --client {} --time 1 --json", sink.address));
+        let report: Value = serde_json::from_str(&output).unwrap();
+        report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
+    };
+    let rounds = Vec::from_iter((0..rounds).map(|_| [&plain, &sketch.pod].map(rate)));
+    let [plain, hooked] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
+    println!(
+        "\niperf3 in Gb/s\n  through a plain veth {plain:.1}, through a hooked one {hooked:.1}"
+    );
+}

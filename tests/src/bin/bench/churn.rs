@@ -1,0 +1,112 @@
+//! How soon the agent follows a stream of changes, to Services and to pods.
+
+use std::{
+    collections::VecDeque,
+    net::IpAddr,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use hickory_proto::rr::RecordType;
+use reflex_lab::{
+    agent::Agent,
+    client::{Client, Reply, in_shop},
+    eventually, millis,
+    node::Pod,
+    objects,
+};
+use serde_json::Value;
+
+use crate::{
+    estate::{self, Estate, SLICES},
+    footprint::Memory,
+    meter::summary,
+    stage::service_name,
+};
+
+const CHANGES: usize = 2000;
+const CHANGE_GAP: Duration = Duration::from_millis(5);
+const CHANGING: usize = 10;
+const PODS: u8 = 250;
+const REPLACED: usize = 250;
+
+/// The benchmark has a watch of its own, which gets each event when the agent's does.
+pub fn changes(estate: &Estate, agent: &Agent, run: usize) {
+    let (api, client) = (&estate.api, Client::new(&estate.pod));
+    let path = estate.watch_path(SLICES, 5 + (CHANGE_GAP * CHANGES as u32).as_secs());
+    let (seen, events) = mpsc::channel();
+    let cpu_before = agent.cpu_time();
+    let (times, took) = thread::scope(|scope| {
+        scope.spawn(move || {
+            api.stream(&path, "application/json", |line| {
+                seen.send((Instant::now(), line.to_vec())).unwrap();
+            })
+        });
+        let changing = scope.spawn(|| {
+            let started = Instant::now();
+            for number in 0..CHANGES {
+                let due_at = started + CHANGE_GAP * number as u32;
+                thread::sleep(due_at.saturating_duration_since(Instant::now()));
+                api.replace(&estate::slice(
+                    10 * (number % CHANGING),
+                    1 + (run * CHANGES + number) / CHANGING,
+                ));
+            }
+            started.elapsed()
+        });
+        let follow = |(seen_at, line): (Instant, Vec<u8>)| {
+            let slice = &serde_json::from_slice::<Value>(&line).unwrap()["object"];
+            let name = slice["metadata"]["labels"]["kubernetes.io/service-name"].as_str().unwrap();
+            let address =
+                slice["endpoints"][0]["addresses"][0].as_str().unwrap().parse::<IpAddr>().unwrap();
+            // Addresses only rise, so a later change's answer counts too.
+            let is_right = || client.ask(&in_shop(name), RecordType::A).addresses()[0] >= address;
+            eventually("the name follows", is_right);
+            seen_at.elapsed()
+        };
+        (Vec::from_iter(events.iter().map(follow)), changing.join().unwrap())
+    });
+    println!(
+        "    {:.0} changes a second, from event to answer: {}; {:.0?} of CPU each",
+        CHANGES as f64 / took.as_secs_f64(),
+        summary(times),
+        (agent.cpu_time() - cpu_before) / CHANGES as u32
+    );
+}
+
+pub fn pods() {
+    let mut estate = Estate::new();
+    estate.grow_to(2);
+    let Estate { node, api, .. } = &estate;
+    let mut pods = VecDeque::from_iter((1..PODS).map(|_| node.pod()));
+    api.apply_all(&Vec::from_iter(pods.iter().map(|pod| objects::pod(&pod.veth, pod))));
+    let started = Instant::now();
+    let agent = estate.agent("");
+    println!("\n{PODS} pods on the node\n  ready in {:.2?}", started.elapsed());
+    let holdings = |when| {
+        agent.await_metric("hooked_interfaces", &["tc"], PODS.into());
+        thread::sleep(millis(3000));
+        println!("  {when}: {} descriptors, {}", agent.descriptors(), Memory::of(&agent));
+    };
+    holdings("before");
+    let mut replace = |_| {
+        let old: Pod = pods.pop_front().unwrap();
+        let (object, number) = (objects::pod(&old.veth, &old), old.veth[4..].parse().unwrap());
+        node.unplug(old);
+        let new = node.pod_numbered(number);
+        let client = Client::new(&new).waiting(millis(1));
+        // The old pod's release is still under way when the new one becomes known.
+        api.delete(&object);
+        api.apply(&object);
+        let took =
+            eventually("the pod is served", || client.lookup(&service_name(1)) != "no reply");
+        pods.push_back(new);
+        took
+    };
+    for when in ["after each was replaced", "and once more"] {
+        let times = (0..REPLACED).map(&mut replace).collect();
+        println!("  from a Pod's address to its first answer: {}", summary(times));
+        holdings(when);
+    }
+}

@@ -1,0 +1,73 @@
+//! A cluster in a real API server that can be made to grow.
+
+use std::ops::Range;
+
+use reflex_lab::{
+    agent::Agent,
+    api::ControlPlane,
+    node::{Node, Pod},
+    objects,
+};
+use serde_json::Value;
+
+use crate::stage;
+
+const HEADLESS_ENDPOINTS: usize = 20;
+const OTHER_ENDPOINTS: usize = 3;
+
+pub struct Estate {
+    pub node: Node,
+    pub api: ControlPlane,
+    pub pod: Pod,
+    pub services: usize,
+}
+
+/// Every tenth Service is headless.
+pub fn is_headless(number: usize) -> bool {
+    number.is_multiple_of(10)
+}
+
+/// A Service's addresses rise from one `generation` to the next.
+pub fn slice(number: usize, generation: usize) -> Value {
+    let count = if is_headless(number) { HEADLESS_ENDPOINTS } else { OTHER_ENDPOINTS };
+    let addresses = stage::endpoints(number + 10_000 * generation, count);
+    let slice = stage::slice(&format!("service-{number}"), &addresses);
+    if is_headless(number) { slice } else { objects::without_headless_label(slice) }
+}
+
+impl Estate {
+    pub fn new() -> Self {
+        let node = Node::default();
+        let (api, pod) = (ControlPlane::start(&node, 1), node.pod());
+        api.apply_all(&[objects::dns_service(&[], 53).remove(0), objects::pod("client", &pod)]);
+        Self { node, api, pod, services: 0 }
+    }
+
+    pub fn grow_to(&mut self, services: usize) {
+        let new: Range<usize> = std::mem::replace(&mut self.services, services)..services;
+        let objects = new.flat_map(|number| {
+            let headless = || objects::headless(&format!("service-{number}"));
+            [
+                if is_headless(number) { headless() } else { stage::service(number) },
+                slice(number, 0),
+            ]
+        });
+        self.api.apply_all(&Vec::from_iter(objects));
+    }
+
+    pub fn agent(&self, flags: &str) -> Agent {
+        let _ = std::fs::remove_dir_all(self.node.root.join("state"));
+        let kubeconfig = self.api.kubeconfig("agent");
+        Agent::start(&self.node, &format!("--kubeconfig {} {flags}", kubeconfig.display()))
+    }
+
+    /// The path of a watch that begins now, and ends by itself.
+    pub fn watch_path(&self, collection: &str, seconds: u64) -> String {
+        let page = self.api.request(http::Method::GET, &format!("{collection}?limit=1"), "");
+        let page: Value = serde_json::from_str(&page.unwrap()).unwrap();
+        let version = page["metadata"]["resourceVersion"].as_str().unwrap();
+        format!("{collection}?watch=true&resourceVersion={version}&timeoutSeconds={seconds}")
+    }
+}
+
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";

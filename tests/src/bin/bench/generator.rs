@@ -1,0 +1,200 @@
+//! A client that sends queries in batches, checks every reply and counts those that never come.
+
+use std::{
+    io,
+    net::{IpAddr, UdpSocket},
+    os::fd::AsRawFd,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use dns_common::wire::{HEADER_LEN, QUESTION_TAIL_LEN};
+use hickory_proto::op::{Message, ResponseCode};
+use reflex_lab::{client::Client, millis};
+
+pub const BATCH: usize = 32;
+/// A label that is replaced in each query, so that no name is asked for twice.
+pub const FRESH: &str = "00000000";
+const SLOT: usize = 1280;
+
+/// A query, and what its reply must say.
+#[derive(Clone)]
+pub struct Case {
+    query: Vec<u8>,
+    question_end: usize,
+    fresh_at: Option<usize>,
+    code: u8,
+    answers: usize,
+    /// Of the last four bytes of each address, since their order varies.
+    sum: u32,
+}
+
+impl Case {
+    /// Without addresses, the reply is NXDOMAIN.
+    pub fn new(query: &Message, addresses: &[IpAddr]) -> Self {
+        let query = query.to_vec().unwrap();
+        let tail = |address: &IpAddr| match address {
+            IpAddr::V4(v4) => v4.to_bits(),
+            IpAddr::V6(v6) => v6.to_bits() as u32,
+        };
+        Self {
+            question_end: skip_name(&query, HEADER_LEN).unwrap() + QUESTION_TAIL_LEN,
+            fresh_at: query.windows(FRESH.len()).position(|it| it == FRESH.as_bytes()),
+            code: if addresses.is_empty() { ResponseCode::NXDomain.low() } else { 0 },
+            answers: addresses.len(),
+            sum: addresses.iter().map(tail).fold(0, u32::wrapping_add),
+            query,
+        }
+    }
+
+    fn is_answered_by(&self, query: &[u8], reply: &[u8]) -> Option<bool> {
+        let (mut at, mut sum) = (self.question_end, 0u32);
+        for _ in 0..self.answers {
+            at = skip_name(reply, at)? + 10;
+            at += usize::from(*reply.get(at - 1)?);
+            sum = sum.wrapping_add(u32::from_be_bytes(*reply.get(..at)?.last_chunk()?));
+        }
+        let question = HEADER_LEN..self.question_end;
+        Some(
+            reply.get(question.clone())? == &query[question]
+                && reply[2] & 0xfa == 0x80
+                && reply[3] & 0xf == self.code
+                && usize::from(u16::from_be_bytes([reply[6], reply[7]])) == self.answers
+                && sum == self.sum,
+        )
+    }
+}
+
+fn skip_name(message: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        match *message.get(at)? {
+            0 => return Some(at + 1),
+            0xc0.. => return Some(at + 2),
+            len => at += 1 + usize::from(len),
+        }
+    }
+}
+
+/// Buffers for one `sendmmsg` or `recvmmsg`. The headers point into the other two fields' heaps.
+struct Slots {
+    bytes: Vec<[u8; SLOT]>,
+    parts: Vec<libc::iovec>,
+    headers: Vec<libc::mmsghdr>,
+}
+
+// SAFETY: the pointers lead only to memory that the value owns.
+unsafe impl Send for Slots {}
+
+impl Slots {
+    fn new() -> Self {
+        let mut bytes = vec![[0; SLOT]; BATCH];
+        let part =
+            |it: &mut [u8; SLOT]| libc::iovec { iov_base: it.as_mut_ptr().cast(), iov_len: SLOT };
+        let mut parts = Vec::from_iter(bytes.iter_mut().map(part));
+        let header = |part: &mut libc::iovec| {
+            // SAFETY: all zeros is a header with no address and no parts.
+            let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
+            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (part, 1);
+            header
+        };
+        Self { headers: parts.iter_mut().map(header).collect(), bytes, parts }
+    }
+
+    fn send(&mut self, socket: &UdpSocket, count: usize) {
+        let headers = self.headers[..count].as_mut_ptr();
+        // SAFETY: there are `count` headers, and each describes one of `self.bytes`.
+        let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, count as u32, 0) };
+        assert_eq!(sent, count as i32, "cannot send: {}", io::Error::last_os_error());
+    }
+
+    /// Waits for one datagram, and takes up to `most`. None come if the socket times out.
+    fn receive(&mut self, socket: &UdpSocket, most: usize) -> impl ExactSizeIterator<Item = &[u8]> {
+        let (fd, headers) = (socket.as_raw_fd(), self.headers[..most].as_mut_ptr());
+        // SAFETY: there are `most` headers, and each describes one of `self.bytes`.
+        let count = unsafe {
+            libc::recvmmsg(fd, headers, most as u32, libc::MSG_WAITFORONE, std::ptr::null_mut())
+        };
+        let filled = self.bytes.iter().zip(&self.headers).take(count.max(0) as usize);
+        filled.map(|(bytes, header)| &bytes[..header.msg_len as usize])
+    }
+}
+
+pub struct Generator {
+    /// Used in turn.
+    sockets: Vec<UdpSocket>,
+    cases: Vec<Case>,
+    /// The far end only reflects, so the right reply is the query.
+    is_reflected: bool,
+    queries: Slots,
+    replies: Slots,
+    pub sent: usize,
+    pub lost: usize,
+}
+
+impl Generator {
+    pub fn new(clients: impl IntoIterator<Item = Client>, cases: &[Case]) -> Self {
+        Self {
+            sockets: clients.into_iter().map(|it| it.waiting(millis(500)).socket).collect(),
+            cases: cases.to_vec(),
+            is_reflected: false,
+            queries: Slots::new(),
+            replies: Slots::new(),
+            sent: 0,
+            lost: 0,
+        }
+    }
+
+    pub fn reflected(self) -> Self {
+        Self { is_reflected: true, ..self }
+    }
+
+    /// Asks every question twice, which is what it takes to make a name hot.
+    pub fn warm_up(&mut self) {
+        (0..2 * self.cases.len().div_ceil(BATCH)).for_each(|_| self.exchange(BATCH));
+    }
+
+    /// Sends this many queries at once, and waits for their replies. A wrong one ends the run.
+    pub fn exchange(&mut self, count: usize) {
+        static FRESH_LABELS: AtomicU32 = AtomicU32::new(0);
+        let Self { sockets, cases, queries, replies, sent, .. } = self;
+        let (first, socket) = (*sent, &sockets[*sent / BATCH % sockets.len()]);
+        let case = |slot: usize| &cases[(first + slot) % cases.len()];
+        for slot in 0..count {
+            let (case, query) = (case(slot), &mut queries.bytes[slot]);
+            query[..case.query.len()].copy_from_slice(&case.query);
+            query[..2].copy_from_slice(&((first + slot) as u16).to_be_bytes());
+            if let Some(at) = case.fresh_at {
+                let number = FRESH_LABELS.fetch_add(1, Relaxed);
+                let label: [u8; FRESH.len()] =
+                    std::array::from_fn(|digit| b'a' + (number >> (4 * digit) & 0xf) as u8);
+                query[at..at + FRESH.len()].copy_from_slice(&label);
+            }
+            queries.parts[slot].iov_len = case.query.len();
+        }
+        queries.send(socket, count);
+        *sent += count;
+
+        let mut missing = u64::MAX >> (64 - count);
+        while missing != 0 {
+            let received = replies.receive(socket, missing.count_ones() as usize);
+            if received.len() == 0 {
+                break;
+            }
+            for reply in received {
+                let id = u16::from_be_bytes([reply[0], reply[1]]);
+                // One from an earlier batch has been counted as lost.
+                let slot = usize::from(id.wrapping_sub(first as u16));
+                if slot < count {
+                    let query = &queries.bytes[slot][..queries.parts[slot].iov_len];
+                    let is_right = if self.is_reflected {
+                        reply[2] == query[2] | 0x80 && reply[3..] == query[3..]
+                    } else {
+                        case(slot).is_answered_by(query, reply) == Some(true)
+                    };
+                    assert!(is_right, "a wrong reply: {:?}", Message::from_vec(reply));
+                    missing &= !(1 << slot);
+                }
+            }
+        }
+        self.lost += missing.count_ones() as usize;
+    }
+}

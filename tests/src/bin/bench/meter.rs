@@ -1,0 +1,126 @@
+//! Measures contenders in interleaved rounds, and prints them beside the first.
+
+use std::{
+    fmt, fs,
+    time::{Duration, Instant},
+};
+
+use reflex_lab::millis;
+
+use crate::generator::{BATCH, Generator};
+
+const BATCHES_FOR: Duration = Duration::from_millis(800);
+const SINGLES_FOR: Duration = Duration::from_millis(150);
+
+/// The median of some figures, and how far they lie apart.
+#[derive(Clone, Copy)]
+pub struct Spread {
+    pub median: f64,
+    pub least: f64,
+    pub most: f64,
+}
+
+impl Spread {
+    pub fn of(figures: impl IntoIterator<Item = f64>) -> Self {
+        let mut all = Vec::from_iter(figures);
+        all.sort_by(f64::total_cmp);
+        Self { median: all[all.len() / 2], least: all[0], most: all[all.len() - 1] }
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { median, least, most } = self;
+        let digits = formatter.precision().unwrap_or(2);
+        write!(formatter, "{median:.digits$} ({least:.digits$}–{most:.digits$})")
+    }
+}
+
+/// The median, the 99th percentile and the worst.
+pub fn percentiles(mut times: Vec<Duration>) -> [Duration; 3] {
+    times.sort();
+    [50, 99, 100].map(|share| times[(times.len() * share / 100).min(times.len() - 1)])
+}
+
+pub fn summary(times: Vec<Duration>) -> String {
+    let (count, [median, tail, worst]) = (times.len(), percentiles(times));
+    let tail = if count > 100 { format!("p99 {tail:.1?}, ") } else { String::new() };
+    format!("median {median:.1?}, {tail}worst {worst:.1?} of {count}")
+}
+
+/// How long all CPUs together are busy while `work` runs.
+///
+/// The kernel only samples busy time, but it clocks idle time. So this is what is left of that.
+fn busy_during(work: impl FnOnce()) -> Duration {
+    let unused = || {
+        let stat = fs::read_to_string("/proc/stat").unwrap();
+        let ticks = |field| stat.split_whitespace().nth(field).unwrap().parse::<u64>().unwrap();
+        let cpus = stat.lines().filter(|line| line.starts_with("cpu")).count() as u32 - 1;
+        // Idle, waiting for a disk, and taken by the hypervisor.
+        (millis(10 * (ticks(4) + ticks(5) + ticks(8))), cpus)
+    };
+    let (started, (before, cpus)) = (Instant::now(), unused());
+    work();
+    (started.elapsed() * cpus).saturating_sub(unused().0 - before)
+}
+
+/// Sends batches for a while, and returns how many queries were answered.
+pub fn saturate(generator: &mut Generator) -> usize {
+    let (before, started) = (generator.sent - generator.lost, Instant::now());
+    while started.elapsed() < BATCHES_FOR {
+        generator.exchange(BATCH);
+    }
+    generator.sent - generator.lost - before
+}
+
+/// Microseconds of CPU per answer, and the median and 99th percentile of latency.
+fn measure(generator: &mut Generator) -> [f64; 3] {
+    generator.warm_up();
+    let mut answers = 0;
+    let cpu = busy_during(|| answers = saturate(generator));
+    let (mut latencies, started) = (Vec::with_capacity(1 << 18), Instant::now());
+    let mut now = started;
+    while now < started + SINGLES_FOR {
+        generator.exchange(1);
+        let sent_at = std::mem::replace(&mut now, Instant::now());
+        latencies.push(now - sent_at);
+    }
+    let [median, tail, _] = percentiles(latencies).map(|it| it.as_secs_f64());
+    [cpu.as_secs_f64() / answers as f64, median, tail].map(|seconds| seconds * 1e6)
+}
+
+pub struct Row {
+    pub title: String,
+    pub cpu: Spread,
+}
+
+/// Prints a table. A ratio is the median of each round's ratio to the first contender.
+pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> Vec<Row> {
+    let round = |_| Vec::from_iter(all.iter_mut().map(|(_, generator)| measure(generator)));
+    let rounds = Vec::from_iter((0..rounds).map(round));
+    println!("\n{title}");
+    let line = |[title, cells @ ..]: [&str; 7]| {
+        let cells = cells.iter().zip([24, 8, 24, 8, 9, 16]);
+        let cells = String::from_iter(cells.map(|(cell, width)| format!("{cell:>width$}")));
+        println!("  {title:<40}{cells}");
+    };
+    line(["", "CPU µs per answer", "ratio", "median µs", "ratio", "p99 µs", "lost"]);
+    let row = |(at, (title, generator)): (usize, &(&str, Generator))| {
+        let spread = |figure: usize| Spread::of(rounds.iter().map(|round| round[at][figure]));
+        let ratio = |figure: usize| {
+            let ratios = rounds.iter().map(|round| round[at][figure] / round[0][figure]);
+            format!("{:.2}", Spread::of(ratios).median)
+        };
+        line([
+            title,
+            &spread(0).to_string(),
+            &ratio(0),
+            &spread(1).to_string(),
+            &ratio(1),
+            &format!("{:.1}", spread(2).median),
+            &format!("{} of {}", generator.lost, generator.sent),
+        ]);
+        Row { title: title.to_string(), cpu: spread(0) }
+    };
+    all.iter().enumerate().map(row).collect()
+}

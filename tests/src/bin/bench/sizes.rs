@@ -1,0 +1,59 @@
+//! Zones of four sizes, from manifests, each on a node of its own.
+
+use std::time::Instant;
+
+use reflex_lab::{client::Client, cluster::Sketch};
+
+use crate::{
+    footprint::Memory,
+    generator::{Case, Generator},
+    meter::compare,
+    peers::Reflector,
+    stage::{SERVICES, service, service_case},
+};
+
+/// Up to `most` of a zone's names, from all over it.
+fn sample(size: usize, most: usize) -> Vec<Case> {
+    (0..size).step_by(size.div_ceil(most)).map(service_case).collect()
+}
+
+pub fn run(rounds: usize) {
+    println!("\nFrom manifests");
+    let zones = [
+        ("100 Services", 100, ""),
+        ("1,000", 1000, ""),
+        ("10,000", 10_000, ""),
+        ("100,000 with --max-records 500000", 100_000, "--max-records 500000"),
+        ("100,000, which overflow the maps", 100_000, ""),
+    ];
+    let nodes = zones.map(|(title, size, flags)| {
+        let sketch = Sketch::default();
+        sketch.write("services", &Vec::from_iter((0..size).map(service)));
+        let started = Instant::now();
+        let agent = sketch.agent(&format!("--nic none {flags}"));
+        println!("  {title:<40}ready in {:.2?}, {}", started.elapsed(), Memory::of(&agent));
+        (title, size, sketch, agent)
+    });
+    let floor = Reflector::at_tc(&nodes[0].2.node);
+    let contenders = |nodes: &[(&'static str, usize, Sketch, _)], most| {
+        let reflected = Generator::new([Client::new(&floor.pod)], &sample(SERVICES, most));
+        let each = nodes.iter().map(|(title, size, sketch, _)| {
+            (*title, Generator::new([Client::new(&sketch.pod)], &sample(*size, most)))
+        });
+        Vec::from_iter([("the floor", reflected.reflected())].into_iter().chain(each))
+    };
+    compare("Up to 1,000 hot names in each", rounds, contenders(&nodes, SERVICES));
+    compare("Every name in turn", rounds, contenders(&nodes[..4], usize::MAX));
+
+    // Slowly enough to stay within the punt budget, since these backends know no Service.
+    let (_, size, sketch, agent) = &nodes[4];
+    let count = || ["answer", "punt"].map(|verdict| agent.queries(&[verdict]));
+    let (before, mut all) =
+        (count(), Generator::new([Client::new(&sketch.pod)], &sample(*size, *size)));
+    (0..*size).for_each(|_| all.exchange(1));
+    let [answered, punted] = [0, 1].map(|at| count()[at] - before[at]);
+    println!(
+        "  with full maps: {answered} answered in the kernel, {punted} punted, {} lost",
+        all.lost
+    );
+}
