@@ -1,3 +1,5 @@
+# Written from deploy/chart by `cargo xtask manifests`. Edit the chart, not this.
+---
 # All that the agent needs of the API server: it reads, and never writes.
 apiVersion: v1
 kind: ServiceAccount

@@ -23,7 +23,7 @@ fn foreign() -> Ebpf {
     Ebpf::load(aya::include_bytes_aligned!("../bpf/foreign.o")).unwrap()
 }
 
-fn attach_firewall(node: &Namespace, pod: &Pod, order: fn() -> LinkOrder) -> Ebpf {
+pub fn attach_firewall(node: &Namespace, pod: &Pod, order: fn() -> LinkOrder) -> Ebpf {
     let mut object = foreign();
     for (name, side) in
         [("foreign_in", TcAttachType::Ingress), ("foreign_out", TcAttachType::Egress)]

@@ -9,6 +9,7 @@ pub mod backend;
 pub mod cases;
 pub mod client;
 pub mod cluster;
+pub mod container;
 pub mod load;
 pub mod namespace;
 pub mod node;

@@ -57,7 +57,7 @@ pub fn lint() -> Result<()> {
 fn cargo(action: &str) -> Result<Command> {
     let mut flags = Vec::from_iter(FLAGS.iter().map(ToString::to_string));
     // BTF names the source of each line. Keep the builder's folders out of it.
-    let mut folders = vec![(shell::workspace().to_owned(), "reflex"), (sysroot()?, "rust")];
+    let mut folders = vec![(shell::workspace().to_owned(), "reflex"), (shell::sysroot()?, "rust")];
     let home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let home = home.or_else(|| Some(env::home_dir()?.join(".cargo"))).unwrap_or_default();
     for registry in fs::read_dir(home.join("registry/src")).into_iter().flatten() {
@@ -85,12 +85,8 @@ fn stripped(program: &str) -> Result<Vec<u8>> {
     Ok(fs::read(built.with_extension("o"))?)
 }
 
-fn sysroot() -> Result<PathBuf> {
-    Ok(shell::output(Command::new("rustc").arg("--print=sysroot"))?.trim().into())
-}
-
 fn install_rust_src() -> Result<()> {
-    if sysroot()?.join("lib/rustlib/src/rust/library").exists() {
+    if shell::sysroot()?.join("lib/rustlib/src/rust/library").exists() {
         return Ok(());
     }
     tools::confirm("add the rust-src component with rustup")?;

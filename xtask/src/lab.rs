@@ -2,33 +2,31 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
 
-use crate::{old_kernel, shell, tools};
+use crate::{
+    image::{self, Arch},
+    install::Elsewhere,
+    old_kernel,
+    shell::{self, path_of},
+    tools,
+};
 
 pub const FEATURE: &str = "reflex-lab/privileged";
+const MAIN_JOB: &str = "main_job::services_resolve_in_the_kernel";
 
-/// Runs a cargo command that builds, and returns each executable with its target's name.
 fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
-    let options = ["--locked", "--message-format=json-render-diagnostics"];
-    let messages = shell::output(shell::cargo().args(arguments).args(options))?;
-    let executable = |line: &str| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        let name = message["target"]["name"].as_str()?.to_owned();
-        Some((name, message["executable"].as_str()?.into()))
-    };
-    Ok(messages.lines().filter_map(executable).collect())
+    shell::executables(shell::cargo().args(arguments), &[])
 }
 
-fn path<'a>(built: &'a [(String, PathBuf)], name: &str) -> Result<&'a PathBuf> {
-    let found = built.iter().find(|(target, _)| target == name);
-    found.map(|(_, path)| path).with_context(|| format!("cargo built no `{name}`"))
+fn test_image() -> PathBuf {
+    shell::target().join("test.oci.tar")
 }
 
 fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String]) -> Result<()> {
-    let agent = format!("LAB_AGENT={}", path(built, "dns-agent")?.display());
-    shell::run(shell::as_root()?.arg(agent).arg(path(built, program)?).args(arguments))
+    let agent = format!("LAB_AGENT={}", path_of(built, "dns-agent")?.display());
+    let image = format!("LAB_IMAGE={}", test_image().display());
+    shell::run(shell::as_root()?.args([agent, image]).arg(path_of(built, program)?).args(arguments))
 }
 
 pub fn run(
@@ -51,17 +49,25 @@ pub enum Suite {
     Packets,
     /// The real agent among real servers.
     Scenarios,
+    /// The main job, by agents that `cargo install` has built from git and from the packages.
+    Install,
     /// The packets and some scenarios on Linux 6.1, which has no tcx, under QEMU.
     OldKernel,
 }
 
 pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
     let is_wanted = |suite| only.is_none_or(|only| only == suite);
-    if is_wanted(Suite::Scenarios) || is_wanted(Suite::OldKernel) {
+    // These two have their own choice of tests.
+    let is_wanted_whole = |suite| only == Some(suite) || only.is_none() && arguments.is_empty();
+    if [Suite::Scenarios, Suite::Install, Suite::OldKernel].into_iter().any(is_wanted) {
         tools::install(tools::LAB)?;
     }
     if is_wanted(Suite::Logic) {
         shell::run(shell::cargo().args(["test", "--locked", "--workspace", "--"]).args(arguments))?;
+    }
+    if is_wanted(Suite::Scenarios) {
+        [tools::HELM, tools::SHIPPING].into_iter().try_for_each(tools::install)?;
+        image::write(&[Arch::HOST], "dev", &test_image())?;
     }
     let programs = |suite| {
         let privileged = ["--workspace", "--features", FEATURE];
@@ -74,11 +80,18 @@ pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
             run_as_root(&programs(name)?, name, arguments)?;
         }
     }
-    if only == Some(Suite::OldKernel) || only.is_none() && arguments.is_empty() {
+    if is_wanted_whole(Suite::OldKernel) {
         let built = [programs("packets")?, programs("scenarios")?].concat();
         let [agent, packets, scenarios] =
-            ["dns-agent", "packets", "scenarios"].map(|name| path(&built, name));
+            ["dns-agent", "packets", "scenarios"].map(|name| path_of(&built, name));
         old_kernel::test(agent?, packets?, scenarios?, arguments)?;
+    }
+    if is_wanted_whole(Suite::Install) {
+        let (elsewhere, built) = (Elsewhere::new()?, programs("scenarios")?);
+        for agent in [elsewhere.install_from_git()?, elsewhere.install_from_packages()?] {
+            let installed = [&[("dns-agent".to_owned(), agent)], &built[..]].concat();
+            run_as_root(&installed, "scenarios", &[MAIN_JOB.to_owned()])?;
+        }
     }
     Ok(())
 }

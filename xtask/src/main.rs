@@ -2,12 +2,15 @@
 
 mod btf;
 mod ebpf;
+mod image;
+mod install;
 mod lab;
+mod manifests;
 mod old_kernel;
 mod shell;
 mod tools;
 
-use std::process::ExitCode;
+use std::{fs, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -36,12 +39,29 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt, clippy and shellcheck on all code, with warnings denied.
+    /// Write an OCI image archive, with no container engine.
+    Image {
+        /// May repeat [default: this machine's]
+        #[arg(long)]
+        arch: Vec<image::Arch>,
+        /// [default: target/reflex.oci.tar]
+        #[arg(long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Write the plain manifests in deploy/ from the chart.
+    Manifests {
+        /// Write nothing; fail if they differ from the chart.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the linters on all code, the chart and the workflows, with warnings denied.
     Lint,
-    /// Measure speed, freshness and behaviour in outages.
+    /// Measure speed, size, freshness and behaviour in outages.
+    #[command(disable_help_flag = true)]
     Bench {
-        /// The parts to run: speed, freshness, lifecycle, outages. All by default.
-        parts: Vec<String>,
+        /// The parts to run, and options: `--help` lists them.
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
     },
     /// Check lookups while backends, the API server and the agent are killed at random.
     Soak {
@@ -61,8 +81,18 @@ fn run(task: Task) -> Result<()> {
         Task::Test { suite, arguments } => lab::test(suite, &arguments),
         Task::BuildEbpf { check: true } => ebpf::check(),
         Task::BuildEbpf { check: false } => ebpf::build(),
+        Task::Image { mut arch, output } => {
+            arch.extend(arch.is_empty().then_some(image::Arch::HOST));
+            let path = output.unwrap_or_else(|| shell::target().join("reflex.oci.tar"));
+            image::write(&arch, "release", &path).map(|()| println!("{}", path.display()))
+        }
+        Task::Manifests { check: true } => manifests::check(),
+        Task::Manifests { check: false } => manifests::write(),
         Task::Lint => lint(),
-        Task::Bench { parts } => lab::run("bench", "release", tools::LAB, &parts),
+        Task::Bench { arguments } => {
+            tools::install(tools::PEERS)?;
+            lab::run("bench", "release", tools::LAB, &arguments)
+        }
         Task::Soak { seconds, seed } => {
             let arguments = [format!("--seconds={seconds}"), format!("--seed={seed}")];
             lab::run("soak", "release", tools::LAB, &arguments)
@@ -71,8 +101,11 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
-    tools::install(tools::LINT)?;
-    shell::run(std::process::Command::new("shellcheck").arg(shell::workspace().join(".ci/run")))?;
+    [tools::LINT, tools::HELM].into_iter().try_for_each(tools::install)?;
+    shell::run(shell::tool("shellcheck").arg(".ci/run"))?;
+    let workflows = fs::read_dir(shell::workspace().join(".github/workflows"))?;
+    shell::run(shell::tool("actionlint").args(workflows.flatten().map(|entry| entry.path())))?;
+    shell::run(shell::tool("helm").args(["lint", "--strict", "--quiet", "deploy/chart"]))?;
     shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
     let all_host_code = ["--locked", "--workspace", "--all-targets", "--features", lab::FEATURE];
     shell::run(shell::cargo().arg("clippy").args(all_host_code).args(["--", "-D", "warnings"]))?;

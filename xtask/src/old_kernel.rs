@@ -22,14 +22,6 @@ const PASSED: &str = "all tests have passed";
 const QEMU: &str = "qemu-system-x86_64";
 const SECONDS: &str = "900";
 
-/// Unpacks a Debian package without installing it.
-fn unpack(package: &str, folder: &Path) -> Result<()> {
-    shell::run(Command::new("apt-get").args(["download", "-qq", package]).current_dir(folder))?;
-    let archive = entry(folder, ".deb")?;
-    shell::run(Command::new("dpkg").arg("-x").args([&archive, folder]))?;
-    Ok(fs::remove_file(archive)?)
-}
-
 fn entry(folder: &Path, part_of_name: &str) -> Result<PathBuf> {
     let mut paths = fs::read_dir(folder)?.filter_map(|entry| Some(entry.ok()?.path()));
     let found = paths.find(|path| {
@@ -56,23 +48,12 @@ fn fetch(folder: &Path) -> Result<()> {
         .lines()
         .filter_map(|line| line.split(' ').next())
         .max_by_key(|name| (name.len(), *name));
-    unpack(
-        newest.context("apt knows no Linux 6.1: this suite needs Debian 12's packages")?,
-        folder,
-    )?;
+    let kernel = newest.context("apt knows no Linux 6.1: this suite needs Debian 12's packages")?;
     // Installing Debian 12's QEMU would remove a newer `qemu-utils`.
     if !shell::is_installed(QEMU) {
-        let plan = shell::output(Command::new("apt-get").args([
-            "install",
-            "--simulate",
-            "--no-install-recommends",
-            "qemu-system-x86",
-        ]))?;
-        let mut packages =
-            plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
-        packages.try_for_each(|package| unpack(package, folder))?;
+        tools::unpack_whole("qemu-system-x86", folder)?;
     }
-    unpack("busybox-static", folder)
+    tools::unpack(&[kernel, "busybox-static"], folder)
 }
 
 /// Busybox, the modules with all that they depend on, and `init`.

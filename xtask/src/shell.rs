@@ -24,10 +24,15 @@ pub fn conda_prefix() -> PathBuf {
     target().join("tools")
 }
 
+pub fn unpacked_programs() -> PathBuf {
+    target().join("unpacked/bin")
+}
+
 /// The user's `PATH`, and then the places that it often lacks.
 pub fn search_path() -> OsString {
     let own = env::var_os("PATH").unwrap_or_default();
-    let more = ["/usr/sbin".into(), "/sbin".into(), conda_prefix().join("bin")];
+    let more =
+        ["/usr/sbin".into(), "/sbin".into(), conda_prefix().join("bin"), unpacked_programs()];
     env::join_paths(env::split_paths(&own).chain(more)).unwrap_or(own)
 }
 
@@ -45,6 +50,34 @@ pub fn cargo() -> Command {
         }
     }
     command.current_dir(workspace());
+    command
+}
+
+/// Runs a cargo command that builds, and returns each executable with its target's name.
+pub fn executables(cargo: &mut Command, for_rustc: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
+    let messages = output(cargo.args(for_rustc.first().map(|_| "--")).args(for_rustc))?;
+    let executable = |line: &str| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        let name = message["target"]["name"].as_str()?.to_owned();
+        Some((name, message["executable"].as_str()?.into()))
+    };
+    Ok(messages.lines().filter_map(executable).collect())
+}
+
+pub fn path_of<'a>(built: &'a [(String, PathBuf)], name: &str) -> Result<&'a PathBuf> {
+    let found = built.iter().find(|(target, _)| target == name);
+    found.map(|(_, path)| path).with_context(|| format!("cargo built no `{name}`"))
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    Ok(output(Command::new("rustc").arg("--print=sysroot"))?.trim().into())
+}
+
+/// A program on the search path, run in the workspace.
+pub fn tool(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", search_path()).current_dir(workspace());
     command
 }
 

@@ -1,8 +1,10 @@
 //! Installs the programs that a task needs and the machine lacks.
 
 use std::{
-    env,
+    env, fs,
     io::{self, IsTerminal},
+    os::unix::fs::PermissionsExt,
+    path::Path,
     process::Command,
 };
 
@@ -12,16 +14,28 @@ use crate::shell;
 
 pub enum Source {
     Debian(&'static str),
+    /// A Debian package that would start a service if it were installed.
+    Unpacked(&'static str),
     CondaForge(&'static str),
 }
 
-use Source::{CondaForge, Debian};
+use Source::{CondaForge, Debian, Unpacked};
 
 pub type Tool = (&'static str, Source);
 
 pub const DEMO: &[Tool] = &[("ip", Debian("iproute2")), ("nft", Debian("nftables"))];
 
-pub const LINT: &[Tool] = &[("shellcheck", Debian("shellcheck"))];
+pub const LINT: &[Tool] =
+    &[("shellcheck", Debian("shellcheck")), ("actionlint", CondaForge("actionlint"))];
+
+pub const HELM: &[Tool] = &[("helm", CondaForge("kubernetes-helm"))];
+
+pub const SHIPPING: &[Tool] = &[
+    ("kubectl", CondaForge("kubernetes-client=1.34.3")),
+    ("promtool", Unpacked("prometheus")),
+    ("runc", Debian("runc")),
+    ("umoci", Debian("umoci")),
+];
 
 pub const LAB: &[Tool] = &[
     ("ip", Debian("iproute2")),
@@ -40,11 +54,19 @@ pub const LAB: &[Tool] = &[
     ("kube-apiserver", CondaForge("kubernetes-server=1.34.3")),
 ];
 
+pub const PEERS: &[Tool] = &[
+    ("dnsperf", Debian("dnsperf")),
+    ("iperf3", Unpacked("iperf3")),
+    ("knotd", Unpacked("knot")),
+    ("unbound", Unpacked("unbound")),
+];
+
 pub fn install(tools: &[Tool]) -> Result<()> {
     let (mut debian, mut conda) = (Vec::new(), Vec::new());
-    for (_, source) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
+    for (program, source) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
         match source {
             Debian(package) => debian.push(*package),
+            Unpacked(package) => unpack_program(program, package)?,
             CondaForge(package) => conda.push(*package),
         }
     }
@@ -67,6 +89,45 @@ pub fn from_debian(packages: &[&str]) -> Result<()> {
     shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
     let install = ["apt-get", "install", "-y", "-qq", "--no-install-recommends"];
     shell::run(shell::as_root()?.arg("DEBIAN_FRONTEND=noninteractive").args(install).args(packages))
+}
+
+/// Unpacks Debian packages without installing them.
+pub fn unpack(packages: &[&str], folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    shell::run(
+        Command::new("apt-get").args(["download", "-qq"]).args(packages).current_dir(folder),
+    )?;
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|kind| kind == "deb") {
+            shell::run(Command::new("dpkg").arg("-x").args([&path, folder]))?;
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
+/// Unpacks a package, and those of its dependencies that the machine lacks.
+pub fn unpack_whole(package: &str, folder: &Path) -> Result<()> {
+    let simulate = ["install", "--simulate", "--no-install-recommends", package];
+    let plan = shell::output(Command::new("apt-get").args(simulate))?;
+    let packages = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    unpack(&Vec::from_iter(packages), folder)
+}
+
+/// Puts a script on the search path that runs the program with its own libraries.
+fn unpack_program(program: &str, package: &str) -> Result<()> {
+    let root = shell::unpacked_programs().with_file_name("root");
+    ensure!(shell::is_installed("apt-get"), "install {program}, or put it on PATH");
+    confirm(&format!("download Debian's {package} into {}", root.display()))?;
+    shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
+    unpack_whole(package, &root)?;
+    let (root, script) = (root.display(), shell::unpacked_programs().join(program));
+    let libraries = format!("{root}/usr/lib/{}-linux-gnu", env::consts::ARCH);
+    let variables = format!("LD_LIBRARY_PATH='{libraries}' PATH='{root}/usr/bin:{root}/usr/sbin'");
+    fs::create_dir_all(shell::unpacked_programs())?;
+    fs::write(&script, format!("#!/bin/sh\nexport {variables}\nexec {program} \"$@\"\n"))?;
+    Ok(fs::set_permissions(script, fs::Permissions::from_mode(0o755))?)
 }
 
 fn from_conda_forge(packages: &[&str]) -> Result<()> {

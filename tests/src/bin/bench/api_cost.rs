@@ -17,8 +17,8 @@ const NOT_HEADLESS: &str = "labelSelector=!service.kubernetes.io/headless";
 fn sent_during<T>(estate: &Estate, work: impl FnOnce() -> T) -> (T, u64) {
     let host = &estate.api.servers[0].host;
     let rule = format!("ip daddr {GATEWAY} tcp sport {PORT} counter");
-    host.nft("meter", &format!("chain out {{\ntype filter hook output priority 0\n{rule}\n}}"));
-    let (result, listing) = (work(), host.run("nft list table inet meter"));
+    host.nft("sent", &format!("chain out {{\ntype filter hook output priority 0\n{rule}\n}}"));
+    let (result, listing) = (work(), host.run("nft list table inet sent"));
     let bytes = listing.split_once("bytes ").unwrap().1.split_whitespace().next().unwrap();
     (result, bytes.parse().unwrap())
 }

@@ -72,7 +72,7 @@ impl NodeLocal<'_> {
             )
         };
         node.nft("local", &(untracked("prerouting", "daddr") + &untracked("output", "saddr")));
-        node.ip(&format!("address add {address}/32 dev lo"));
+        node.ip(&format!("address replace {address}/32 dev lo"));
         let file = node.write(&format!("{host}.conf"), config(address));
         let line = command.replace("FILE", &file.to_string_lossy());
         let words = Vec::from_iter(line.split(' '));

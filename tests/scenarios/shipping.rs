@@ -1,0 +1,272 @@
+//! The image, the chart and the plain manifests, against a real API server and `runc`.
+
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use aya::programs::{
+    SchedClassifier,
+    TcAttachType::{Egress, Ingress},
+};
+use hickory_proto::rr::RecordType::A;
+use http::Method;
+use reflex_lab::{
+    agent::Outcome,
+    api::RBAC,
+    client::{Client, Reply, in_shop, query},
+    cluster::{Cluster, WEB},
+    container::Container,
+    eventually, millis,
+    namespace::Namespace,
+    node::GATEWAY,
+    objects,
+    scripted::address_of,
+};
+use serde_json::{Value, json};
+
+use crate::looking::assert_says;
+
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
+
+fn documents(text: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(text).unwrap()
+}
+
+/// With none of Reflex's objects in it.
+fn bare_cluster() -> Cluster {
+    let cluster = Cluster::start("");
+    documents(RBAC).iter().for_each(|object| cluster.api.delete(object));
+    cluster
+}
+
+/// Runs `kubectl` or `helm` as the cluster's administrator.
+fn admin(cluster: &Cluster, line: &str, input: &str) -> String {
+    let (home, kubeconfig) = (cluster.node.root.display(), cluster.api.kubeconfig("admin"));
+    cluster
+        .node
+        .run_with(&format!("env HOME={home} KUBECONFIG={} {line}", kubeconfig.display()), input)
+}
+
+fn helm_install(cluster: &Cluster, namespace: &str, values: Value) {
+    let (release, values) =
+        (format!("reflex {DEPLOY}/chart -n {namespace} -f -"), values.to_string());
+    let rendered = admin(cluster, &format!("helm template {release}"), &values);
+    admin(cluster, "kubectl apply --dry-run=server --validate=strict -f -", &rendered);
+    admin(cluster, &format!("helm upgrade --install {release}"), &values);
+}
+
+#[track_caller]
+fn assert_kernel_answers(cluster: &Cluster, container: &Container) {
+    let before = container.queries(&["tc", "answer"]);
+    assert_eq!(cluster.pod.run(&format!("dig +short +tries=1 {}", in_shop("web"))).trim(), WEB);
+    assert_eq!(container.queries(&["tc", "answer"]), before + 1);
+}
+
+#[track_caller]
+fn assert_no_trace(cluster: &Cluster) {
+    let attached = cluster.node.run("ip -details link") + &cluster.node.run("tc qdisc");
+    assert!(!attached.contains("xdp") && !attached.contains("clsact"), "{attached}");
+    for (interface, side) in
+        [&cluster.pod.veth, "eth0"].into_iter().flat_map(|it| [(it, Ingress), (it, Egress)])
+    {
+        let query = || SchedClassifier::query_tcx(interface, side).unwrap().1.len();
+        assert_eq!(cluster.node.enter(query), 0, "on {interface}");
+    }
+    let left = admin(
+        cluster,
+        "kubectl get daemonsets,serviceaccounts,clusterroles,clusterrolebindings -A -o name",
+        "",
+    );
+    assert!(!left.contains("reflex"), "{left}");
+    assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
+}
+
+#[test]
+fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing() {
+    let (cluster, file) = (bare_cluster(), format!("-f {DEPLOY}/reflex.yaml"));
+    admin(&cluster, &format!("kubectl apply --validate=strict {file}"), "");
+    let start = || Container::start(&cluster.node, &cluster.api, "kube-system");
+    let old = start();
+    assert_eq!(old.files, ["usr/local/bin/dns-agent"]);
+    assert_kernel_answers(&cluster, &old);
+    assert!(old.exec("dns-agent status").contains("shop/client"));
+
+    let (client, is_done) = (Client::new(&cluster.pod), AtomicBool::new(false));
+    let new = thread::scope(|scope| {
+        scope.spawn(|| {
+            // The bound only ends a test that has failed.
+            for number in (0..100_000).take_while(|_| !is_done.load(Relaxed)) {
+                let name = format!("n{number}.example");
+                assert_eq!(client.lookup(&name), address_of(&name).to_string());
+                assert_eq!(client.lookup(&in_shop("web")), WEB);
+                thread::sleep(millis(1));
+            }
+        });
+        eventually("the old agent has load", || old.queries(&["punt"]) > 100);
+        old.terminate();
+        let new = start();
+        eventually("the new agent has load", || new.queries(&["punt"]) > 100);
+        is_done.store(true, Relaxed);
+        new
+    });
+    assert!(new.log().contains("loaded the snapshot"));
+
+    admin(&cluster, &format!("kubectl delete {file}"), "");
+    new.terminate();
+    assert_no_trace(&cluster);
+}
+
+#[test]
+fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
+    let cluster = bare_cluster();
+    let flags = json!({"log-format": "json", "max-records": 2_000_000, "serve-backends": true, "nic": ["eth0"],
+        "stub-zone": ["a.example=192.0.2.1,192.0.2.2", "b.example=192.0.2.3"], "corefile": "kube-system/own"});
+    let install = |mode| {
+        let values = json!({"mode": mode, "privileged": false, "flags": flags, "monitoring": {"dashboard": true}});
+        helm_install(&cluster, "shop", values);
+        Container::start(&cluster.node, &cluster.api, "shop")
+    };
+    let observing = install("observe");
+    assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
+    assert_eq!([["observed_hit"], ["answer"]].map(|it| observing.queries(&it)), [1, 0]);
+    observing.terminate();
+
+    let serving = install("serve");
+    assert_kernel_answers(&cluster, &serving);
+    assert_eq!(serving.metric("map_capacity", &["reflex_records"]), 2_000_000);
+    assert_eq!(serving.metric("backend_up", &["a.example."]), 2);
+    assert!(serving.exec("dns-agent dump").contains(WEB));
+    let examined = serving.exec("dns-agent doctor");
+    assert!(examined.contains("Problems: 0") && !examined.contains("may not list"), "{examined}");
+    assert!(serving.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
+    for forbidden in ["list secrets", "list configmaps", "get pods", "create services"] {
+        let (verb, resource) = forbidden.split_once(' ').unwrap();
+        let review = json!({"spec": {"user": "system:serviceaccount:shop:reflex", "resourceAttributes": {"verb": verb, "resource": resource}}});
+        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+        let verdict = cluster.api.request(Method::POST, path, &review.to_string()).unwrap();
+        assert!(verdict.contains(r#""allowed":false"#), "{verdict}");
+    }
+
+    admin(&cluster, "helm uninstall reflex -n shop", "");
+    serving.terminate();
+    assert_no_trace(&cluster);
+}
+
+#[test]
+fn the_chart_runs_as_the_only_dns() {
+    const ADDRESS: [u8; 4] = [10, 96, 0, 53];
+    let mut cluster = bare_cluster();
+    cluster.coredns.clear();
+    cluster.node.write("etc/resolv.conf", format!("nameserver {}\n", cluster.upstream.address));
+    let values =
+        json!({"privileged": false, "onlyDns": {"enabled": true, "clusterIP": "10.96.0.53"}});
+    helm_install(&cluster, "kube-system", values);
+    // What the controller and kube-proxy would make of the Service.
+    let mut slice = objects::slice("kube-system/reflex-dns", &[("", GATEWAY)]);
+    slice["ports"] = json!([{"name": "dns", "protocol": "UDP", "port": 1053}, {"name": "dns-tcp", "protocol": "TCP", "port": 1053}]);
+    cluster.api.apply(&slice);
+    let rule = format!("ip daddr 10.96.0.53 tcp dport 53 dnat ip to {GATEWAY}:1053");
+    cluster
+        .node
+        .nft("own", &format!("chain own {{\ntype nat hook prerouting priority -101\n{rule}\n}}"));
+
+    let container = Container::start(&cluster.node, &cluster.api, "kube-system");
+    let client = Client::of(&cluster.pod, (ADDRESS, 53));
+    for (name, wanted) in [
+        (in_shop("web"), WEB.to_owned()),
+        ("a.example".to_owned(), address_of("a.example").to_string()),
+    ] {
+        assert_eq!(
+            [client.lookup(&name), client.over_tcp(&query(&name, A)).gist()],
+            [wanted.as_str(); 2]
+        );
+    }
+    assert_eq!(container.queries(&["answer", "record"]), 1);
+    container.terminate();
+}
+
+#[test]
+fn the_chart_knows_every_flag_and_names_a_bad_value() {
+    let desk = Namespace::default();
+    let template = |set: &str| {
+        Outcome::of(desk.command("helm").args([
+            "template",
+            &format!("{DEPLOY}/chart"),
+            "--set",
+            set,
+        ]))
+    };
+    for (set, named) in [
+        ("mode=fast", "mode"),
+        ("flags.upstrem=192.0.2.1", "upstrem"),
+        ("image.repo=x", "repo"),
+        ("onlyDns.enabled=true", "the kubelet's clusterDNS"),
+    ] {
+        assert_says(&template(set).failed(), &[named]);
+    }
+    assert!(template("mode=false").succeeded().contains(r#"value: "off""#));
+    let monitoring =
+        documents(&template("monitoring.podMonitor=true,monitoring.alerts=true").succeeded());
+    let of_kind = |kind| &monitoring.iter().find(|it| it["kind"] == kind).unwrap()["spec"];
+    assert_eq!(
+        *of_kind("PrometheusRule"),
+        documents(include_str!("../../deploy/chart/alerts.yaml"))[0]
+    );
+    assert_eq!(of_kind("PodMonitor")["selector"], of_kind("DaemonSet")["selector"]);
+
+    let schema: Value =
+        serde_json::from_str(include_str!("../../deploy/chart/values.schema.json")).unwrap();
+    let listed = schema["properties"]["flags"]["propertyNames"]["enum"].as_array().unwrap();
+    let set_by_the_chart =
+        ["config-map", "http", "kubeconfig", "manifests", "mode", "node-name", "state-dir"];
+    let run = <dns_agent::cli::Run as clap::Args>::augment_args(clap::Command::default());
+    assert_eq!(
+        BTreeSet::from_iter(listed.iter().filter_map(Value::as_str).chain(set_by_the_chart)),
+        run.get_arguments().filter_map(clap::Arg::get_long).collect()
+    );
+}
+
+#[test]
+fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
+    let cluster = Cluster::start("");
+    let (agent, client) = (cluster.agent(""), Client::new(&cluster.pod));
+    cluster.node.run(&format!("promtool test rules {DEPLOY}/alerts.test.yaml"));
+    let dashboard: Value =
+        serde_json::from_str(include_str!("../../deploy/chart/dashboard.json")).unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|it| it["targets"].as_array().unwrap());
+    let rules = targets.zip(0..).map(|(target, at)| {
+        json!({"record": format!("panel{at}"), "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "5m")})
+    });
+    let file = cluster.node.write(
+        "panels.yaml",
+        json!({"groups": [{"name": "panels", "rules": Vec::from_iter(rules)}]}).to_string(),
+    );
+    cluster.node.run(&format!("promtool check rules {}", file.display()));
+
+    let names = |text: &str| {
+        let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+        let families = words
+            .filter(|word| word.starts_with("reflex_"))
+            .map(|word| word.trim_end_matches("_bucket"));
+        BTreeSet::from_iter(families.map(str::to_owned))
+    };
+    client.lookup("a.example");
+    eventually("a backend has a round-trip time", || {
+        agent.metrics().contains("\nreflex_backend_rtt_seconds{")
+    });
+    let text = agent.metrics();
+    let series = text.lines().filter_map(|line| line.split(['{', ' ']).next());
+    let served = names(
+        &Vec::from_iter(series.filter(|it| !it.ends_with("_sum") && !it.ends_with("_count")))
+            .join(" "),
+    );
+    let named = names(&format!("{dashboard} {}", include_str!("../../deploy/chart/alerts.yaml")));
+    assert_eq!(Vec::from_iter(named.difference(&served)), [""; 0]);
+    assert_eq!(names(include_str!("../../docs/metrics.md")), served);
+}

@@ -1,0 +1,168 @@
+//! Writes an OCI image archive that holds one static program. It takes no container engine.
+
+use std::{fs, io::Write, path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::{shell, tools};
+
+const FOLDER: &str = "usr/local/bin";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+/// glibc, and not musl, whose allocator would slow every miss. Since 2.34 it resolves names
+/// without loading a library.
+const STATIC: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Cstrip=symbols"];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Arch {
+    Amd64,
+    Arm64,
+}
+
+impl Arch {
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    /// As OCI and as Rust name it.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Amd64 => ("amd64", "x86_64"),
+            Self::Arm64 => ("arm64", "aarch64"),
+        }
+    }
+
+    /// Has `cargo` build for this architecture on another.
+    fn cross(self, cargo: &mut Command) -> Result<()> {
+        let (oci, machine) = self.names();
+        let (target, compiler) =
+            (format!("{machine}-unknown-linux-gnu"), format!("{machine}-linux-gnu-gcc"));
+        if !shell::is_installed(&compiler) {
+            let package = format!("gcc-{}-linux-gnu", machine.replace('_', "-"));
+            tools::from_debian(&[&package, &format!("libc6-dev-{oci}-cross")])?;
+        }
+        if !shell::sysroot()?.join("lib/rustlib").join(&target).exists() {
+            tools::confirm(&format!("add the target {target} with rustup"))?;
+            shell::run(Command::new("rustup").args(["target", "add", &target]))?;
+        }
+        let linker = format!("CARGO_TARGET_{}_LINKER", target.replace('-', "_").to_uppercase());
+        cargo.env(linker, compiler).args(["--target", &target]);
+        Ok(())
+    }
+}
+
+fn program(arch: Arch, profile: &str) -> Result<Vec<u8>> {
+    let mut cargo = shell::cargo();
+    cargo.args(["rustc", "--package", "dns-agent", "--bin", "dns-agent", "--profile", profile]);
+    if arch != Arch::HOST {
+        arch.cross(&mut cargo)?;
+    }
+    let built = shell::executables(&mut cargo, &STATIC)?;
+    Ok(fs::read(shell::path_of(&built, "dns-agent")?)?)
+}
+
+/// Owner and time are fixed, so that the same program makes the same image.
+#[derive(Default)]
+struct Archive(Vec<(String, Vec<u8>)>);
+
+impl Archive {
+    /// A path that ends with a slash is a folder.
+    fn bytes(&self, mode: u32) -> Result<Vec<u8>> {
+        let mut archive = tar::Builder::new(Vec::new());
+        for (path, content) in &self.0 {
+            let mut header = tar::Header::new_ustar();
+            let is_folder = path.ends_with('/');
+            header.set_entry_type(if is_folder {
+                tar::EntryType::Directory
+            } else {
+                tar::EntryType::Regular
+            });
+            header.set_mode(mode);
+            header.set_uid(0);
+            header.set_gid(0);
+            header.set_size(content.len() as u64);
+            archive.append_data(&mut header, path, &content[..])?;
+        }
+        Ok(archive.into_inner()?)
+    }
+
+    /// Adds a blob, and returns its descriptor.
+    fn blob(&mut self, kind: &str, content: impl Into<Vec<u8>>) -> Value {
+        let content = content.into();
+        let (digest, size) = (digest(&content), content.len());
+        self.0.push((format!("blobs/{}", digest.replace(':', "/")), content));
+        json!({"mediaType": kind, "digest": digest, "size": size})
+    }
+
+    fn image(&mut self, arch: Arch, program: Vec<u8>) -> Result<Value> {
+        let folders =
+            ["usr/", "usr/local/", "usr/local/bin/"].map(|path| (path.to_owned(), Vec::new()));
+        let layer = Self([&folders[..], &[(format!("{FOLDER}/dns-agent"), program)]].concat())
+            .bytes(0o755)?;
+        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+        packed.write_all(&layer)?;
+        let architecture = arch.names().0;
+        let config = json!({
+            "architecture": architecture, "os": "linux",
+            "config": process(),
+            "rootfs": {"type": "layers", "diff_ids": [digest(&layer)]},
+        });
+        let manifest = json!({
+            "schemaVersion": 2, "mediaType": MANIFEST,
+            "config": self.blob("application/vnd.oci.image.config.v1+json", config.to_string()),
+            "layers": [self.blob("application/vnd.oci.image.layer.v1.tar+gzip", packed.finish()?)],
+        });
+        let mut descriptor = self.blob(MANIFEST, manifest.to_string());
+        descriptor["platform"] = json!({"architecture": architecture, "os": "linux"});
+        Ok(descriptor)
+    }
+}
+
+fn process() -> Value {
+    json!({"Env": [format!("PATH=/{FOLDER}")], "Entrypoint": [format!("/{FOLDER}/dns-agent")], "Cmd": ["run"]})
+}
+
+fn digest(content: &[u8]) -> String {
+    format!("sha256:{:x}", Sha256::digest(content))
+}
+
+pub fn write(arches: &[Arch], profile: &str, path: &Path) -> Result<()> {
+    let (mut archive, mut images) = (Archive::default(), Vec::new());
+    for arch in [Arch::Amd64, Arch::Arm64].into_iter().filter(|it| arches.contains(it)) {
+        images.push(archive.image(arch, program(arch, profile)?)?);
+    }
+    let index = |entries: &[Value]| {
+        json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries}).to_string()
+    };
+    let mut tagged =
+        if let [only] = &images[..] { only.clone() } else { archive.blob(INDEX, index(&images)) };
+    tagged["annotations"] = json!({"org.opencontainers.image.ref.name": VERSION});
+    archive.0.push(("index.json".to_owned(), index(&[tagged]).into()));
+    archive.0.push(("oci-layout".to_owned(), br#"{"imageLayoutVersion":"1.0.0"}"#.into()));
+    fs::write(path, archive.bytes(0o644)?)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[test]
+fn the_dockerfile_builds_and_runs_the_same_program() {
+    let (text, process) = (include_str!("../../Dockerfile"), process());
+    for line in [
+        format!("--package dns-agent --bin dns-agent -- {}\n", STATIC.join(" ")),
+        format!(
+            "FROM scratch\nCOPY --from=build /source/target/release/dns-agent \
+             /{FOLDER}/dns-agent\n"
+        ),
+        format!("ENV {}\n", process["Env"][0].as_str().unwrap()),
+        format!("ENTRYPOINT {}\nCMD {}\n", process["Entrypoint"], process["Cmd"]),
+    ] {
+        assert!(text.replace("\r\n", "\n").contains(&line), "the Dockerfile lacks {line}");
+    }
+}
+
+#[test]
+fn the_chart_names_this_version() {
+    let mut lines = include_str!("../../deploy/chart/Chart.yaml").lines();
+    assert!(lines.any(|line| line.strip_prefix("appVersion: ") == Some(VERSION)));
+}
