@@ -55,6 +55,6 @@ pub struct Head {
     /// With the count of labels, the text cannot be mistaken for a name with a dot in a label.
     pub name_len: u8,
     pub labels: u8,
-    /// Words of data in use.
+    /// Words of data in use: an even number, since the kernel copies two at a time.
     pub words: u16,
 }

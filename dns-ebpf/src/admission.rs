@@ -4,13 +4,13 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use dns_common::{
     hash::mix,
     limits::{SOURCE_BUDGETS, SOURCE_BURST_NS},
-    maps::{MAX_CLIENT_HOP_LIMIT, PodKey, SERVED_BACKEND, State},
+    maps::{Address, MAX_CLIENT_HOP_LIMIT, PodKey, SERVED_BACKEND, State},
     verdict::{Hook, Outcome},
     wire::PORT,
 };
 
 use crate::{
-    maps::{ALLOWED, BUDGETS, PODS, SERVED},
+    maps::{ALLOWED, BUDGETS, PODS, REVOKED, SERVED},
     packet::Packet,
     scratch::{Scratch, UDP},
     steer,
@@ -26,6 +26,18 @@ pub fn admit(
     scratch: &mut Scratch,
     state: &State,
 ) -> Result<(), Outcome> {
+    // Read before the maps are, so that a revocation in between voids what is remembered.
+    // SAFETY: the value stays mapped while the program runs.
+    let revocations = REVOKED.get_ptr(0).map_or(0, |count| unsafe { count.read_volatile() });
+    let Scratch { source: Address([a, b]), destination: Address([c, d]), .. } = *scratch;
+    let circumstances = [a, b, c, d, packet.ifindex().into(), revocations];
+    scratch.is_to_backend.set(false);
+    // A lookup is many queries in a row, and all but the first are spared two hash lookups.
+    let differences =
+        circumstances.iter().zip(&scratch.admitted).fold(0, |all, (one, other)| all | one ^ other);
+    if hook == Hook::Pod && differences == 0 && scratch.frame.be16(UDP + 2) == PORT {
+        return Ok(());
+    }
     // SAFETY: the value stays mapped while the program runs.
     let kind = SERVED.get_ptr(scratch.destination).map(|kind| unsafe { *kind });
     let is_to_backend = kind == Some(SERVED_BACKEND);
@@ -44,7 +56,11 @@ pub fn admit(
     scratch.is_to_backend.set(is_to_backend);
     if hook == Hook::Pod {
         let key = PodKey { address: scratch.source, ifindex: packet.ifindex().into() };
-        return PODS.get_ptr(key).map(drop).ok_or(Outcome::PassSource);
+        PODS.get_ptr(key).ok_or(Outcome::PassSource)?;
+        if !is_to_backend {
+            scratch.admitted = circumstances;
+        }
+        return Ok(());
     }
     let key = Key::new(128, bytemuck::cast(scratch.source));
     ALLOWED.get(&key).filter(|&&is_allowed| is_allowed != 0).ok_or(Outcome::PassSource)?;

@@ -4,6 +4,9 @@ use core::arch::asm;
 
 use bytemuck::Pod;
 
+/// Copying two words at a time halves what a loop costs, both to run and to verify.
+pub type Pair = [u64; 2];
+
 /// Hides a value from the optimiser, which would otherwise drop checks that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: usize) -> usize {
@@ -39,8 +42,8 @@ impl<T: Copy> Slot<T> {
 #[repr(C, align(8))]
 pub struct Buffer<const N: usize> {
     bytes: [u8; N],
-    /// Room for a word that starts on the last byte.
-    slack: [u8; 8],
+    /// Room for a pair of words that starts on the last byte.
+    slack: [u8; 16],
 }
 
 impl<const N: usize> Buffer<N> {
@@ -62,7 +65,7 @@ impl<const N: usize> Buffer<N> {
 
     #[inline(always)]
     pub fn get<T: Pod>(&self, at: usize) -> T {
-        const { assert!(size_of::<T>() <= 8 && align_of::<T>() == size_of::<T>()) };
+        const { assert!(size_of::<T>() <= size_of::<Pair>()) };
         let start = (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at));
         // SAFETY: the wrap and the slack keep the access inside `self`, and any bytes are a `T`.
         unsafe { load(start.cast()) }
@@ -70,7 +73,7 @@ impl<const N: usize> Buffer<N> {
 
     #[inline(always)]
     pub fn set<T: Pod>(&mut self, at: usize, value: T) {
-        const { assert!(size_of::<T>() <= 8 && align_of::<T>() == size_of::<T>()) };
+        const { assert!(size_of::<T>() <= size_of::<Pair>()) };
         // SAFETY: the wrap and the slack keep the access inside `self`.
         unsafe { store(self.pointer(at).cast(), value) }
     }
@@ -101,7 +104,7 @@ impl<const N: usize> Buffer<N> {
         })
     }
 
-    /// Copies at least `len` bytes, up to `MAX`, and overruns by as many as seven.
+    /// Copies at least `len` bytes, up to `MAX`, and overruns by as many as fifteen.
     #[inline(always)]
     pub fn copy_from<const MAX: usize, const M: usize>(
         &mut self,
@@ -110,8 +113,8 @@ impl<const N: usize> Buffer<N> {
         from: usize,
         len: usize,
     ) {
-        for at in word_offsets::<MAX>(len) {
-            self.set(to + at, source.get::<u64>(from + at));
+        for at in up_to::<MAX>(len, size_of::<Pair>()) {
+            self.set(to + at, source.get::<Pair>(from + at));
         }
     }
 }

@@ -55,8 +55,9 @@ fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
     if outcome.verdict() == Verdict::Answer {
         let is_denial = scratch.head.flags & flag::RCODE != 0;
         maps::count(if is_denial { Tally::Denied } else { Tally::Affirmed }.index());
+    } else {
+        events::report(packet, scratch, outcome);
     }
-    events::report(packet, scratch, outcome);
     trace::end(scratch, packet.ifindex(), hook, outcome);
     Some(outcome)
 }

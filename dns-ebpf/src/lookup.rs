@@ -7,7 +7,7 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::word_offsets,
+    buffer::{Pair, up_to, word_offsets},
     maps::{LARGE, MEDIUM, RECORDS},
     scratch::{NAME_BYTES, Scratch},
 };
@@ -57,10 +57,11 @@ fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut S
         scratch.head = bytemuck::cast(head);
         let mut seal = head.into_iter().fold(key, mix);
         let data = (&raw const (*entry).name).cast::<u64>();
-        for at in word_offsets::<BYTES>(usize::from(scratch.head.words) * 8) {
-            let word = data.byte_add(at).read_volatile();
-            scratch.data.set(at, word);
-            seal = mix(seal, word);
+        for at in up_to::<BYTES>(usize::from(scratch.head.words) * 8, size_of::<Pair>()) {
+            let first = data.byte_add(at);
+            let pair: Pair = [first.read_volatile(), first.add(1).read_volatile()];
+            scratch.data.set(at, pair);
+            seal = pair.into_iter().fold(seal, mix);
         }
         // Written once, so that CPUs go on sharing the cache line.
         if scratch.head.expires_ns != 0 && (*entry).asked == 0 {

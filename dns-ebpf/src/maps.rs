@@ -32,6 +32,10 @@ pub static SERVED: HashMap<Address, u8, SERVED_ADDRESSES> = HashMap::new();
 #[btf_map(name = "reflex_pods")]
 pub static PODS: HashMap<PodKey, u8, { 2 * LINKS }, ON_DEMAND> = HashMap::new();
 
+/// How many entries have been taken out of those two.
+#[btf_map(name = "reflex_revoked")]
+pub static REVOKED: Array<u64, 1> = Array::new();
+
 /// For the prefixes that hash to each, when the next query would be due at their rate.
 #[btf_map(name = "reflex_budgets")]
 pub static BUDGETS: Array<u64, SOURCE_BUDGETS> = Array::new();

@@ -80,7 +80,7 @@ fn body(scratch: &Scratch) -> usize {
     name_words(scratch.head.name_len.into()) * 8
 }
 
-/// Copies part of the stored body into the reply's, and spoils up to seven bytes behind it.
+/// Copies part of the stored body into the reply's, and spoils up to fifteen bytes behind it.
 #[inline(always)]
 fn copy_part(scratch: &mut Scratch, to: usize, from: usize, len: usize) {
     let (to, from) = (question_end(scratch) + to, body(scratch) + from);

@@ -29,6 +29,8 @@ pub struct Scratch {
 
     pub source: Address,
     pub destination: Address,
+    /// All that the last admission of a pod's query to the Service depended on.
+    pub admitted: [u64; 6],
     pub now_ns: u64,
     pub ipv6: Slot<bool>,
     pub hop_limit: Slot<u16>,

@@ -13,7 +13,7 @@ use reflex_lab::{
     node::{DNS, DNS6},
 };
 
-use crate::rig::{Family, Rig, every_way};
+use crate::rig::{Family, IFINDEX, Rig, every_way};
 
 fn outcome_from(rig: &mut Rig, hook: Hook, source: &str) -> Outcome {
     let socket = SocketAddr::new(source.parse().unwrap(), 9);
@@ -25,6 +25,22 @@ fn outcome_from(rig: &mut Rig, hook: Hook, source: &str) -> Outcome {
         &query(&in_shop("web"), A).to_vec().unwrap(),
     );
     rig.run(hook, &frame.unwrap()).outcome.unwrap()
+}
+
+#[test]
+fn a_revocation_holds_from_the_very_next_query() {
+    let (mut rig, frame) = (Rig::new(), Family::V4.query(&query(&in_shop("web"), A)));
+    let (pod, expect) = (Family::V4.pod().socket.ip(), |rig: &mut Rig, outcome| {
+        // Each CPU has its own memory of the last admission.
+        (0..20).for_each(|_| assert_eq!(rig.run(Hook::Pod, &frame).outcome, Some(outcome)));
+    });
+    expect(&mut rig, Outcome::AnswerRecord);
+    rig.datapath.permissions.disallow(IFINDEX, pod);
+    expect(&mut rig, Outcome::PassSource);
+    rig.datapath.permissions.allow(IFINDEX, pod).unwrap();
+    expect(&mut rig, Outcome::AnswerRecord);
+    rig.datapath.permissions.set_served(&[DNS6], &[]).unwrap();
+    expect(&mut rig, Outcome::PassNotServed);
 }
 
 #[test]

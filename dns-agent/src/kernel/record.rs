@@ -75,6 +75,7 @@ impl Encoded {
             data.extend(part);
             data.resize(data.len().next_multiple_of(8), 0);
         }
+        data.resize(data.len().next_multiple_of(16), 0);
         let ([answers, authorities, additionals], run) = (answer.counts(), answer.run());
         let head = Head {
             expires_ns: expiry.at_ns,

@@ -15,13 +15,15 @@ use ipnet::IpNet;
 use crate::{
     kernel::{
         Error, Programs,
-        plain::{HashMap, Plain},
+        plain::{Array, HashMap, Plain},
     },
     sources::Sources,
 };
 
 pub struct Permissions {
     pods: HashMap<PodKey, u8>,
+    revocations: u64,
+    revocations_map: Array<u64>,
     links: HashMap<u32, Link>,
     served: BTreeMap<IpAddr, u8>,
     served_map: HashMap<Address, u8>,
@@ -37,6 +39,8 @@ impl Permissions {
     pub(in crate::kernel) fn new(programs: &mut Programs) -> Result<Self, Error> {
         Ok(Self {
             pods: programs.map("reflex_pods")?,
+            revocations: 0,
+            revocations_map: programs.map("reflex_revoked")?,
             links: programs.map("reflex_links")?,
             served: BTreeMap::new(),
             served_map: programs.map("reflex_served")?,
@@ -51,10 +55,10 @@ impl Permissions {
             .map(|&it| (it, SERVED_SERVICE))
             .chain(backends.iter().map(|&it| (it, SERVED_BACKEND)));
         let wanted = BTreeMap::from_iter(all.take(SERVED_ADDRESSES));
-        for (gone, _) in
-            self.served.extract_if(.., |address, kind| wanted.get(address) != Some(kind))
-        {
+        let gone = self.served.extract_if(.., |address, kind| wanted.get(address) != Some(kind));
+        for (gone, _) in Vec::from_iter(gone) {
             self.served_map.remove(&Plain(gone.into()))?;
+            self.note_revocation();
         }
         for (address, kind) in wanted {
             if !self.served.contains_key(&address) {
@@ -107,6 +111,13 @@ impl Permissions {
     /// Removal fails only for a key that is not there.
     pub fn disallow(&mut self, ifindex: u32, address: IpAddr) {
         let _ = self.pods.remove(&pod_key(ifindex, address));
+        self.note_revocation();
+    }
+
+    /// Makes the datapath forget whom it last admitted. Writing to an array cannot fail.
+    fn note_revocation(&mut self) {
+        self.revocations += 1;
+        let _ = self.revocations_map.set(0, Plain(self.revocations), 0);
     }
 
     pub fn forget(&mut self, ifindex: u32) {

@@ -15,6 +15,8 @@ pub const BATCH: usize = 32;
 /// A label that is replaced in each query, so that no name is asked for twice.
 pub const FRESH: &str = "00000000";
 const SLOT: usize = 1280;
+/// The fixed fields and the address of an A record.
+const AFTER_OWNER: usize = 14;
 
 /// A query, and what its reply must say.
 #[derive(Clone)]
@@ -24,7 +26,7 @@ pub struct Case {
     fresh_at: Option<usize>,
     code: u8,
     answers: usize,
-    /// Of the last four bytes of each address, since their order varies.
+    /// Of the addresses, since their order varies.
     sum: u32,
 }
 
@@ -32,16 +34,16 @@ impl Case {
     /// Without addresses, the reply is NXDOMAIN.
     pub fn new(query: &Message, addresses: &[IpAddr]) -> Self {
         let query = query.to_vec().unwrap();
-        let tail = |address: &IpAddr| match address {
+        let bits = |address: &IpAddr| match address {
             IpAddr::V4(v4) => v4.to_bits(),
-            IpAddr::V6(v6) => v6.to_bits() as u32,
+            IpAddr::V6(_) => panic!("the benchmark asks only for A records"),
         };
         Self {
             question_end: skip_name(&query, HEADER_LEN).unwrap() + QUESTION_TAIL_LEN,
             fresh_at: query.windows(FRESH.len()).position(|it| it == FRESH.as_bytes()),
             code: if addresses.is_empty() { ResponseCode::NXDomain.low() } else { 0 },
             answers: addresses.len(),
-            sum: addresses.iter().map(tail).fold(0, u32::wrapping_add),
+            sum: addresses.iter().map(bits).fold(0, u32::wrapping_add),
             query,
         }
     }
@@ -49,8 +51,7 @@ impl Case {
     fn is_answered_by(&self, query: &[u8], reply: &[u8]) -> Option<bool> {
         let (mut at, mut sum) = (self.question_end, 0u32);
         for _ in 0..self.answers {
-            at = skip_name(reply, at)? + 10;
-            at += usize::from(*reply.get(at - 1)?);
+            at = skip_name(reply, at)? + AFTER_OWNER;
             sum = sum.wrapping_add(u32::from_be_bytes(*reply.get(..at)?.last_chunk()?));
         }
         let question = HEADER_LEN..self.question_end;

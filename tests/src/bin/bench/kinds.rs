@@ -111,7 +111,7 @@ fn two_cores(stage: &Stage) {
         });
         together as f64 / alone as f64
     };
-    let rounds = Vec::from_iter((0..stage.rounds).map(|_| pairs.each_mut().map(gain)));
+    let rounds = Vec::from_iter((0..3 * stage.rounds).map(|_| pairs.each_mut().map(gain)));
     let [floor, reflex] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
     println!("\nAnswers to two pods on two cores, as a multiple of those to one");
     println!("  the floor {floor}, Reflex {reflex}");

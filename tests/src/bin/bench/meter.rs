@@ -9,8 +9,10 @@ use reflex_lab::millis;
 
 use crate::generator::{BATCH, Generator};
 
-const BATCHES_FOR: Duration = Duration::from_millis(800);
-const SINGLES_FOR: Duration = Duration::from_millis(150);
+/// A shared machine's speed drifts within a second, so contenders take short turns in each round.
+const TURNS: usize = 5;
+const BATCHES_FOR: Duration = Duration::from_millis(200);
+const SINGLES_FOR: Duration = Duration::from_millis(30);
 
 /// The median of some figures, and how far they lie apart.
 #[derive(Clone, Copy)]
@@ -73,20 +75,40 @@ pub fn saturate(generator: &mut Generator) -> usize {
     generator.sent - generator.lost - before
 }
 
-/// Microseconds of CPU per answer, and the median and 99th percentile of latency.
-fn measure(generator: &mut Generator) -> [f64; 3] {
-    generator.warm_up();
-    let mut answers = 0;
-    let cpu = busy_during(|| answers = saturate(generator));
-    let (mut latencies, started) = (Vec::with_capacity(1 << 18), Instant::now());
-    let mut now = started;
-    while now < started + SINGLES_FOR {
-        generator.exchange(1);
-        let sent_at = std::mem::replace(&mut now, Instant::now());
-        latencies.push(now - sent_at);
+/// What one contender's turns in a round add up to.
+#[derive(Default)]
+struct Turns {
+    cpu: Duration,
+    answers: usize,
+    latencies: Vec<Duration>,
+}
+
+impl Turns {
+    fn take(&mut self, generator: &mut Generator) {
+        self.cpu += busy_during(|| self.answers += saturate(generator));
+        let mut now = Instant::now();
+        let ends_at = now + SINGLES_FOR;
+        while now < ends_at {
+            generator.exchange(1);
+            let sent_at = std::mem::replace(&mut now, Instant::now());
+            self.latencies.push(now - sent_at);
+        }
     }
-    let [median, tail, _] = percentiles(latencies).map(|it| it.as_secs_f64());
-    [cpu.as_secs_f64() / answers as f64, median, tail].map(|seconds| seconds * 1e6)
+
+    /// Microseconds of CPU per answer, and the median and 99th percentile of latency.
+    fn figures(self) -> [f64; 3] {
+        let [median, tail, _] = percentiles(self.latencies).map(|it| it.as_secs_f64());
+        [self.cpu.as_secs_f64() / self.answers as f64, median, tail].map(|seconds| seconds * 1e6)
+    }
+}
+
+fn round(all: &mut [(&str, Generator)]) -> Vec<[f64; 3]> {
+    all.iter_mut().for_each(|(_, generator)| generator.warm_up());
+    let mut turns = Vec::from_iter(all.iter().map(|_| Turns::default()));
+    for at in (0..all.len()).cycle().take(TURNS * all.len()) {
+        turns[at].take(&mut all[at].1);
+    }
+    turns.into_iter().map(Turns::figures).collect()
 }
 
 pub struct Row {
@@ -96,8 +118,7 @@ pub struct Row {
 
 /// Prints a table. A ratio is the median of each round's ratio to the first contender.
 pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> Vec<Row> {
-    let round = |_| Vec::from_iter(all.iter_mut().map(|(_, generator)| measure(generator)));
-    let rounds = Vec::from_iter((0..rounds).map(round));
+    let rounds = Vec::from_iter((0..rounds).map(|_| round(&mut all)));
     println!("\n{title}");
     let line = |[title, cells @ ..]: [&str; 7]| {
         let cells = cells.iter().zip([24, 8, 24, 8, 9, 16]);
