@@ -55,15 +55,22 @@ fn a_bad_flag_is_named_with_its_fix() {
 
 #[test]
 fn every_flag_has_its_variable_and_is_in_the_manual() {
-    let (help, manual) = (parse("--help").unwrap_err(), include_str!("../../docs/configuration.md"));
+    let (help, manual) =
+        (parse("--help").unwrap_err(), include_str!("../../docs/configuration.md"));
     let run = <Run as clap::Args>::augment_args(clap::Command::default());
     let listed = manual.lines().filter(|line| line.starts_with("| `--"));
     assert_eq!(listed.count(), run.get_arguments().count());
     for flag in run.get_arguments() {
         let name = flag.get_long().unwrap();
-        assert!(help.contains(&format!("REFLEX_{}=", name.to_uppercase().replace('-', "_"))), "{name}");
+        assert!(
+            help.contains(&format!("REFLEX_{}=", name.to_uppercase().replace('-', "_"))),
+            "{name}"
+        );
         let is_its_row = |line: &&str| line.split(['`', ' ']).nth(2) == Some(&format!("--{name}"));
-        let row = manual.lines().find(is_its_row).unwrap_or_else(|| panic!("--{name} is not in the manual"));
+        let row = manual
+            .lines()
+            .find(is_its_row)
+            .unwrap_or_else(|| panic!("--{name} is not in the manual"));
         let default = row.rsplit(" |").nth(1).unwrap();
         for value in flag.get_default_values() {
             assert!(default.contains(value.to_str().unwrap()), "the default of --{name}");
@@ -82,7 +89,8 @@ fn a_bad_word_for_another_command_is_named_with_its_fix() {
         ("trace --pod Shop/", "a namespace or an IP address"),
         ("doctor --nic none --nic eth0", "one or the other"),
     ] {
-        let error = Command::from_words(["dns-agent"].into_iter().chain(words.split(' '))).unwrap_err();
+        let error =
+            Command::from_words(["dns-agent"].into_iter().chain(words.split(' '))).unwrap_err();
         assert!(error.to_string().contains(expected), "{words}: {error}");
     }
 }
@@ -90,5 +98,8 @@ fn a_bad_word_for_another_command_is_named_with_its_fix() {
 #[test]
 fn an_address_of_either_family_may_be_bracketed() {
     let listen = parse("--listen [10.0.0.1]:53,[fd00::1]:53").unwrap().listen;
-    assert_eq!(Vec::from_iter(listen.iter().map(ToString::to_string)), ["10.0.0.1:53", "[fd00::1]:53"]);
+    assert_eq!(
+        Vec::from_iter(listen.iter().map(ToString::to_string)),
+        ["10.0.0.1:53", "[fd00::1]:53"]
+    );
 }

@@ -34,13 +34,13 @@ fn a_revocation_holds_from_the_very_next_query() {
         // Each CPU has its own memory of the last admission.
         (0..20).for_each(|_| assert_eq!(rig.run(Hook::Pod, &frame).outcome, Some(outcome)));
     });
-    expect(&mut rig, Outcome::AnswerRecord);
+    expect(&mut rig, AnswerRecord);
     rig.datapath.permissions.disallow(IFINDEX, pod);
-    expect(&mut rig, Outcome::PassSource);
+    expect(&mut rig, PassSource);
     rig.datapath.permissions.allow(IFINDEX, pod).unwrap();
-    expect(&mut rig, Outcome::AnswerRecord);
+    expect(&mut rig, AnswerRecord);
     rig.datapath.permissions.set_served(&[DNS6], &[]).unwrap();
-    expect(&mut rig, Outcome::PassNotServed);
+    expect(&mut rig, PassNotServed);
 }
 
 #[test]

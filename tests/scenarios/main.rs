@@ -17,3 +17,4 @@ mod policy;
 mod process;
 mod shipping;
 mod steering;
+mod tracing;

@@ -4,8 +4,11 @@ use super::{Error, Look, output};
 use crate::control::{Request, Stored, socket};
 
 pub fn show(look: &Look) -> Result<(), Error> {
-    let mut all =
-        socket::ask(&look.state_dir, &Request::Dump)?.collect::<Result<Vec<Stored>, _>>()?;
+    let (mut items, mut all) =
+        (socket::ask(&look.state_dir, &Request::Dump)?, Vec::<Stored>::new());
+    while let Some(stored) = items.next().ok_or(socket::Error::Gone)?? {
+        all.push(stored);
+    }
     // By the last label first, which keeps a Service's names together.
     all.sort_by(|one, other| {
         one.name.rsplit('.').cmp(other.name.rsplit('.')).then(one.r#type.cmp(&other.r#type))

@@ -21,7 +21,7 @@ pub enum Request {
     Explain { name: String, qtype: u16, pod: Option<Key> },
     /// A `Traced` for each query, until the client leaves.
     Trace(Filter),
-    /// A `Stored` for each record in the kernel.
+    /// A `Stored` for each record in the kernel, and then null.
     Dump,
 }
 

@@ -3,21 +3,12 @@
 //! The main thread follows the cluster and serves HTTP, the engine answers queries, and the third
 //! attaches programs. Neither a large list nor a slow verifier can hold a query up.
 
-mod channel;
 mod engine;
-mod exchange;
 mod heap;
 mod inspect;
-mod listener;
 mod lock;
 mod mirror;
-mod publish;
-mod report;
-mod saver;
-mod source;
-mod standing;
-mod stream;
-mod survey;
+mod sockets;
 mod threads;
 mod upstreams;
 
@@ -26,25 +17,22 @@ use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 use aya_log::EbpfLogger;
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    net::{TcpListener, UnixListener},
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
     task::JoinSet,
 };
-use tracing::{info, warn};
+use tracing::info;
 
 use self::{
-    engine::{Command, Engine},
+    engine::{Command, Engine, report},
     inspect::Inspector,
-    listener::Listener,
-    mirror::{Mirror, Outputs},
-    source::Source,
+    mirror::{Mirror, Outputs, Source},
+    sockets::Sockets,
     threads::on_thread,
 };
 pub(crate) use self::{
-    exchange::ask_once,
-    standing::Pass,
-    survey::{Survey, survey},
+    mirror::{Pass, Survey, survey},
+    sockets::exchange::ask_once,
     threads::block_on,
     upstreams::{Follower, is_own},
 };
@@ -55,7 +43,6 @@ use crate::{
         rules::Rules,
         zone::{State, Zone},
     },
-    control,
     kernel::{
         self, Capacity, Datapath, Injector, Sentinel,
         hooks::{Hooked, Hooks, Wanted},
@@ -92,36 +79,6 @@ pub enum Error {
 pub fn run(run: &Run) -> Result<(), Error> {
     heap::tune();
     block_on(serve(run))?
-}
-
-/// What the agent listens on.
-struct Sockets {
-    http: TcpListener,
-    dns: Vec<Listener>,
-    /// DNS goes on without it, on a full disk for one.
-    control: Option<UnixListener>,
-}
-
-impl Sockets {
-    async fn open(run: &Run) -> Result<Self, Error> {
-        let http = TcpListener::bind(run.http).await;
-        let bind = |&address| {
-            Listener::bind(address, &run.listen, &run.allowed_on_sockets())
-                .map_err(|error| Error::Bind("--listen", address, error))
-        };
-        let control = control::socket::listen(&run.state_dir).and_then(UnixListener::from_std);
-        let complain = |error: &_| {
-            warn!(
-                "cannot make the control socket in {}, so `status` will not work: {error}",
-                run.state_dir.display()
-            )
-        };
-        Ok(Self {
-            http: http.map_err(|error| Error::Bind("--http", run.http, error))?,
-            dns: run.listen.iter().map(bind).collect::<Result<_, _>>()?,
-            control: control.inspect_err(complain).ok(),
-        })
-    }
 }
 
 /// The sentinel takes a loopback interface. Without one, the lease alone covers the agent's death.

@@ -72,3 +72,9 @@ pub fn reflector_xdp(context: XdpContext) -> u32 {
         xdp_action::XDP_TX
     })
 }
+
+/// What it costs to run a program at all.
+#[classifier]
+pub fn nothing(_: TcContext) -> i32 {
+    TCX_NEXT
+}

@@ -2,6 +2,7 @@
 //! lease: if it stops turning, the kernel stops trusting it.
 
 mod replies;
+pub mod report;
 
 use std::{
     io,
@@ -19,10 +20,9 @@ use tokio::{
 use tracing::warn;
 
 use self::replies::Caller;
-use super::{
-    exchange::exchange,
+use super::sockets::{
+    exchange::{Spent, exchange},
     listener::{Arrival, Listener},
-    report,
 };
 use crate::{
     cluster::{
@@ -77,7 +77,7 @@ pub struct Engine {
     pub metrics: Metrics,
     pub vitals: Arc<Vitals>,
     pub tracer: Arc<Tracer>,
-    pub attempts: JoinSet<Option<(Attempt, Outcome)>>,
+    pub attempts: JoinSet<Option<(Attempt, (Outcome, Spent))>>,
     pub settling: Vec<oneshot::Sender<()>>,
     pub warned_at: Option<Instant>,
 }
@@ -108,8 +108,10 @@ impl Engine {
                 }
                 Some(Arrival { message, source, channel }) = arrivals.recv() => self.take(&message, Origin::Host(source), channel),
                 Some(done) = self.attempts.join_next() => {
-                    if let Some((attempt, outcome)) = done? {
+                    if let Some((attempt, (outcome, _spent))) = done? {
                         self.report(&attempt, outcome).map_err(io::Error::other)?;
+                        self.act(Instant::now());
+                        self.injector.flush();
                     }
                 }
                 command = commands.recv(), if ends_at.is_none() => match command {
@@ -125,7 +127,6 @@ impl Engine {
                 () = &mut timer => {}
             }
             let now = Instant::now();
-            self.act(now);
             self.injector.flush();
             if now >= tick_at {
                 tick_at = now + TICK;

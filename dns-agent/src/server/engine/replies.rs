@@ -12,11 +12,11 @@ use hickory_proto::op::ResponseCode;
 use k8s_openapi::jiff::Timestamp;
 use tracing::{debug, warn};
 
-use super::{BATCH, Engine};
+use super::{BATCH, Engine, report};
 use crate::{
     control,
     resolver::{Client, Origin, Source},
-    server::{channel::Channel, report},
+    server::sockets::channel::Channel,
     wire::{Answer, Query, Rejection, frame::Datagram, text},
 };
 

@@ -16,7 +16,7 @@ use crate::{
         audit::gist,
         resolv_conf::{self, ResolvConf},
     },
-    server::{engine::Engine, exchange::ask_once},
+    server::{ask_once, engine::Engine},
     wire::{Name, Question, text},
 };
 

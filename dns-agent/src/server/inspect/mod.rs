@@ -1,5 +1,6 @@
 //! Serves the control socket, from the main thread. The engine only lends a look at its state.
 
+mod dump;
 mod explain;
 mod status;
 mod trace;
@@ -10,7 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use dns_common::record::PROOF_TYPE;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
@@ -22,13 +22,12 @@ use tokio::{
 pub use self::trace::relay;
 use super::{
     engine::{Command, Engine},
-    standing::Standing,
+    mirror::Standing,
 };
 use crate::{
-    control::{Reply, Request, Stored},
-    kernel::{Counters, hooks::Hooked, monotonic_ns},
+    control::Request,
+    kernel::{Counters, hooks::Hooked},
     observe::{Tracer, Vitals},
-    wire::text,
 };
 
 const MAX_CLIENTS: usize = 16;
@@ -119,30 +118,5 @@ impl Inspector {
         };
         let seen = timeout(PATIENCE, ask).await.ok().flatten();
         seen.ok_or_else(|| "the agent is stopping, or has stalled. Read its log".to_owned())
-    }
-
-    /// Reads the maps themselves, and not the agent's books on them.
-    async fn dump(&self, response: &mut Response) -> io::Result<()> {
-        let shelves = self.look(|engine| engine.table.shelves().try_clone()).await;
-        let shelves = match shelves.and_then(|it| it.map_err(|error| error.to_string())) {
-            Ok(shelves) => shelves,
-            Err(why) => return response.send::<()>(Err(why)).await,
-        };
-        let (sender, mut records) = mpsc::channel(256);
-        tokio::task::spawn_blocking(move || {
-            let decoded = shelves.contents().filter_map(|record| record.decode(monotonic_ns()));
-            decoded.map(|it| sender.blocking_send(it)).all(|sent| sent.is_ok())
-        });
-        while let Some((question, reply, ttl)) = records.recv().await {
-            let (kind, qtype) = match ttl {
-                _ if u16::from(question.qtype) == PROOF_TYPE => ("proof", "ANY".to_owned()),
-                Some(0) => continue,
-                Some(_) => ("hot", text::qtype(question.qtype)),
-                None => ("record", text::qtype(question.qtype)),
-            };
-            let (name, reply) = (question.name.to_string(), Reply::new(&reply, ttl));
-            response.send(Ok(Stored { name, r#type: qtype, kind: kind.to_owned(), reply })).await?;
-        }
-        Ok(())
     }
 }

@@ -1,12 +1,12 @@
 //! What traffic that is not DNS pays.
 
-use aya::programs::{TestRun, TestRunOptions};
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult};
 use dns_agent::kernel::Datapath;
 use etherparse::PacketBuilder;
 use reflex_lab::{cluster::Sketch, eventually, node::Pod, process::Process};
 use serde_json::Value;
 
-use crate::meter::Spread;
+use crate::{meter::Spread, peers::Reflector};
 
 const XDP: &str = "reflex_nic";
 
@@ -24,21 +24,32 @@ fn frames() -> [Vec<u8>; 3] {
     [tcp, tcp6, udp]
 }
 
+/// These frames pass unchanged, so a repeat sees what the first run saw.
+fn nanoseconds(
+    program: &impl for<'a> TestRun<Opts<'a> = TestRunOptions<'a>, Result = TestRunResult>,
+    frame: &[u8],
+) -> f64 {
+    let options = TestRunOptions { data_in: Some(frame), repeat: 1 << 20, ..Default::default() };
+    program.test_run(options).unwrap().duration.as_nanos() as f64
+}
+
 fn programs(rounds: usize) {
-    let mut datapath = Datapath::load(1, Default::default()).unwrap();
-    println!("\nNanoseconds in each program for TCP, TCP over IPv6, and UDP to another port");
+    let (mut datapath, mut object) =
+        (Datapath::load(1, Default::default()).unwrap(), Reflector::object());
+    let nothing: &mut SchedClassifier = object.program_mut("nothing").unwrap().try_into().unwrap();
+    nothing.load().unwrap();
+    let harness = Spread::of((0..rounds).map(|_| nanoseconds(nothing, &frames()[0])));
+    println!(
+        "\nNanoseconds for TCP, TCP over IPv6, and UDP to another port, beyond the {harness:.0} \
+         of an empty program"
+    );
     for name in ["reflex_pod", "reflex_pod_out", XDP, "reflex_nic_tc", "reflex_nic_out"] {
-        let mut time = |frame: &[u8]| {
-            // These frames pass unchanged, so a repeat sees what the first run saw.
-            let options =
-                TestRunOptions { data_in: Some(frame), repeat: 1 << 20, ..Default::default() };
-            let result = match name {
-                XDP => datapath.programs.xdp().unwrap().test_run(options),
-                _ => datapath.programs.tc(name).unwrap().test_run(options),
-            };
-            result.unwrap().duration.as_nanos() as f64
+        let mut time = |frame: &[u8]| match name {
+            XDP => nanoseconds(datapath.programs.xdp().unwrap(), frame),
+            _ => nanoseconds(datapath.programs.tc(name).unwrap(), frame),
         };
-        let [tcp, tcp6, udp] = frames().map(|it| Spread::of((0..rounds).map(|_| time(&it))));
+        let [tcp, tcp6, udp] = frames()
+            .map(|it| Spread::of((0..rounds).map(|_| time(&it) - nanoseconds(nothing, &it))));
         println!("  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}");
     }
 }

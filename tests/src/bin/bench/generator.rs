@@ -1,6 +1,7 @@
 //! A client that sends queries in batches, checks every reply and counts those that never come.
 
 use std::{
+    collections::VecDeque,
     io,
     net::{IpAddr, UdpSocket},
     os::fd::AsRawFd,
@@ -120,8 +121,8 @@ impl Slots {
 }
 
 pub struct Generator {
-    /// Used in turn.
-    sockets: Vec<UdpSocket>,
+    /// Each batch takes the next.
+    sockets: VecDeque<UdpSocket>,
     cases: Vec<Case>,
     /// The far end only reflects, so the right reply is the query.
     is_reflected: bool,
@@ -157,7 +158,8 @@ impl Generator {
     pub fn exchange(&mut self, count: usize) {
         static FRESH_LABELS: AtomicU32 = AtomicU32::new(0);
         let Self { sockets, cases, queries, replies, sent, .. } = self;
-        let (first, socket) = (*sent, &sockets[*sent / BATCH % sockets.len()]);
+        sockets.rotate_left(1);
+        let (first, socket) = (*sent, &sockets[0]);
         let case = |slot: usize| &cases[(first + slot) % cases.len()];
         for slot in 0..count {
             let (case, query) = (case(slot), &mut queries.bytes[slot]);

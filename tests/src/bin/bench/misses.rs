@@ -17,7 +17,7 @@ const PODS: usize = 4;
 /// As many as the kernel holds.
 const HOT_REPLIES: usize = 8192;
 
-pub fn run(stage: &Stage) {
+pub fn run(stage: &mut Stage) {
     let pods = [(); PODS].map(|()| stage.served_pod());
     let asking = |cases: &[Case]| Generator::new(pods.iter().map(|pod| Client::new(pod)), cases);
     let outside = |label: &str, count| {
@@ -48,12 +48,25 @@ pub fn run(stage: &Stage) {
 
     let cold = query(&format!("many-1.{FRESH}.example"), RecordType::A);
     let cold = [Case::new(&cold, &[[198, 19, 0, 1].into()])];
-    let backends = stage.cluster.backends.iter().map(|it| Client::of(&stage.plain, it.port(53)));
+    let direct = |stage: &Stage| {
+        let backends =
+            stage.cluster.backends.iter().map(|it| Client::of(&stage.plain, it.port(53)));
+        ("CoreDNS, asked directly", Generator::new(backends, &cold))
+    };
+    let cache = stage.node_local().coredns();
     let contenders = vec![
-        ("CoreDNS, asked directly", Generator::new(backends, &cold)),
+        direct(stage),
         ("Reflex", asking(&cold)),
+        (&cache.title, stage.asking(cache.address, &cold)),
     ];
     stage.share("punted", &["punt"], || {
         compare("A name that no cache has seen", stage.rounds, contenders)
+    });
+
+    stage.agent.stop();
+    stage.agent = stage.cluster.agent("--misses steer");
+    let contenders = vec![direct(stage), ("Reflex", asking(&cold))];
+    stage.share("steered", &["steer"], || {
+        compare("The same with --misses steer", stage.rounds, contenders)
     });
 }

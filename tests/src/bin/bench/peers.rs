@@ -20,7 +20,7 @@ pub struct Reflector {
 }
 
 impl Reflector {
-    fn object() -> Ebpf {
+    pub fn object() -> Ebpf {
         Ebpf::load(aya::include_bytes_aligned!("../../../bpf/reflector.o")).unwrap()
     }
 

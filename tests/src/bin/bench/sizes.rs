@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use reflex_lab::{client::Client, cluster::Sketch};
+use reflex_lab::{client::Client, cluster::Sketch, node::Node};
 
 use crate::{
     footprint::Memory,
@@ -34,7 +34,8 @@ pub fn run(rounds: usize) {
         println!("  {title:<40}ready in {:.2?}, {}", started.elapsed(), Memory::of(&agent));
         (title, size, sketch, agent)
     });
-    let floor = Reflector::at_tc(&nodes[0].2.node);
+    let bare = Node::default();
+    let floor = Reflector::at_tc(&bare);
     let contenders = |nodes: &[(&'static str, usize, Sketch, _)], most| {
         let reflected = Generator::new([Client::new(&floor.pod)], &sample(SERVICES, most));
         let each = nodes.iter().map(|(title, size, sketch, _)| {

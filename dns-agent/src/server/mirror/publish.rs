@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use dns_common::wire::PORT;
 use tracing::{info, warn};
 
-use super::{engine::Command, mirror::Mirror, standing::Pass, upstreams::is_own};
+use super::{Mirror, Pass};
 use crate::{
     cli::{Misses, Mode},
     cluster::{
@@ -21,6 +21,7 @@ use crate::{
     },
     kernel::hooks::Wanted,
     resolver::Server,
+    server::{engine::Command, is_own},
     sources::Sources,
 };
 

@@ -3,7 +3,7 @@
 use dns_common::verdict::Hook;
 use tracing::{info, warn};
 
-use super::engine::Engine;
+use super::Engine;
 use crate::{
     cluster::{rules::Reach, zone::State},
     kernel::{Fill, hooks::Hooked},

@@ -26,38 +26,44 @@ const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
 thread_local! {
     /// Some servers send more than they were offered.
     static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; u16::MAX.into()]);
+    /// For each family, the next attempt's socket. It has no port until then.
+    static SPARES: RefCell<[Option<Socket>; 2]> = const { RefCell::new([None, None]) };
 }
 
+/// Closing a socket takes time, so it is left for when the client has its reply.
+pub type Spent = Option<UdpSocket>;
+
 /// `None` if nothing came in time.
-pub async fn exchange(attempt: &Attempt) -> Option<Outcome> {
+pub async fn exchange(attempt: &Attempt) -> Option<(Outcome, Spent)> {
     if attempt.sent_at > std::time::Instant::now() {
         sleep_until(attempt.sent_at.into()).await;
     }
-    let outcome =
-        timeout_at(attempt.expires_at.into(), ask(attempt.server, &attempt.question)).await.ok()?;
-    Some(outcome.unwrap_or_else(|error| match error.raw_os_error() {
+    let asking = ask(attempt.server, &attempt.question);
+    let result = timeout_at(attempt.expires_at.into(), asking).await.ok()?;
+    Some(result.unwrap_or_else(|error| match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EAGAIN) => {
-            Outcome::NotSent
+            (Outcome::NotSent, None)
         }
-        _ => Outcome::Unreachable,
+        _ => (Outcome::Unreachable, None),
     }))
 }
 
 /// For a look at what a server says, outside of the resolver's own accounts.
 pub async fn ask_once(server: Option<Server>, question: &Question) -> Option<Sections> {
     match timeout(LOOK_TIMEOUT, ask(server?, question)).await {
-        Ok(Ok(Outcome::Reply(reply))) => Some(reply),
+        Ok(Ok((Outcome::Reply(reply), _))) => Some(reply),
         _ => None,
     }
 }
 
-async fn ask(server: Server, question: &Question) -> io::Result<Outcome> {
-    let socket = connect(server.address)?;
+async fn ask(server: Server, question: &Question) -> io::Result<(Outcome, Spent)> {
     let mut query = encode(question, true)?;
-    let mut outcome = over_udp(&socket, &query).await?;
+    let socket = send_first(server.address, &query)?;
+    let mut outcome = receive(&socket, &query).await?;
     if matches!(&outcome, Outcome::Reply(reply) if reply.rcode() == ResponseCode::FormErr) {
         query = encode(question, false)?;
-        outcome = over_udp(&socket, &query).await?;
+        socket.send(&query.bytes).await?;
+        outcome = receive(&socket, &query).await?;
     }
     if let Outcome::Reply(Sections { flags, .. }) = outcome
         && flags & flag::TRUNCATED != 0
@@ -69,19 +75,30 @@ async fn ask(server: Server, question: &Question) -> io::Result<Outcome> {
             outcome = whole;
         }
     }
-    Ok(outcome)
+    Ok((outcome, Some(socket)))
 }
 
-/// The kernel picks a random port, and lets only this server's packets and errors in.
-fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
+fn open(server: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(server), Type::DGRAM.nonblocking(), None)?;
     if server.is_ipv4() {
         socket.set_ttl_v4(AGENT_HOP_LIMIT.into())?;
     } else {
         socket.set_unicast_hops_v6(AGENT_HOP_LIMIT.into())?;
     }
-    socket.connect(&server.into())?;
-    UdpSocket::from_std(socket.into())
+    Ok(socket)
+}
+
+/// The kernel picks a random port, and lets only this server's packets and errors in. All that can
+/// wait is done while the server is at work.
+fn send_first(server: SocketAddr, query: &Encoded) -> io::Result<UdpSocket> {
+    SPARES.with_borrow_mut(|spares| {
+        let spare = &mut spares[usize::from(server.is_ipv6())];
+        let socket = spare.take().map_or_else(|| open(server), Ok)?;
+        socket.connect(&server.into())?;
+        socket.send(&query.bytes)?;
+        *spare = open(server).ok();
+        UdpSocket::from_std(socket.into())
+    })
 }
 
 struct Encoded {
@@ -96,19 +113,15 @@ fn encode(question: &Question, with_edns: bool) -> io::Result<Encoded> {
     Ok(Encoded { bytes, question_end })
 }
 
-async fn over_udp(socket: &UdpSocket, query: &Encoded) -> io::Result<Outcome> {
-    // A new socket is writable, so there is no need to wait for the reactor to say so.
-    socket2::SockRef::from(socket).send(&query.bytes)?;
-    let receive = || {
+async fn receive(socket: &UdpSocket, query: &Encoded) -> io::Result<Outcome> {
+    let read = || {
         BUFFER.with_borrow_mut(|buffer| {
             let len = io::Read::read(&mut &*socket2::SockRef::from(socket), buffer)?;
             Ok(read_reply(query, &buffer[..len]))
         })
     };
     loop {
-        if let Some(outcome) =
-            socket.async_io(Interest::READABLE | Interest::ERROR, receive).await?
-        {
+        if let Some(outcome) = socket.async_io(Interest::READABLE | Interest::ERROR, read).await? {
             return Ok(outcome);
         }
     }

@@ -1,5 +1,11 @@
 //! Holds what is known of the cluster, and passes each change on to the engine and the hooks.
 
+mod publish;
+mod saver;
+mod source;
+mod standing;
+mod survey;
+
 use std::{sync::Arc, time::SystemTime};
 
 use tokio::{
@@ -8,7 +14,13 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{engine::Command, heap, publish::Published, standing::Standing};
+use self::publish::Published;
+pub use self::{
+    source::Source,
+    standing::{Pass, Standing},
+    survey::{Survey, survey},
+};
+use super::{engine::Command, heap};
 use crate::{
     cli::Run,
     cluster::{
@@ -37,9 +49,9 @@ pub struct Mirror {
     pub store: Store,
     pub state: State,
     pub learnt: watch::Sender<Learnt>,
-    pub(super) run: Run,
-    pub(super) outputs: Outputs,
-    pub(super) published: Published,
+    run: Run,
+    outputs: Outputs,
+    published: Published,
     /// Dropped with the mirror, so that a stopping agent never turns ready.
     readiness: JoinSet<()>,
 }
@@ -55,7 +67,7 @@ impl Mirror {
     }
 
     /// If the engine has gone, the process is about to end.
-    pub(super) async fn tell(&self, command: Command) {
+    async fn tell(&self, command: Command) {
         let _ = self.outputs.engine.send(command).await;
     }
 
@@ -78,7 +90,7 @@ impl Mirror {
         self.outputs.vitals.confirm_zone(at);
     }
 
-    pub(super) fn is_settled(&self, feed: Feed) -> bool {
+    fn is_settled(&self, feed: Feed) -> bool {
         self.store.has_listed(feed) || self.is_barred(feed)
     }
 

@@ -4,17 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, watch};
 
-use super::{
-    Error,
-    engine::Command,
-    mirror::{Mirror, Outputs},
-    source::Source,
-    standing::Standing,
-};
+use super::{Mirror, Outputs, Source, Standing};
 use crate::{
     cli::Run,
     cluster::{dns_service::DnsService, rules::Rules},
     kernel::hooks::Wanted,
+    server::{Error, engine::Command},
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);

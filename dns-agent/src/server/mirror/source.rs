@@ -9,7 +9,7 @@ use std::{
 use tokio::{sync::mpsc, time::sleep_until};
 use tracing::{info, warn};
 
-use super::{Error, mirror::Mirror, saver::Saver};
+use super::{Mirror, saver::Saver};
 use crate::{
     cli::Run,
     cluster::{
@@ -21,6 +21,7 @@ use crate::{
         zone::{Endpoints, State},
     },
     files::Fingerprint,
+    server::Error,
 };
 
 pub enum Source {

@@ -1,0 +1,139 @@
+//! `trace` and `top`, against a running agent.
+
+use std::{io::Read, process::Stdio};
+
+use hickory_proto::rr::{Name, RecordType};
+use nix::{
+    pty::{Winsize, openpty},
+    sys::signal::Signal,
+};
+use reflex_lab::{
+    agent,
+    client::{Client, in_shop, query},
+    cluster::{Cluster, Sketch, WEB},
+    eventually,
+    process::{self, Process},
+};
+use serde_json::Value;
+
+use crate::looking::{assert_says, lines};
+
+#[test]
+fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
+    let cluster = Cluster::start("");
+    let (node, agent) = (&cluster.node, cluster.agent("--listen 127.0.0.1:53"));
+    let is_tracing = || {
+        let shown = |id| node.run(&format!("bpftool map show id {id}"));
+        let state = agent.maps().into_keys().find(|&id| shown(id).contains("reflex_state"));
+        let dump = node.run(&format!("bpftool map dump id {}", state.unwrap()));
+        !dump.contains(r#""traces": 0"#)
+    };
+    assert!(!is_tracing());
+    let traces = [
+        "--json --count 6",
+        "--pod shop/client --rcode nxdomain --count 1",
+        "--name WEB --pod 192.168.50.2 --count 1",
+    ]
+    .map(|flags| {
+        let trace = Process::start(&mut agent::command(node, &format!("trace {flags}")));
+        trace.await_log("\n");
+        trace
+    });
+    assert!(is_tracing());
+    let (pod, mut signed, mut odd) = (
+        Client::new(&cluster.pod),
+        query(&in_shop("web"), RecordType::A),
+        query("a", RecordType::TXT),
+    );
+    signed.metadata.checking_disabled = true;
+    odd.queries[0].name = Name::from_labels([&b"\x1b[2J\n"[..], b"example"]).unwrap();
+    pod.lookup(&in_shop("WEB"));
+    pod.lookup(&in_shop("gone"));
+    [signed, odd].iter().for_each(|query| drop(pod.exchange(query).unwrap()));
+    Client::new(&node.host).lookup(&in_shop("web"));
+    Client::of(node, ([127, 0, 0, 1], 53)).lookup(&in_shop("web"));
+    let [all, denied, from_host] = traces.map(|mut trace| {
+        assert!(trace.wait().success());
+        trace.log()
+    });
+    let gist = |it: &Value| {
+        ["pod", "hook", "verdict", "reason", "rcode", "name"]
+            .map(|key| it[key].as_str().unwrap_or("-"))
+            .join(" ")
+    };
+    let mut seen = Vec::from_iter(lines(&all)[1..].iter().map(gist));
+    seen.sort();
+    assert_eq!(
+        seen,
+        [
+            "- socket listen zone NOERROR web.shop.svc.cluster.local.",
+            "- xdp answer record NOERROR web.shop.svc.cluster.local.",
+            "shop/client tc answer proof NXDOMAIN gone.shop.svc.cluster.local.",
+            "shop/client tc answer record NOERROR web.shop.svc.cluster.local.",
+            "shop/client tc pass unsupported - web.shop.svc.cluster.local.",
+            r"shop/client tc punt backend NOERROR \027\0912j\010.example.",
+        ]
+    );
+    assert_says(&denied, &["shop/client answer proof NXDOMAIN"]);
+    assert_says(&from_host, &["192.168.50.2 answer record NOERROR"]);
+    eventually("tracing is off", || !is_tracing());
+}
+
+#[test]
+fn a_frozen_reader_costs_no_query_and_learns_what_it_missed() {
+    const QUERIES: u64 = 20_000;
+    let sketch = Sketch::default();
+    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let trace = Process::start(&mut agent::command(&sketch.node, "trace --json"));
+    trace.await_log("\n");
+    trace.signal(Signal::SIGSTOP);
+    (0..QUERIES).for_each(|_| assert_eq!(client.lookup(&in_shop("web")), WEB));
+    trace.signal(Signal::SIGCONT);
+    eventually("every query is shown or counted", || {
+        let items = lines(trace.log().rsplit_once('\n').unwrap().0);
+        items.iter().map(|item| item["missed"].as_u64().unwrap_or(1)).sum::<u64>() == QUERIES
+    });
+}
+
+#[test]
+fn top_draws_in_a_terminal_and_prints_without_one() {
+    let sketch = Sketch::default();
+    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let terminal =
+        openpty(&Winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+    let mut live = sketch.node.command("setsid");
+    live.args(["--ctty", "--wait", &agent::program(), "top", "--state-dir"])
+        .arg(sketch.node.root.join("state"));
+    let mut live = process::spawn(
+        live.stdin(terminal.slave.try_clone().unwrap())
+            .stdout(terminal.slave)
+            .stderr(Stdio::null()),
+    );
+    let [mut once, json] =
+        ["top", "top --json"].map(|words| Process::start(&mut agent::command(&sketch.node, words)));
+    nix::fcntl::fcntl(
+        &terminal.master,
+        nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK),
+    )
+    .unwrap();
+    let (mut master, mut screen) = (std::fs::File::from(terminal.master), Vec::new());
+    let mut has_drawn = |text: &str| {
+        let _ = master.read_to_end(&mut screen);
+        String::from_utf8_lossy(&screen).contains(text)
+    };
+    eventually("all three show the name", || {
+        ["web", "web", "gone"].iter().for_each(|name| drop(client.lookup(&in_shop(name))));
+        has_drawn(&in_shop("gone")) && json.log().contains("gone") && once.log().contains("gone")
+    });
+    assert!(has_drawn("BACKEND") && once.wait().success());
+    assert_says(
+        &once.log(),
+        &["100.0% in the kernel", &sketch.pod.address.to_string(), "BACKEND POOL"],
+    );
+    assert_eq!(
+        lines(json.log().lines().find(|it| it.contains("gone")).unwrap())[0]["names"][0]["name"],
+        in_shop("web")
+    );
+    std::io::Write::write_all(&mut master, b"q").unwrap();
+    assert!(live.wait().unwrap().success());
+}
