@@ -5,6 +5,7 @@ use std::{path::Path, time::Instant};
 use dns_agent::{
     cluster::{
         manifests,
+        objects::Object,
         store::Store,
         zone::{Endpoints, Scope, Settings, State, Zone},
     },
@@ -128,6 +129,10 @@ impl Case {
 
 /// A resolver whose zone is live with the table's objects, and the scopes that those fill.
 pub fn resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
+    resolver_of(&manifests::load(Path::new(MANIFEST)).unwrap(), endpoints)
+}
+
+pub fn resolver_of(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
     let zone = Zone::new(Settings {
         domain: "cluster.local".parse().unwrap(),
         ttl: 5,
@@ -137,7 +142,7 @@ pub fn resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
     });
     let mut resolver = Resolver::new(zone, resolver::Settings::default(), 1, Instant::now());
     let (mut store, mut scopes) = (Store::default(), Vec::new());
-    for (feed, event) in manifests::as_lists(&manifests::load(Path::new(MANIFEST)).unwrap()) {
+    for (feed, event) in manifests::as_lists(objects) {
         for change in store.apply(feed, event).into_iter().filter(|_| feed.shapes_the_zone()) {
             scopes.extend(resolver.apply(change));
         }

@@ -42,6 +42,12 @@ fn text(status: &Status) -> String {
     lines.extend(
         deferred.iter().map(|why| format!("Deferred  cluster DNS is asked for every name: {why}")),
     );
+    lines.extend(
+        status
+            .forbidden
+            .iter()
+            .map(|what| format!("Forbidden {what}. Apply the chart's RBAC rules")),
+    );
     lines.extend(status.warnings.iter().map(|warning| format!("Warning   {warning}")));
 
     let maps = status.maps.iter().map(|it| {

@@ -2,7 +2,7 @@
 //!
 //! Whatever came from the wire has been escaped into printable ASCII by the time it is here.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -60,6 +60,9 @@ pub struct Status {
     pub passed_pods: Vec<PassedPod>,
     pub backends: Vec<Backend>,
     pub maps: Vec<MapFill>,
+    /// What RBAC keeps the agent from reading.
+    pub forbidden: BTreeSet<String>,
+    /// What stands in the way of the hooks.
     pub warnings: Vec<String>,
 }
 

@@ -29,12 +29,14 @@ pub async fn access(run: &Run, report: &mut Report) -> Option<Survey> {
     let survey = surveyed
         .map_err(|error| report.relay("API", Level::Problem, error, "Correct that file"))
         .ok()?;
-    for feed in &survey.standing.forbidden {
-        let (level, effect) = match feed.is_optional() {
+    let forbidden =
+        survey.standing.forbidden.iter().map(|feed| (feed.is_optional(), feed.resource()));
+    for (is_optional, resource) in BTreeSet::from_iter(forbidden) {
+        let (level, effect) = match is_optional {
             true => (Level::Warning, "so it leaves more to the ordinary path"),
             false => (Level::Problem, "so it never turns ready"),
         };
-        let finding = format!("the agent may not list and watch {}, {effect}", feed.resource());
+        let finding = format!("the agent may not list and watch {resource}, {effect}");
         report.note("API", level, finding, APPLY_RBAC);
     }
     if !survey.is_synced && survey.standing.forbidden.iter().all(|feed| feed.is_optional()) {

@@ -30,7 +30,11 @@ pub fn check(run: &Run, survey: Option<&Survey>, agent: Option<&Status>, report:
         Err(error) => return report.relay(CHECK, Level::Problem, error, ""),
     };
     if upstreams.is_empty() && run.resolv_conf.is_some() {
-        report.warn(CHECK, "--resolv-conf names no server but the agent itself", REAL_SERVER);
+        report.warn(
+            CHECK,
+            "--resolv-conf names no usable server, or only the agent itself",
+            REAL_SERVER,
+        );
     }
     for server in upstreams.iter().filter(|server| is_cluster_dns(&server.address)) {
         report.warn(CHECK, format!("the upstream {server} is cluster DNS itself"), REAL_SERVER);

@@ -78,3 +78,8 @@ pub fn reflector_xdp(context: XdpContext) -> u32 {
 pub fn nothing(_: TcContext) -> i32 {
     TCX_NEXT
 }
+
+#[xdp]
+pub fn nothing_xdp(_: XdpContext) -> u32 {
+    xdp_action::XDP_PASS
+}

@@ -2,22 +2,31 @@
 
 use std::{
     net::ToSocketAddrs,
+    path::PathBuf,
     process::Stdio,
     thread,
     time::{Duration, Instant},
 };
 
 use clap::Parser;
-use hickory_proto::rr::RecordType::{self, A, AAAA, PTR, SRV};
+use dns_agent::{
+    cluster::{manifests, zone::Endpoints},
+    resolver::{Effect, Source},
+};
+use hickory_proto::{
+    op::Message,
+    rr::RecordType::{self, A, AAAA, PTR, SRV},
+};
 use reflex_lab::{
     agent::Agent,
     backend::black_hole,
+    cases,
     client::{Client, Reply, query},
     millis,
     namespace::Namespace,
     node::{DNS, Node},
     process,
-    scripted::Scripted,
+    scripted::{Scripted, internet},
     stub::{Tally, new_names},
 };
 
@@ -88,6 +97,22 @@ fn show_libc(title: &str, pod: &Namespace) {
     print!("  {title:<16}{}", String::from_utf8_lossy(&output.stdout));
 }
 
+/// In place of CoreDNS. It knows the cluster's names too, or the audit would rightly object.
+fn stand_in(backend: &Namespace, manifest: PathBuf) -> Scripted {
+    let server = Scripted::start(backend, 53);
+    server.script(move |seen| {
+        let objects = manifests::load(&manifest).unwrap_or_default();
+        let (mut resolver, _) = cases::resolver_of(&objects, Endpoints::All);
+        match cases::effects(&mut resolver, &seen.query.to_vec().unwrap()).pop() {
+            Some(Effect::Reply { client, answer, source: Source::Zone, .. }) => {
+                vec![Message::from_vec(&answer.render(&client.query, 1232, None, 0)).unwrap()]
+            }
+            _ => internet(seen),
+        }
+    });
+    server
+}
+
 fn main() {
     reflex_lab::report_panics_plainly();
     let arguments = Arguments::parse();
@@ -97,9 +122,9 @@ fn main() {
     println!("Building a node, a pod, two DNS backends and another host in network namespaces.");
     let node = Node::default();
     let (pod, backends) = (node.pod(), [node.pod(), node.pod()]);
-    let _servers = backends.each_ref().map(|backend| Scripted::start(backend, 53));
     node.proxy_dns_to(&backends.each_ref(), 53);
     let manifest = node.write("shop.yaml", MANIFEST);
+    let _servers = backends.each_ref().map(|backend| stand_in(backend, manifest.clone()));
     let start_agent = || Agent::start(&node, &format!("--manifests {}", manifest.display()));
     println!(
         "Running dns-agent on deploy/examples/shop.yaml. The backends make up addresses for \
@@ -150,6 +175,10 @@ fn main() {
         println!("  sudo nsenter --net={} dig @{DNS} www.example", node.host.path());
         println!("  sudo nsenter --net={} curl -s 127.0.0.1:9453/metrics", node.path());
         println!("  sudo bpftool map dump name reflex_records");
+        let state = format!("/proc/{}/root{}/state", std::process::id(), node.root.display());
+        for command in ["status", "explain web.shop", "trace", "top"] {
+            println!("  sudo {} {command} --state-dir {state}", reflex_lab::agent::program());
+        }
         println!("  sudo vi /proc/{}/root{}", std::process::id(), manifest.display());
         thread::sleep(Duration::MAX);
     }

@@ -20,13 +20,11 @@ use crate::{
     wire::{Name, Question, text},
 };
 
-fn in_the_kernel(outcome: Outcome) -> &'static str {
+fn in_the_kernel(outcome: Outcome, why: String) -> String {
     match outcome {
-        Outcome::AnswerHot => "it is asked for often, so the kernel holds the reply",
-        Outcome::AnswerProof => {
-            "the kernel lists all that exists in the zone, and it is under none of that"
-        }
-        _ => "the kernel holds it",
+        Outcome::AnswerHot => format!("{why}, and asked for often"),
+        Outcome::AnswerProof => "it is under no Service or namespace that exists".to_owned(),
+        _ => why,
     }
 }
 
@@ -112,11 +110,9 @@ impl Inspector {
                 (theirs.clone(), None),
             ),
             (_, Course::Known(reply, ttl), _) => match outcome {
-                Some(outcome) => (
-                    "kernel",
-                    format!("{}; {}", reasoning.why, in_the_kernel(outcome)),
-                    (Some(reply), ttl),
-                ),
+                Some(outcome) => {
+                    ("kernel", in_the_kernel(outcome, reasoning.why), (Some(reply), ttl))
+                }
                 None => ("agent", reasoning.why, (Some(reply), ttl)),
             },
             (_, Course::Ask { question, chain, .. }, server) => {

@@ -67,12 +67,6 @@ impl Inspector {
             let (reason, meaning) = (reason.label().to_owned(), reason.meaning().to_owned());
             Some(PassedPod { pod: pod.to_string(), reason, meaning })
         });
-        let forbidden = standing.forbidden.iter().map(|feed| {
-            format!(
-                "the agent may not list and watch {}. Apply the chart's RBAC rules",
-                feed.resource()
-            )
-        });
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: self.node.clone(),
@@ -86,7 +80,8 @@ impl Inspector {
             passed_pods: passed.collect(),
             backends,
             maps,
-            warnings: forbidden.chain(hooked.complaints.iter().cloned()).collect(),
+            forbidden: standing.forbidden.iter().map(|feed| feed.resource()).collect(),
+            warnings: hooked.complaints.iter().cloned().collect(),
         })
     }
 }

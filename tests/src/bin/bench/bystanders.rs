@@ -1,14 +1,12 @@
 //! What traffic that is not DNS pays.
 
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult};
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
 use dns_agent::kernel::Datapath;
 use etherparse::PacketBuilder;
 use reflex_lab::{cluster::Sketch, eventually, node::Pod, process::Process};
 use serde_json::Value;
 
 use crate::{meter::Spread, peers::Reflector};
-
-const XDP: &str = "reflex_nic";
 
 fn frames() -> [Vec<u8>; 3] {
     let link = || PacketBuilder::ethernet2([2; 6], [4; 6]);
@@ -33,25 +31,32 @@ fn nanoseconds(
     program.test_run(options).unwrap().duration.as_nanos() as f64
 }
 
+fn print_cost<P>(name: &str, program: &P, empty: &P, rounds: usize)
+where
+    P: for<'a> TestRun<Opts<'a> = TestRunOptions<'a>, Result = TestRunResult>,
+{
+    let beyond = |frame: &[u8]| nanoseconds(program, frame) - nanoseconds(empty, frame);
+    let [tcp, tcp6, udp] = frames().map(|it| Spread::of((0..rounds).map(|_| beyond(&it))));
+    println!(
+        "  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}, beyond {:.0}",
+        nanoseconds(empty, &frames()[0])
+    );
+}
+
 fn programs(rounds: usize) {
     let (mut datapath, mut object) =
         (Datapath::load(1, Default::default()).unwrap(), Reflector::object());
-    let nothing: &mut SchedClassifier = object.program_mut("nothing").unwrap().try_into().unwrap();
-    nothing.load().unwrap();
-    let harness = Spread::of((0..rounds).map(|_| nanoseconds(nothing, &frames()[0])));
     println!(
-        "\nNanoseconds for TCP, TCP over IPv6, and UDP to another port, beyond the {harness:.0} \
-         of an empty program"
+        "\nNanoseconds for TCP, TCP over IPv6, and UDP to another port, beyond an empty program's"
     );
-    for name in ["reflex_pod", "reflex_pod_out", XDP, "reflex_nic_tc", "reflex_nic_out"] {
-        let mut time = |frame: &[u8]| match name {
-            XDP => nanoseconds(datapath.programs.xdp().unwrap(), frame),
-            _ => nanoseconds(datapath.programs.tc(name).unwrap(), frame),
-        };
-        let [tcp, tcp6, udp] = frames()
-            .map(|it| Spread::of((0..rounds).map(|_| time(&it) - nanoseconds(nothing, &it))));
-        println!("  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}");
+    let empty: &mut SchedClassifier = object.program_mut("nothing").unwrap().try_into().unwrap();
+    empty.load().unwrap();
+    for name in ["reflex_pod", "reflex_pod_out", "reflex_nic_tc", "reflex_nic_out"] {
+        print_cost(name, datapath.programs.tc(name).unwrap(), empty, rounds);
     }
+    let empty: &mut Xdp = object.program_mut("nothing_xdp").unwrap().try_into().unwrap();
+    empty.load().unwrap();
+    print_cost("reflex_nic", datapath.programs.xdp().unwrap(), empty, rounds);
 }
 
 pub fn run(rounds: usize) {
@@ -66,8 +71,11 @@ pub fn run(rounds: usize) {
         let report: Value = serde_json::from_str(&output).unwrap();
         report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
     };
-    let rounds = Vec::from_iter((0..rounds).map(|_| [&plain, &sketch.pod].map(rate)));
-    let [plain, hooked] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
+    // Neither always goes first.
+    let rounds =
+        Vec::from_iter((0..rounds).map(|_| [&plain, &sketch.pod, &sketch.pod, &plain].map(rate)));
+    let [plain, hooked] =
+        [0, 1].map(|at| Spread::of(rounds.iter().flat_map(|it| [it[at], it[3 - at]])));
     println!(
         "\niperf3 in Gb/s\n  through a plain veth {plain:.1}, through a hooked one {hooked:.1}"
     );

@@ -53,12 +53,7 @@ pub fn run(stage: &mut Stage) {
             stage.cluster.backends.iter().map(|it| Client::of(&stage.plain, it.port(53)));
         ("CoreDNS, asked directly", Generator::new(backends, &cold))
     };
-    let cache = stage.node_local().coredns();
-    let contenders = vec![
-        direct(stage),
-        ("Reflex", asking(&cold)),
-        (&cache.title, stage.asking(cache.address, &cold)),
-    ];
+    let contenders = vec![direct(stage), ("Reflex", asking(&cold))];
     stage.share("punted", &["punt"], || {
         compare("A name that no cache has seen", stage.rounds, contenders)
     });

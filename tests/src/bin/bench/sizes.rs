@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use reflex_lab::{client::Client, cluster::Sketch, node::Node};
+use reflex_lab::{client::Client, cluster::Sketch, node::Node, objects};
 
 use crate::{
     footprint::Memory,
@@ -28,6 +28,8 @@ pub fn run(rounds: usize) {
     ];
     let nodes = zones.map(|(title, size, flags)| {
         let sketch = Sketch::default();
+        // Its backends know no Service, which the audit would hold against the zone.
+        sketch.write("dns", &objects::dns_service(&[], 53)[..1]);
         sketch.write("services", &Vec::from_iter((0..size).map(service)));
         let started = Instant::now();
         let agent = sketch.agent(&format!("--nic none {flags}"));
@@ -46,7 +48,7 @@ pub fn run(rounds: usize) {
     compare("Up to 1,000 hot names in each", rounds, contenders(&nodes, SERVICES));
     compare("Every name in turn", rounds, contenders(&nodes[..4], usize::MAX));
 
-    // Slowly enough to stay within the punt budget, since these backends know no Service.
+    // One at a time, which stays within the punt budget.
     let (_, size, sketch, agent) = &nodes[4];
     let count = || ["answer", "punt"].map(|verdict| agent.queries(&[verdict]));
     let (before, mut all) =
