@@ -12,6 +12,27 @@ pub const fn mix(hash: u64, word: u64) -> u64 {
     product ^ (product >> 29)
 }
 
+/// A hash over a record, in two lanes that do not wait for each other.
+#[derive(Clone, Copy)]
+pub struct Seal([u64; 2]);
+
+impl Seal {
+    #[inline(always)]
+    pub const fn new(key: u64) -> Self {
+        Self([key, !key])
+    }
+
+    #[inline(always)]
+    pub const fn with(self, [first, second]: [u64; 2]) -> Self {
+        Self([mix(self.0[0], first), mix(self.0[1], second)])
+    }
+
+    #[inline(always)]
+    pub const fn value(self) -> u64 {
+        self.0[0] ^ self.0[1].rotate_left(32)
+    }
+}
+
 /// How many words hold a name of `len` characters and its padding.
 #[inline(always)]
 pub const fn name_words(len: usize) -> usize {

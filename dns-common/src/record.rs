@@ -18,8 +18,8 @@ pub const PROOF_POINTERS: [usize; 3] = [0, 19, 32];
 
 #[repr(C)]
 pub struct Record<const BYTES: usize> {
-    /// The key, mixed with each word of `head` and then of the data in use. The kernel reuses a
-    /// freed entry at once, so a reader checks the seal on its own copy.
+    /// The `Seal` of the key, `head` and the data in use. The kernel reuses a freed entry at once,
+    /// so a reader checks the seal on its own copy.
     pub seal: u64,
     /// Set by the kernel when it answers from an entry that expires. Not sealed.
     pub asked: u64,

@@ -87,6 +87,7 @@ fn decide(
         let punted = match find(scratch, state) {
             Some(_) if state.only_observes != 0 => return Err(Outcome::PassObservedHit),
             Some(answered) if reply::make_room(packet, scratch) => {
+                headers::note_checksum(scratch, hook);
                 reply::build(scratch);
                 return headers::send_back(packet, scratch)
                     .map(|()| answered)

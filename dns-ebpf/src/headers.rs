@@ -3,11 +3,12 @@
 use dns_common::{
     limits::MAX_QUERY,
     maps::{AGENT_HOP_LIMIT, Address, REPLY_HOP_LIMIT},
-    verdict::Outcome,
+    verdict::{Hook, Outcome},
     wire::HEADER_LEN,
 };
 
 use crate::{
+    buffer::{Pair, up_to},
     checksum,
     packet::{Packet, Sums, UDP_CHECKSUM},
     scratch::{DNS, Frame, Scratch, UDP, UDP_LEN},
@@ -138,6 +139,37 @@ pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> 
     Ok(())
 }
 
+/// The sum of the pseudo-header for the datagram in the workspace.
+#[inline(always)]
+fn pseudo_header(scratch: &Scratch) -> u16 {
+    let rest =
+        u64::from(u16::from(PROTOCOL_UDP).to_be()) + u64::from(scratch.frame.get::<u16>(UDP + 4));
+    checksum::fold(scratch.address_sum + rest)
+}
+
+/// Notes what the reply's checksums need to know of the query, before the reply overwrites it.
+///
+/// A program cannot ask whether a checksum is left to be finished later. But a pod's is if it holds
+/// the pseudo-header's sum, and that is not by chance the whole checksum.
+#[inline(always)]
+pub fn note_checksum(scratch: &mut Scratch, hook: Hook) {
+    scratch.address_sum = if scratch.ipv6.get() {
+        checksum::of_address(scratch.source) + checksum::of_address(scratch.destination)
+    } else {
+        checksum::of_word(scratch.frame.get(IPV4 + 12))
+    };
+    scratch.is_offloaded.set(false);
+    let field = scratch.frame.get::<u16>(UDP + UDP_CHECKSUM);
+    if hook == Hook::Pod && field == pseudo_header(scratch) {
+        let len = UDP_LEN + scratch.message_len.get();
+        scratch.frame.set::<Pair>(UDP + len, [0; 2]);
+        let pairs = up_to::<{ UDP_LEN + MAX_QUERY }>(len, size_of::<Pair>())
+            .map(|at| scratch.frame.get(UDP + at));
+        let sum = pairs.map(|pair| checksum::of_address(Address(pair))).sum::<u64>();
+        scratch.is_offloaded.set(checksum::fold(sum + u64::from(field)) != u16::MAX);
+    }
+}
+
 /// Addresses the message in the workspace back to the query's sender, and puts it in the packet.
 #[inline(always)]
 pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
@@ -158,20 +190,18 @@ pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
     } else {
         swap_macs(frame, Family::V4.frame_start());
         let total_len = (UDP - IPV4 + udp_len) as u64;
-        frame.set(IPV4, (0x45 << 56 | total_len << 32 | u64::from(DONT_FRAGMENT)).to_be());
-        frame.set(IPV4 + 8, u32::from_ne_bytes([REPLY_HOP_LIMIT, PROTOCOL_UDP, 0, 0]));
+        let start = (0x45 << 56 | total_len << 32 | u64::from(DONT_FRAGMENT)).to_be();
+        let middle = u16::from_ne_bytes([REPLY_HOP_LIMIT, PROTOCOL_UDP]);
+        let sum = checksum::of_word(start) + u64::from(middle) + scratch.address_sum;
+        frame.set(IPV4, start);
+        frame.set(IPV4 + 8, [middle, !checksum::fold(sum)]);
         frame.set(IPV4 + 12, frame.get::<u64>(IPV4 + 12).rotate_left(32));
-        frame.set(IPV4 + IPV4_CHECKSUM, !ipv4_sum(frame));
     }
 
-    let udp_len = UDP_LEN + scratch.message_len.get();
-    let datagram = checksum::of_datagram(frame, udp_len);
-    let pseudo_header = checksum::of_address(scratch.source)
-        + checksum::of_address(scratch.destination)
-        + u64::from(u16::from(PROTOCOL_UDP).to_be())
-        + u64::from(frame.get::<u16>(UDP + 4));
-    let sums =
-        Sums { pseudo_header: checksum::fold(pseudo_header), datagram: checksum::fold(datagram) };
+    let (udp_len, pseudo_header) = (UDP_LEN + scratch.message_len.get(), pseudo_header(scratch));
+    let datagram = (!scratch.is_offloaded.get())
+        .then(|| checksum::fold(checksum::of_datagram(&mut scratch.frame, udp_len)));
+    let sums = Sums { pseudo_header, datagram };
     let start = Family::of(scratch).frame_start();
     let len = DNS + scratch.message_len.get() - start;
     packet.replace(&mut scratch.frame, start, len, sums)

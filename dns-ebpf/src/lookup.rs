@@ -1,7 +1,7 @@
 //! Finds a stored reply and takes a verified copy of it.
 
 use dns_common::{
-    hash::{mix, record_key},
+    hash::{Seal, mix, record_key},
     maps::State,
     record::{HEAD_WORDS, PROOF_TYPE, Record},
 };
@@ -53,21 +53,21 @@ fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut S
     // SAFETY: a map's value stays mapped while the program runs, any bytes are a `Record`, and the
     // offsets stay below `BYTES`. Each word is read once, so the seal covers what is used.
     unsafe {
-        let head = (&raw const (*entry).head).cast::<[u64; HEAD_WORDS]>().read_volatile();
+        let head = (&raw const (*entry).head).cast::<[Pair; HEAD_WORDS / 2]>().read_volatile();
         scratch.head = bytemuck::cast(head);
-        let mut seal = head.into_iter().fold(key, mix);
+        let mut seal = head.into_iter().fold(Seal::new(key), Seal::with);
         let data = (&raw const (*entry).name).cast::<u64>();
         for at in up_to::<BYTES>(usize::from(scratch.head.words) * 8, size_of::<Pair>()) {
             let first = data.byte_add(at);
             let pair: Pair = [first.read_volatile(), first.add(1).read_volatile()];
             scratch.data.set(at, pair);
-            seal = pair.into_iter().fold(seal, mix);
+            seal = seal.with(pair);
         }
         // Written once, so that CPUs go on sharing the cache line.
         if scratch.head.expires_ns != 0 && (*entry).asked == 0 {
             (*entry).asked = 1;
         }
-        seal == (*entry).seal
+        seal.value() == (*entry).seal
     }
 }
 

@@ -27,7 +27,8 @@ const MAX_SENT: usize = DNS + MAX_REPLY;
 /// The ones' complement sums that make up a UDP checksum.
 pub struct Sums {
     pub pseudo_header: u16,
-    pub datagram: u16,
+    /// Not taken if the checksum is known to be offloaded.
+    pub datagram: Option<u16>,
 }
 
 pub trait Packet: EbpfContext {
@@ -115,17 +116,18 @@ impl Packet for TcContext {
 
     #[inline(always)]
     fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
-        // A program cannot ask whether the checksum is offloaded. If it is, the field must hold
-        // the pseudo-header's sum, and the helper below leaves it alone. If not, the helper turns
-        // that sum into the complement of (difference - sum), which is the whole checksum.
+        // If the checksum is offloaded, the field must hold the pseudo-header's sum, and the last
+        // helper leaves it alone. If not, that helper turns the sum into the complement of
+        // (difference - sum), which is the whole checksum.
         frame.set(UDP + UDP_CHECKSUM, sums.pseudo_header);
-        let difference = 2 * u64::from(sums.pseudo_header) + u64::from(sums.datagram);
         let from = frame.span::<UDP, MAX_SENT>(start, len)?;
         let (len, from) = (from.len() as u32, from.as_ptr().cast());
         // SAFETY: pointer and length come from one slice. Once resized, the packet is writable.
         if unsafe { bpf_skb_store_bytes(self.skb.skb, 0, from, len, 0) } != 0 {
             return None;
         }
+        let Some(datagram) = sums.datagram else { return Some(()) };
+        let difference = 2 * u64::from(sums.pseudo_header) + u64::from(datagram);
         let field = UDP + UDP_CHECKSUM - start;
         self.l4_csum_replace(field, 0, difference, BPF_F_MARK_MANGLED_0.into()).ok()
     }
@@ -198,7 +200,7 @@ impl Packet for XdpContext {
 
     #[inline(always)]
     fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
-        let sum = checksum::fold(u64::from(sums.pseudo_header) + u64::from(sums.datagram));
+        let sum = checksum::fold(u64::from(sums.pseudo_header) + u64::from(sums.datagram?));
         // Zero would mean that there is no checksum.
         frame.set(UDP + UDP_CHECKSUM, if sum == u16::MAX { sum } else { !sum });
         // SAFETY: `each_word` yields only addresses within the packet.

@@ -33,6 +33,10 @@ pub struct Scratch {
     pub admitted: [u64; 6],
     pub now_ns: u64,
     pub ipv6: Slot<bool>,
+    /// The two addresses' share of a checksum.
+    pub address_sum: u64,
+    /// Whether the packet's UDP checksum is known to be left for later.
+    pub is_offloaded: Slot<bool>,
     pub hop_limit: Slot<u16>,
     pub is_to_backend: Slot<bool>,
     pub message_len: Slot<usize>,

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -202,5 +203,29 @@ fn replies_of_every_size_fit_the_client_and_the_link_or_are_punted() {
                 );
             }
         }
+    }
+}
+
+/// The datapath takes a checksum that equals the pseudo-header's sum for an unfinished one.
+#[test]
+fn a_whole_checksum_that_looks_unfinished_gets_a_whole_one() {
+    let mut rig = Rig::new();
+    for family in Family::BOTH {
+        let mut message = query(&in_shop("web"), A).to_vec().unwrap();
+        let words = |address: IpAddr| match address {
+            IpAddr::V4(v4) => v4.to_ipv6_compatible().segments(),
+            IpAddr::V6(v6) => v6.segments(),
+        };
+        let addresses = [family.pod(), family.service()].map(|end| words(end.socket.ip()));
+        let sum = addresses.as_flattened().iter().map(|&word| usize::from(word)).sum::<usize>();
+        let pseudo_header = (((sum + 17 + 8 + message.len()) % 0xffff) as u16).to_be_bytes();
+        let with_id = |id: u16| {
+            message[..2].copy_from_slice(&id.to_be_bytes());
+            let frame = family.frame(&message);
+            frame[..frame.len() - message.len()].ends_with(&pseudo_header).then_some(frame)
+        };
+        let frame = (0..=u16::MAX).find_map(with_id).unwrap();
+        let (asked, answer) = rig.resolve(&frame).unwrap();
+        assert_replies(&rig.run(Hook::Pod, &frame).frame, &frame, &asked, &answer, None);
     }
 }

@@ -13,7 +13,10 @@ use dns_common::{
     limits::RECORDS,
     verdict::{Hook, Outcome},
 };
-use hickory_proto::rr::RecordType::A;
+use hickory_proto::rr::{
+    Name,
+    RecordType::{A, PTR},
+};
 use reflex_lab::{
     client::{in_shop, query},
     millis,
@@ -31,11 +34,15 @@ fn outcome(rig: &mut Rig, name: &str) -> Outcome {
     rig.run(Hook::Pod, &Family::V4.query(&query(name, A))).outcome.unwrap()
 }
 
+fn address(number: usize) -> Ipv4Addr {
+    Ipv4Addr::from(0x0b00_0000 + number as u32)
+}
+
 fn set_services(rig: &mut Rig, numbers: std::ops::Range<usize>, exist: bool) {
     for number in numbers {
         let (key, kind) = (
             Key::new("shop", &format!("s{number}")),
-            ServiceKind::ClusterIp(vec![Ipv4Addr::from(0x0b00_0000 + number as u32).into()]),
+            ServiceKind::ClusterIp(vec![address(number).into()]),
         );
         let service = Some(Object::Service(Arc::new(Service {
             key,
@@ -65,8 +72,10 @@ fn full_maps_deny_nothing_and_drop_hot_replies_first() {
     }
     assert_eq!(outcome(&mut rig, &in_shop("gone")), Outcome::PuntMiss);
     // Those that found no room come in when they are asked for, and then go on making room.
-    for number in (0..SERVICES).step_by(4) {
-        let frame = Family::V4.query(&query(&in_shop(&format!("s{number}")), A));
+    let reverse = |number| Name::from(address(number)).to_string();
+    let both = |number| [query(&in_shop(&format!("s{number}")), A), query(&reverse(number), PTR)];
+    for question in (0..SERVICES).step_by(7).flat_map(both) {
+        let frame = Family::V4.query(&question);
         let (query, answer) = rig.resolve(&frame).unwrap();
         assert_replies(&rig.run(Hook::Pod, &frame).frame, &frame, &query, &answer, None);
     }

@@ -1,7 +1,7 @@
 //! Lays an answer out as the kernel stores it.
 
 use dns_common::{
-    hash::{mix, name_hash, name_words, record_key},
+    hash::{Seal, name_hash, name_words, record_key},
     limits::{MAX_REPLY, MAX_TTLS, NANOS_PER_SECOND},
     record::{HEAD_WORDS, Head, LARGE_WORDS, MEDIUM_WORDS, SMALL_WORDS},
     wire::{HEADER_LEN, QUESTION_TAIL_LEN},
@@ -48,6 +48,10 @@ pub struct Encoded {
 
 pub fn key(seed: u64, name: &Name, qtype: u16) -> u64 {
     record_key(name_hash(seed, name.as_str().as_bytes()), qtype)
+}
+
+fn seal(key: u64, words: &[u64]) -> u64 {
+    words.as_chunks().0.iter().copied().fold(Seal::new(key), Seal::with).value()
 }
 
 impl Encoded {
@@ -97,7 +101,7 @@ impl Encoded {
         let mut words = vec![0, 0];
         words.extend(bytemuck::cast::<_, [u64; HEAD_WORDS]>(head));
         words.extend(data.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
-        words[0] = words[2..].iter().copied().fold(key, mix);
+        words[0] = seal(key, &words[2..]);
         let shelf = Shelf::ALL.into_iter().find(|shelf| data.len() / 8 <= shelf.words())?;
         Some(Self { key, shelf, words })
     }
@@ -106,7 +110,7 @@ impl Encoded {
     pub fn read(key: u64, shelf: Shelf, words: Vec<u64>) -> Option<Self> {
         let record = Self { key, shelf, words };
         let sealed = record.words.get(2..FRONT_WORDS + usize::from(record.head().words))?;
-        (sealed.iter().copied().fold(key, mix) == record.seal()).then_some(record)
+        (seal(key, sealed) == record.seal()).then_some(record)
     }
 
     fn head(&self) -> Head {

@@ -154,7 +154,8 @@ impl Table {
     /// Rewrites at most `most` scopes, so that a relist does not hold queries up.
     pub fn catch_up(&mut self, authority: &Authority, most: usize) {
         for _ in 0..most {
-            let Some(scope) = self.dirty.pop_first() else { break };
+            // Reverse names sort first, and should be the last to find room.
+            let Some(scope) = self.dirty.pop_last() else { break };
             self.rewrite(&scope, authority);
         }
         self.proof.resume(&mut self.shelves);
