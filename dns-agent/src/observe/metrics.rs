@@ -1,6 +1,6 @@
 //! The metrics that the agent keeps. No label ever holds a name from the wire or a pod's identity.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use dns_common::wire::flag::RCODE;
 use hickory_proto::op::ResponseCode;
@@ -9,8 +9,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Vitals, scraped::Scraped};
-use crate::{kernel::Counters, resolver::Source, wire::text};
+use super::Scraped;
+use crate::{resolver::Source, wire::text};
 
 pub type Label = [(&'static str, &'static str); 1];
 type ServerLabels = [(&'static str, String); 2];
@@ -33,7 +33,6 @@ pub struct Metrics {
     pub backend_rtt: Family<ServerLabels, Gauge<f64, AtomicU64>>,
     pub zone_state: Family<Label, Gauge>,
     pub mode: Family<Label, Gauge>,
-    pub hooked: Family<Label, Gauge>,
     pub passed_pods: Family<Label, Gauge>,
     pub map_entries: Family<Label, Gauge>,
     pub map_capacity: Family<Label, Gauge>,
@@ -60,7 +59,6 @@ impl Default for Metrics {
             backend_rtt: Family::default(),
             zone_state: Family::default(),
             mode: Family::default(),
-            hooked: Family::default(),
             passed_pods: Family::default(),
             map_entries: Family::default(),
             map_capacity: Family::default(),
@@ -74,7 +72,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn registry(&self, counters: Counters, vitals: Arc<Vitals>) -> Registry {
+    pub fn registry(&self, scraped: Scraped) -> Registry {
         let mut registry = Registry::with_prefix("reflex");
         macro_rules! register {
             ($($field:ident as $name:literal $help:literal,)*) => {
@@ -94,7 +92,6 @@ impl Metrics {
             disputed as "zone_disputed" "Whether the audit has found that cluster DNS disagrees",
             audits as "audits" "Answers that were compared with a backend's, by result",
             mode as "mode" "Which mode is in force",
-            hooked as "hooked_interfaces" "Interfaces that are served, by hook",
             node_pods as "node_pods" "Pods of this node that have an address of their own",
             passed_pods as "passed_pods" "Pods that are left to the ordinary path, by reason",
             records as "kernel_records" "Replies that the kernel holds",
@@ -103,7 +100,7 @@ impl Metrics {
         }
         let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
         registry.register("build", "The agent's version", version);
-        registry.register_collector(Box::new(Scraped { counters, vitals }));
+        registry.register_collector(Box::new(scraped));
         registry
     }
 }

@@ -7,5 +7,6 @@ mod tracer;
 mod vitals;
 
 pub use metrics::Metrics;
+pub use scraped::Scraped;
 pub use tracer::Tracer;
 pub use vitals::Vitals;

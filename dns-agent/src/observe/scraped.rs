@@ -4,13 +4,15 @@ use std::{fmt, sync::Arc};
 
 use dns_common::verdict::{Hook, Outcome, Tally};
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
+use tokio::sync::watch;
 
 use super::{Vitals, metrics::Label};
-use crate::kernel::Counters;
+use crate::kernel::{Counters, hooks::Hooked};
 
 pub struct Scraped {
     pub counters: Counters,
     pub vitals: Arc<Vitals>,
+    pub hooked: watch::Receiver<Hooked>,
 }
 
 impl fmt::Debug for Scraped {
@@ -43,6 +45,15 @@ impl Collector for Scraped {
             family
                 .encode_family(&[("rcode", rcode)])?
                 .encode_counter::<Label, _, u64>(&count, None)?;
+        }
+
+        let help = "Interfaces that are served, by hook.";
+        let mut family =
+            encoder.encode_descriptor("hooked_interfaces", help, None, MetricType::Gauge)?;
+        for hook in Hook::ALL {
+            let count =
+                self.hooked.borrow().interfaces.values().filter(|it| it.hook == hook).count();
+            family.encode_family(&[("hook", hook.label())])?.encode_gauge(&(count as i64))?;
         }
 
         let lag = self.vitals.zone_age().map(|age| age.as_secs_f64());

@@ -48,7 +48,7 @@ use crate::{
         hooks::{Hooked, Hooks, Wanted},
         preflight,
     },
-    observe::{Metrics, Tracer, Vitals, http},
+    observe::{Metrics, Scraped, Tracer, Vitals, http},
     resolver::{Resolver, audit::Audit},
 };
 
@@ -117,7 +117,11 @@ async fn serve(run: &Run) -> Result<(), Error> {
         (watch::channel(Hooked::default()), watch::Sender::default());
     let (commands, orders) = mpsc::channel::<Command>(64);
     let mut tasks = JoinSet::new();
-    let registry = metrics.registry(counters.clone(), vitals.clone());
+    let registry = metrics.registry(Scraped {
+        counters: counters.clone(),
+        vitals: vitals.clone(),
+        hooked: hooked.clone(),
+    });
     tasks.spawn(http::serve(sockets.http, vitals.clone(), registry));
     tasks.spawn(relay_log(log));
     tasks.spawn(inspect::relay(traces, tracer.clone(), hooked.clone()));

@@ -1,6 +1,5 @@
 //! Turns what the engine sees into log lines and metrics.
 
-use dns_common::verdict::Hook;
 use tracing::{info, warn};
 
 use super::Engine;
@@ -36,13 +35,6 @@ pub fn audit(finding: &Finding, metrics: &Metrics) {
         ),
     }
     metrics.disputed.set((*finding != Finding::Agreement).into());
-}
-
-fn hooks(hooked: &Hooked, metrics: &Metrics) {
-    for hook in Hook::ALL {
-        let count = hooked.interfaces.values().filter(|interface| interface.hook == hook).count();
-        metrics.hooked.get_or_create(&[("hook", hook.label())]).set(count as i64);
-    }
 }
 
 /// Who sent a query. CoreDNS's own log shows only the node, and no metric may hold this.
@@ -120,5 +112,4 @@ pub fn gauges(engine: &Engine) {
         counter.inc_by(count - counter.get());
     }
     round_trips(resolver.pools(), metrics);
-    hooks(&engine.hooked.borrow(), metrics);
 }
