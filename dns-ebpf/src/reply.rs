@@ -9,7 +9,7 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::up_to,
+    buffer::{Slot, up_to},
     headers::{ETHERNET_LEN, Family},
     maps,
     packet::Packet,
@@ -112,7 +112,14 @@ fn copy_rotated(scratch: &mut Scratch) {
     let first = ((random * u64::from(head.run_count)) >> 32) as usize;
     let (front, back) = (first * stride, (usize::from(head.run_count) - first) * stride);
     scratch.copied.set(run + front + back);
-    copy_part(scratch, 0, 0, run);
+    // The verifier would walk each loop again for every length at which the one before may end.
+    for (slot, value) in scratch.rotation.iter_mut().zip([run, front, back]) {
+        slot.set(value);
+    }
+    let rotation = |scratch: &Scratch| scratch.rotation.each_ref().map(Slot::get);
+    copy_part(scratch, 0, 0, rotation(scratch)[0]);
+    let [run, front, back] = rotation(scratch);
     copy_part(scratch, run, run + front, back);
+    let [run, front, back] = rotation(scratch);
     copy_part(scratch, run + back, run, front);
 }

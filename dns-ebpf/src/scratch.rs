@@ -49,6 +49,8 @@ pub struct Scratch {
     pub edns_size: Slot<u16>,
     /// For a denial, where the zone's name begins within the question's.
     pub zone_start: Slot<usize>,
+    /// Where the run of addresses begins, and its bytes before and from the one that goes first.
+    pub rotation: [Slot<usize>; 3],
     /// How much of the stored body is in the reply so far.
     pub copied: Slot<usize>,
     /// The index of the backend that a query is steered to.
