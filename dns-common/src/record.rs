@@ -15,6 +15,8 @@ pub const HEAD_WORDS: usize = size_of::<Head>() / 8;
 pub const PROOF_TYPE: u16 = 0;
 /// Where the denial's SOA points at the zone's name: from its owner, server and mailbox.
 pub const PROOF_POINTERS: [usize; 3] = [0, 19, 32];
+/// Under `svc`, `reflex_present` lists names of up to this many labels: `<service>.<namespace>.svc`.
+pub const SERVICE_DEPTH: usize = 3;
 
 #[repr(C)]
 pub struct Record<const BYTES: usize> {

@@ -3,12 +3,9 @@
 //! `reflex_present` lists every Service, every namespace and the labels directly under the zone. A
 //! name at or below one that is missing from it cannot exist.
 
-use dns_common::{maps::State, wire::is_deniable};
+use dns_common::{maps::State, record::SERVICE_DEPTH, wire::is_deniable};
 
 use crate::{lookup, maps::PRESENT, scratch::Scratch};
-
-/// `<service>.<namespace>.svc`
-const SERVICE_DEPTH: usize = 3;
 
 /// Copies the zone's denial into the workspace if the question's name provably does not exist.
 #[inline(always)]

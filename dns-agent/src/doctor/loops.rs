@@ -1,14 +1,13 @@
 //! Servers that may send a query back to where it came from. None of them is asked here.
 
-use std::{net::SocketAddr, path::Path};
+use std::net::SocketAddr;
 
 use super::report::{Level, Report};
 use crate::{
     cli::Run,
     control::Status,
-    files,
-    resolver::resolv_conf::{self, ResolvConf},
-    server::{Follower, Survey, is_own},
+    resolver::resolv_conf,
+    server::{Follower, Survey, is_own, node_resolv_conf},
 };
 
 const CHECK: &str = "loops";
@@ -41,8 +40,7 @@ pub fn check(run: &Run, survey: Option<&Survey>, agent: Option<&Status>, report:
     }
 
     // CoreDNS forwards to the servers in this file, unless the kubelet gives pods another.
-    let text = files::read_text(Path::new(resolv_conf::PATH)).unwrap_or_default();
-    for server in ResolvConf::parse(&text, |_| None).servers {
+    for server in node_resolv_conf().servers {
         if server.ip().is_loopback() || is_cluster_dns(&server) {
             report.warn(
                 CHECK,

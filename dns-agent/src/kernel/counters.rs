@@ -15,11 +15,13 @@ impl Counters {
 
     /// How many queries have been answered from the zone, or would have been.
     pub fn zone_answers(&self) -> u64 {
-        let outcomes = [Outcome::AnswerRecord, Outcome::AnswerProof, Outcome::PassObservedHit];
-        Hook::ALL
-            .iter()
-            .flat_map(|&hook| outcomes.map(|outcome| self.get(hook, outcome).unwrap_or(0)))
-            .sum()
+        self.sum([Outcome::AnswerRecord, Outcome::AnswerProof, Outcome::PassObservedHit])
+    }
+
+    /// Over all hooks.
+    pub fn sum(&self, outcomes: impl IntoIterator<Item = Outcome>) -> u64 {
+        let at_each_hook = |outcome| Hook::ALL.map(|hook| self.get(hook, outcome).unwrap_or(0));
+        outcomes.into_iter().flat_map(at_each_hook).sum()
     }
 
     pub fn get(&self, hook: Hook, outcome: Outcome) -> Result<u64, Error> {
@@ -27,10 +29,7 @@ impl Counters {
     }
 
     pub fn of_verdict(&self, verdict: Verdict) -> u64 {
-        let outcomes = Outcome::ALL.iter().filter(|outcome| outcome.verdict() == verdict);
-        outcomes
-            .flat_map(|&outcome| Hook::ALL.map(|hook| self.get(hook, outcome).unwrap_or(0)))
-            .sum()
+        self.sum(Outcome::ALL.iter().copied().filter(|outcome| outcome.verdict() == verdict))
     }
 
     pub fn tally(&self, tally: Tally) -> u64 {

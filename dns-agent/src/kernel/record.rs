@@ -50,6 +50,11 @@ pub fn key(seed: u64, name: &Name, qtype: u16) -> u64 {
     record_key(name_hash(seed, name.as_str().as_bytes()), qtype)
 }
 
+/// Without an OPT record.
+pub fn reply_len(name: &Name, answer: &Answer) -> usize {
+    HEADER_LEN + name.as_str().len() + 1 + QUESTION_TAIL_LEN + answer.body().len()
+}
+
 fn seal(key: u64, words: &[u64]) -> u64 {
     words.as_chunks().0.iter().copied().fold(Seal::new(key), Seal::with).value()
 }
@@ -64,13 +69,9 @@ impl Encoded {
         expiry: Expiry,
     ) -> Option<Self> {
         let (text, body) = (name.as_str().as_bytes(), answer.body());
-        let reply_len = HEADER_LEN + text.len() + 1 + QUESTION_TAIL_LEN + body.len();
-        let offsets = Vec::from_iter(answer.ttl_offsets().take(if expiry.at_ns == 0 {
-            0
-        } else {
-            MAX_TTLS + 1
-        }));
-        if reply_len > MAX_REPLY || offsets.len() > MAX_TTLS {
+        let most = if expiry.at_ns == 0 { 0 } else { MAX_TTLS + 1 };
+        let offsets = Vec::from_iter(answer.ttl_offsets().take(most));
+        if reply_len(name, answer) > MAX_REPLY || offsets.len() > MAX_TTLS {
             return None;
         }
         let mut data = text.to_vec();

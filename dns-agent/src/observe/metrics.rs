@@ -1,7 +1,5 @@
 //! The metrics that the agent keeps. No label ever holds a name from the wire or a pod's identity.
 
-use std::sync::atomic::AtomicU64;
-
 use dns_common::wire::flag::RCODE;
 use hickory_proto::op::ResponseCode;
 use prometheus_client::{
@@ -13,7 +11,8 @@ use super::Scraped;
 use crate::{resolver::Source, wire::text};
 
 pub type Label = [(&'static str, &'static str); 1];
-type ServerLabels = [(&'static str, String); 2];
+
+pub const PREFIX: &str = "reflex";
 
 /// From the agent's own cache to a client's timeout.
 const MISS_BUCKETS: [f64; 12] =
@@ -28,19 +27,9 @@ pub struct Metrics {
     pub by_rcode: [Counter; RCODE as usize + 1],
     pub miss_duration: Histogram,
     pub attempts: Family<Label, Counter>,
-    pub audits: Family<Label, Counter>,
-    pub backend_up: Family<ServerLabels, Gauge>,
-    pub backend_rtt: Family<ServerLabels, Gauge<f64, AtomicU64>>,
-    pub zone_state: Family<Label, Gauge>,
     pub mode: Family<Label, Gauge>,
     pub passed_pods: Family<Label, Gauge>,
-    pub map_entries: Family<Label, Gauge>,
-    pub map_capacity: Family<Label, Gauge>,
     pub node_pods: Gauge,
-    pub deferred: Gauge,
-    pub disputed: Gauge,
-    pub records: Gauge,
-    pub waiting: Gauge,
 }
 
 impl Default for Metrics {
@@ -54,26 +43,16 @@ impl Default for Metrics {
             rcodes,
             miss_duration: Histogram::new(MISS_BUCKETS),
             attempts: Family::default(),
-            audits: Family::default(),
-            backend_up: Family::default(),
-            backend_rtt: Family::default(),
-            zone_state: Family::default(),
             mode: Family::default(),
             passed_pods: Family::default(),
-            map_entries: Family::default(),
-            map_capacity: Family::default(),
             node_pods: Gauge::default(),
-            deferred: Gauge::default(),
-            disputed: Gauge::default(),
-            records: Gauge::default(),
-            waiting: Gauge::default(),
         }
     }
 }
 
 impl Metrics {
     pub fn registry(&self, scraped: Scraped) -> Registry {
-        let mut registry = Registry::with_prefix("reflex");
+        let mut registry = Registry::with_prefix(PREFIX);
         macro_rules! register {
             ($($field:ident as $name:literal $help:literal,)*) => {
                 $(registry.register($name, $help, self.$field.clone());)*
@@ -84,19 +63,9 @@ impl Metrics {
             rcodes as "resolver_rcodes" "The agent's replies, by response code",
             miss_duration as "miss_duration_seconds" "How long the agent held a query",
             attempts as "resolver_attempts" "Packets that the agent has sent to servers, by kind",
-            waiting as "resolver_waiting" "Queries that the agent holds",
-            backend_up as "backend_up" "Whether a server is in good health",
-            backend_rtt as "backend_rtt_seconds" "A server's smoothed round-trip time",
-            zone_state as "zone_state" "Which state the cluster zone is in",
-            deferred as "zone_deferred" "Whether the Corefile sends every name to cluster DNS",
-            disputed as "zone_disputed" "Whether the audit has found that cluster DNS disagrees",
-            audits as "audits" "Answers that were compared with a backend's, by result",
             mode as "mode" "Which mode is in force",
             node_pods as "node_pods" "Pods of this node that have an address of their own",
             passed_pods as "passed_pods" "Pods that are left to the ordinary path, by reason",
-            records as "kernel_records" "Replies that the kernel holds",
-            map_entries as "map_entries" "Entries in a map",
-            map_capacity as "map_capacity" "The most entries that a map takes",
         }
         let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
         registry.register("build", "The agent's version", version);

@@ -6,7 +6,7 @@ mod scraped;
 mod tracer;
 mod vitals;
 
-pub use metrics::Metrics;
+pub use metrics::{Label, Metrics, PREFIX};
 pub use scraped::Scraped;
 pub use tracer::Tracer;
 pub use vitals::Vitals;

@@ -1,7 +1,11 @@
 //! Says in words why a question is planned as it is.
 
+use std::time::Instant;
+
+use hickory_proto::rr::Record;
+
 use super::{
-    Authority, CLUSTER, Kind, Pool, Resolver,
+    Authority, CLUSTER, Health, Kind, Pool, Resolver, Server, aliased,
     authority::{Plan, Rule},
 };
 use crate::{
@@ -15,8 +19,8 @@ use crate::{
 pub enum Course {
     /// The agent has the answer. One from its cache has this TTL left.
     Known(Sections, Option<u32>),
-    /// These servers are asked, about the target of an ExternalName if there is a chain.
-    Ask { pool: usize, question: Question, chain: Vec<hickory_proto::rr::Record> },
+    /// A server of this kind is asked, about the target of an ExternalName if there is a chain.
+    Ask { kind: Kind, server: Option<Server>, question: Question, chain: Vec<Record> },
 }
 
 pub struct Reasoning {
@@ -29,7 +33,7 @@ pub struct Reasoning {
 
 impl<C> Resolver<C> {
     /// What `ask` would do now. It changes nothing.
-    pub fn reason(&self, question: &Question, now: std::time::Instant) -> Reasoning {
+    pub fn reason(&self, question: &Question, now: Instant) -> Reasoning {
         let (authority, mut is_private) = (&self.authority, false);
         let mut behind = authority.sources_of(question);
         let (course, why) = match authority.plan(question) {
@@ -60,13 +64,13 @@ impl<C> Resolver<C> {
                         (Course::Known(reply, Some(ttl)), format!("{why}; the reply is cached"))
                     }
                     Some((reply, ttl)) => {
-                        let reply = super::aliased(forward.chain, Some(reply));
+                        let reply = aliased(forward.chain, Some(reply));
                         (Course::Known(reply, Some(ttl)), format!("{why}; its reply is cached"))
                     }
                     None => {
-                        let (pool, question, chain) =
-                            (forward.pool, forward.question, forward.chain);
-                        (Course::Ask { pool, question, chain }, why)
+                        let (kind, server) = (pool.kind, self.best_server(forward.pool));
+                        let (question, chain) = (forward.question, forward.chain);
+                        (Course::Ask { kind, server, question, chain }, why)
                     }
                 }
             }
@@ -75,11 +79,11 @@ impl<C> Resolver<C> {
     }
 
     /// The server that an answer would most likely come from.
-    pub fn best_server(&self, pool: usize) -> Option<super::Server> {
-        self.pools()[pool].rotation(super::Health::Down, &[]).first().copied()
+    pub fn best_server(&self, pool: usize) -> Option<Server> {
+        self.pools()[pool].rotation(Health::Down, &[]).first().copied()
     }
 
-    pub fn cluster_dns(&self) -> Option<super::Server> {
+    pub fn cluster_dns(&self) -> Option<Server> {
         self.best_server(CLUSTER).filter(|_| self.authority.has_backends)
     }
 }

@@ -24,7 +24,7 @@ use tokio::{
 use tracing::info;
 
 use self::{
-    engine::{Command, Engine, report},
+    engine::{Command, Engine},
     inspect::Inspector,
     mirror::{Mirror, Outputs, Source},
     sockets::Sockets,
@@ -34,15 +34,11 @@ pub(crate) use self::{
     mirror::{Pass, Survey, survey},
     sockets::exchange::ask_once,
     threads::block_on,
-    upstreams::{Follower, is_own},
+    upstreams::{Follower, is_own, node_resolv_conf},
 };
 use crate::{
     cli::{Mode, Run},
-    cluster::{
-        api, manifests,
-        rules::Rules,
-        zone::{State, Zone},
-    },
+    cluster::{api, manifests, rules::Rules, zone::Zone},
     kernel::{
         self, Capacity, Datapath, Injector, Sentinel,
         hooks::{Hooked, Hooks, Wanted},
@@ -108,7 +104,6 @@ async fn serve(run: &Run) -> Result<(), Error> {
     let mut resolver = Resolver::new(zone, run.resolver(), rand::random(), now);
     resolver.set_upstreams(follower.as_ref().map_or(&run.upstream, |it| &it.servers), now);
     let (metrics, vitals, tracer) = <(Metrics, Arc<Vitals>, Arc<Tracer>)>::default();
-    report::zone_state(State::Empty, &metrics);
     vitals.beat();
 
     let (wanted, wishes) =
@@ -122,10 +117,9 @@ async fn serve(run: &Run) -> Result<(), Error> {
         vitals: vitals.clone(),
         hooked: hooked.clone(),
     });
-    tasks.spawn(http::serve(sockets.http, vitals.clone(), registry));
     tasks.spawn(relay_log(log));
     tasks.spawn(inspect::relay(traces, tracer.clone(), hooked.clone()));
-    let inspector = Inspector {
+    let inspector = Arc::new(Inspector {
         node: run.node(),
         started_at: now,
         engine: commands.downgrade(),
@@ -134,8 +128,10 @@ async fn serve(run: &Run) -> Result<(), Error> {
         vitals: vitals.clone(),
         tracer: tracer.clone(),
         counters: counters.clone(),
-    };
-    sockets.control.map(|socket| tasks.spawn(inspector.serve(socket)));
+    });
+    sockets.control.map(|socket| tasks.spawn(inspector.clone().serve(socket)));
+    let figures = move || inspector.clone().figures();
+    tasks.spawn(http::serve(sockets.http, vitals.clone(), registry, figures));
 
     let hooks = Hooks::new(run.hooks(), programs, permissions, announce);
     let mut hooks = on_thread("hooks", move || hooks.run(wishes))?;

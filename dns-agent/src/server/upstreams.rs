@@ -17,7 +17,10 @@ use super::{Error, engine::Command};
 use crate::{
     cli::Run,
     files::{self, Fingerprint},
-    resolver::{Server, resolv_conf::ResolvConf},
+    resolver::{
+        Server,
+        resolv_conf::{self, ResolvConf},
+    },
 };
 
 const SYSTEMD_SERVERS: &str = "/run/systemd/resolve/resolv.conf";
@@ -62,6 +65,11 @@ fn parse(path: &Path) -> io::Result<ResolvConf> {
         if_nametoindex(scope).ok().or_else(by_number)
     };
     Ok(ResolvConf::parse(&files::read_text(path)?, index))
+}
+
+/// The agent's own, which is the node's. Empty if it cannot be read.
+pub fn node_resolv_conf() -> ResolvConf {
+    parse(Path::new(resolv_conf::PATH)).unwrap_or_default()
 }
 
 impl Follower {

@@ -11,10 +11,7 @@ use std::{
     time::Instant,
 };
 
-use dns_common::{
-    verdict::Outcome,
-    wire::{HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN},
-};
+use dns_common::{verdict::Outcome, wire::OPT_LEN};
 use hickory_proto::op::ResponseCode;
 
 pub use self::shelves::Shelves;
@@ -100,13 +97,7 @@ impl Table {
     }
 
     fn fits(&self, question: &Question, answer: &Answer) -> bool {
-        HEADER_LEN
-            + question.name.as_str().len()
-            + 1
-            + QUESTION_TAIL_LEN
-            + answer.body().len()
-            + OPT_LEN
-            <= self.max_reply
+        record::reply_len(&question.name, answer) + OPT_LEN <= self.max_reply
     }
 
     pub fn records(&self) -> usize {

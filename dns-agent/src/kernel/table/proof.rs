@@ -5,7 +5,7 @@ use std::{collections::HashSet, io::ErrorKind::AlreadyExists};
 use aya::maps::MapError;
 use dns_common::{
     hash::name_hash,
-    record::{PROOF_POINTERS, PROOF_TYPE},
+    record::{PROOF_POINTERS, PROOF_TYPE, SERVICE_DEPTH},
     wire::{HEADER_LEN, POINTER, is_deniable},
 };
 use hickory_proto::rr::RecordType;
@@ -104,7 +104,7 @@ impl Proof {
     pub fn denies(&self, question: &Question, domain: &Name) -> bool {
         let Some(front) = question.name.within(domain) else { return false };
         let labels = Vec::from_iter(front.split_terminator('.'));
-        let depth = if labels.last() == Some(&"svc") { 3 } else { 1 };
+        let depth = if labels.last() == Some(&"svc") { SERVICE_DEPTH } else { 1 };
         let witness = question.name.ancestor(labels.len().saturating_sub(depth));
         self.is_in_force
             && is_deniable(question.qtype.into())

@@ -1,8 +1,9 @@
 //! The one task that answers queries. It owns the resolver and the kernel's records, and holds the
 //! lease: if it stops turning, the kernel stops trusting it.
 
+mod figures;
 mod replies;
-pub mod report;
+mod report;
 
 use std::{
     io,
@@ -111,6 +112,7 @@ impl Engine {
                     if let Some((attempt, (outcome, _spent))) = done? {
                         self.report(&attempt, outcome).map_err(io::Error::other)?;
                         self.act(Instant::now());
+                        // Here, so that the reply does not wait for the spent socket to close.
                         self.injector.flush();
                     }
                 }
@@ -152,7 +154,7 @@ impl Engine {
         } else if let Some(finding) =
             self.audit.report(attempt, &outcome, self.resolver.authority(), Instant::now())
         {
-            report::audit(&finding, &self.metrics);
+            report::audit(&finding);
             self.resolver.set_disputed(finding != Finding::Agreement);
             self.table.reinstate();
             self.controls.set_zone_live(false)?;
@@ -176,7 +178,7 @@ impl Engine {
                 self.resolver.set_state(state);
                 self.table.reinstate();
                 self.controls.set_zone_live(false)?;
-                report::zone_state(state, &self.metrics);
+                report::zone_state(state);
             }
             Command::Backends { endpoints, service } => {
                 self.resolver.set_backends(&endpoints, &service, now);
@@ -224,7 +226,6 @@ impl Engine {
             self.start(attempt);
         }
         self.controls.set_tracing(self.tracer.is_on())?;
-        report::gauges(self);
         Ok(())
     }
 
@@ -265,7 +266,6 @@ impl Engine {
     }
 
     fn publish_backends(&mut self) {
-        report::backends(self.resolver.pools(), &self.metrics);
         let mut rotation = self.resolver.pools()[CLUSTER].rotation(Health::Degraded, &[]);
         // The Service's own address may be standing in for its endpoints.
         rotation.retain(|_| self.resolver.authority().has_backends);

@@ -2,15 +2,14 @@
 
 use tracing::{info, warn};
 
-use super::Engine;
 use crate::{
-    cluster::{rules::Reach, zone::State},
-    kernel::{Fill, hooks::Hooked},
+    cluster::zone::State,
+    kernel::hooks::Hooked,
     observe::Metrics,
     resolver::{Attempt, Health, Kind, Origin, Pool, Purpose, Reason, Server, audit::Finding},
 };
 
-pub fn zone_state(state: State, metrics: &Metrics) {
+pub fn zone_state(state: State) {
     match state {
         State::Live => info!("the zone is live"),
         State::Stale => {
@@ -18,12 +17,9 @@ pub fn zone_state(state: State, metrics: &Metrics) {
         }
         State::Empty => {}
     }
-    for other in State::ALL {
-        metrics.zone_state.get_or_create(&[("state", other.label())]).set((other == state).into());
-    }
 }
 
-pub fn audit(finding: &Finding, metrics: &Metrics) {
+pub fn audit(finding: &Finding) {
     match finding {
         Finding::Agreement => {
             info!("cluster DNS agrees with the zone again, so the zone answers again")
@@ -34,7 +30,6 @@ pub fn audit(finding: &Finding, metrics: &Metrics) {
              names the Corefile that it runs"
         ),
     }
-    metrics.disputed.set((*finding != Finding::Agreement).into());
 }
 
 /// Who sent a query. CoreDNS's own log shows only the node, and no metric may hold this.
@@ -77,39 +72,4 @@ pub fn health(pool: &Pool, server: Server, health: Health) {
              stops. Name a server that does not forward here"
         ),
     }
-}
-
-pub fn backends(pools: &[Pool], metrics: &Metrics) {
-    metrics.backend_up.clear();
-    metrics.backend_rtt.clear();
-    round_trips(pools, metrics);
-}
-
-fn round_trips(pools: &[Pool], metrics: &Metrics) {
-    for pool in pools {
-        for member in &pool.members {
-            let labels = [("pool", pool.label()), ("server", member.server.to_string())];
-            metrics.backend_up.get_or_create(&labels).set((member.health == Health::Up).into());
-            if let Some(rtt) = member.smoothed_rtt() {
-                metrics.backend_rtt.get_or_create(&labels).set(rtt.as_secs_f64());
-            }
-        }
-    }
-}
-
-/// Those that change too often to be set at each change.
-pub fn gauges(engine: &Engine) {
-    let Engine { metrics, table, resolver, .. } = engine;
-    metrics.records.set(table.records() as i64);
-    metrics.waiting.set(resolver.waiting() as i64);
-    metrics.deferred.set((resolver.authority().rules.reach != Reach::Own).into());
-    for Fill { map, entries, capacity } in table.fill() {
-        metrics.map_entries.get_or_create(&[("map", map)]).set(entries as i64);
-        metrics.map_capacity.get_or_create(&[("map", map)]).set(capacity as i64);
-    }
-    for (result, count) in ["agrees", "differs"].into_iter().zip(engine.audit.results) {
-        let counter = metrics.audits.get_or_create(&[("result", result)]);
-        counter.inc_by(count - counter.get());
-    }
-    round_trips(resolver.pools(), metrics);
 }

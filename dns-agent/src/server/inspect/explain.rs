@@ -1,6 +1,6 @@
 //! Walks a name through the search list, and asks at each step who would say what.
 
-use std::{path::Path, time::Instant};
+use std::time::Instant;
 
 use dns_common::verdict::Outcome;
 use hickory_proto::rr::RecordType;
@@ -10,13 +10,8 @@ use crate::{
     cli::Mode,
     cluster::objects::Key,
     control::{Explanation, Reply, Step},
-    files,
-    resolver::{
-        Course, Kind, aliased,
-        audit::gist,
-        resolv_conf::{self, ResolvConf},
-    },
-    server::{ask_once, engine::Engine},
+    resolver::{Course, Kind, aliased, audit::gist, resolv_conf},
+    server::{ask_once, engine::Engine, node_resolv_conf},
     wire::{Name, Question, text},
 };
 
@@ -41,8 +36,7 @@ impl Inspector {
         let own = [format!("{namespace}.svc"), "svc".to_owned()].map(|front| domain.under(&front));
         let mut search = Vec::from_iter(own.into_iter().flatten().chain([domain]));
         // The kubelet adds the node's domains, which the agent's pod has too.
-        let node = files::read_text(Path::new(resolv_conf::PATH)).unwrap_or_default();
-        for domain in ResolvConf::parse(&node, |_| None).search {
+        for domain in node_resolv_conf().search {
             search.extend((!search.contains(&domain)).then_some(domain));
         }
         search.retain(|_| !name.ends_with('.'));
@@ -89,34 +83,27 @@ impl Inspector {
         let asked = question.clone();
         let look = move |Engine { resolver, table, controls, .. }: &Engine| {
             let reasoning = resolver.reason(&asked, Instant::now());
-            let server = match reasoning.course {
-                Course::Ask { pool, .. } => {
-                    Some((resolver.pools()[pool].kind, resolver.best_server(pool)))
-                }
-                Course::Known(..) => None,
-            };
             let outcome = table.outcome(&asked, resolver.authority());
-            (reasoning, server, resolver.cluster_dns(), outcome, controls.steers_misses())
+            (reasoning, resolver.cluster_dns(), outcome, controls.steers_misses())
         };
-        let (reasoning, server, backend, outcome, steers) = self.look(look).await?;
+        let (reasoning, backend, outcome, steers) = self.look(look).await?;
         let bypass =
             bypass.or((steers && outcome.is_none()).then_some("the kernel steers misses to it"));
         let backend = backend.filter(|_| bypass.is_some() || !reasoning.is_private);
         let theirs = ask_once(backend, &question).await;
-        let (by, why, (ours, ttl)) = match (bypass, reasoning.course, server) {
-            (Some(why), ..) => (
+        let (by, why, (ours, ttl)) = match (bypass, reasoning.course) {
+            (Some(why), _) => (
                 "cluster DNS",
                 format!("{why}; otherwise {}", reasoning.why),
                 (theirs.clone(), None),
             ),
-            (_, Course::Known(reply, ttl), _) => match outcome {
+            (_, Course::Known(reply, ttl)) => match outcome {
                 Some(outcome) => {
                     ("kernel", in_the_kernel(outcome, reasoning.why), (Some(reply), ttl))
                 }
                 None => ("agent", reasoning.why, (Some(reply), ttl)),
             },
-            (_, Course::Ask { question, chain, .. }, server) => {
-                let (kind, server) = server.unwrap_or((Kind::Cluster, None));
+            (_, Course::Ask { kind, server, question, chain }) => {
                 let reply = match kind {
                     Kind::Cluster if chain.is_empty() && server == backend => theirs.clone(),
                     _ if chain.is_empty() => ask_once(server, &question).await,

@@ -1,4 +1,5 @@
-//! Serves the control socket, from the main thread. The engine only lends a look at its state.
+//! Serves the control socket and scrapes, from the main thread. The engine only lends a look at its
+//! state.
 
 mod dump;
 mod explain;
@@ -11,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use prometheus_client::registry::Registry;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
@@ -33,6 +35,8 @@ use crate::{
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: u64 = 4096;
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Well within the ten seconds that Prometheus waits.
+const SCRAPE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Inspector {
     pub node: String,
@@ -55,14 +59,19 @@ impl Response {
 }
 
 impl Inspector {
-    pub async fn serve(self, listener: UnixListener) -> io::Result<()> {
-        let (inspector, places) = (Arc::new(self), Arc::new(Semaphore::new(MAX_CLIENTS)));
+    /// A stalled engine must not take the other metrics with it.
+    pub async fn figures(self: Arc<Self>) -> Option<Registry> {
+        timeout(SCRAPE_PATIENCE, self.look(Engine::figures)).await.ok()?.ok()
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: UnixListener) -> io::Result<()> {
+        let places = Arc::new(Semaphore::new(MAX_CLIENTS));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(PATIENCE / 100).await;
                 continue;
             };
-            let (inspector, place) = (inspector.clone(), places.clone().try_acquire_owned());
+            let (inspector, place) = (self.clone(), places.clone().try_acquire_owned());
             tokio::spawn(async move {
                 let result = inspector.converse(stream, place.is_ok()).await;
                 drop(place);

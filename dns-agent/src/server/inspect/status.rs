@@ -1,6 +1,6 @@
 //! Gathers what `status` shows.
 
-use dns_common::verdict::{Hook, Outcome, Verdict};
+use dns_common::verdict::{Outcome, Verdict};
 
 use super::Inspector;
 use crate::{
@@ -14,9 +14,8 @@ fn queries(counters: &Counters) -> Queries {
     let [answer, punt, steer, pass] =
         [Verdict::Answer, Verdict::Punt, Verdict::Steer, Verdict::Pass]
             .map(|verdict| counters.of_verdict(verdict));
-    let of_others = [Outcome::PassNotServed, Outcome::PassFromAgent]
-        .map(|outcome| Hook::ALL.map(|hook| counters.get(hook, outcome).unwrap_or(0)));
-    let ours = answer + punt + steer + pass.saturating_sub(of_others.as_flattened().iter().sum());
+    let of_others = counters.sum([Outcome::PassNotServed, Outcome::PassFromAgent]);
+    let ours = answer + punt + steer + pass.saturating_sub(of_others);
     Queries {
         answer,
         punt,
