@@ -41,15 +41,8 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
 
     cluster.api.cut_off_node(false);
     agent.await_zone("live");
-    let records = agent.queries(&["record"]);
-    eventually("the zone has caught up", || {
-        client.lookup(&in_shop("unseen")) == "10.96.0.30" && agent.queries(&["record"]) > records
-    });
-    let records = agent.queries(&["record"]);
-    assert_eq!(
-        (client.lookup(&in_shop("web")), agent.queries(&["record"])),
-        (WEB.to_owned(), records + 1)
-    );
+    agent.await_lookup(&["record"], &client, &in_shop("unseen"), "10.96.0.30");
+    assert_eq!(agent.lookup_as(&["record"], &client, &in_shop("web")).unwrap(), WEB);
 }
 
 #[test]
@@ -170,7 +163,7 @@ fn an_unsynced_agent_asks_cluster_dns_and_denies_nothing_itself() {
 #[test]
 fn it_says_which_right_it_lacks_and_picks_up_a_rotated_token() {
     let mut cluster = Cluster::start("");
-    cluster.api.apply_yaml(&RBAC.replace("[endpointslices]", "[nothing]"));
+    cluster.api.withhold("endpointslices");
     let servers = format!(
         "--api-server {} --api-server {}",
         api::url(cluster.upstream.address),

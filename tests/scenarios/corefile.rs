@@ -5,7 +5,6 @@ use std::{fs, path::Path};
 use hickory_proto::rr::RecordType::{A, AAAA, PTR, SRV};
 use reflex_lab::{
     agent::Agent,
-    api::RBAC,
     backend::{await_service, coredns},
     cases,
     client::{Client, Reply, in_shop},
@@ -21,10 +20,11 @@ use serde_json::json;
 use crate::misses::assert_resolves;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dns-agent/tests/fixtures");
-/// CoreDNS 1.8.4 cannot load `kubeadm` or `view`. `openshift` and `syntax` are like the others but for a port and a variable.
+/// CoreDNS 1.8.4 cannot load `kubeadm` or `view`.
 const LOADABLE: &str = "acl aks autopath custom-domain dns64 eks env-zone fallthrough-all k3s \
-                        kubernetes-options kubespray minikube rewrite-into-zone rewrite-regex \
-                        rke2 stub-zone template-in-zone template-no-aaaa zone-from-block";
+                        kubernetes-options kubespray minikube openshift rewrite-into-zone \
+                        rewrite-regex rke2 stub-zone syntax template-in-zone template-no-aaaa \
+                        zone-from-block";
 const NODE_HOSTS: &str = "192.168.50.1 node-1\n";
 
 fn fixture(name: &str) -> String {
@@ -35,16 +35,17 @@ fn corefile(text: &str) -> serde_json::Value {
     objects::config_map("kube-system/coredns", json!({"Corefile": text, "NodeHosts": NODE_HOSTS}))
 }
 
-/// Runs a Corefile in the first backend, with the lab's API server and the lab's Internet put in.
+/// Runs a Corefile in the first backend, with the lab's port, API server and Internet put in.
 fn run_in_lab(cluster: &Cluster, text: &str) -> Process {
     let (backend, upstream) = (&cluster.backends[0], cluster.upstream.address.to_string());
     let kubeconfig = format!("kubeconfig {} lab\n", cluster.api.kubeconfig("admin").display());
     let line = |line: &str| match line.trim().split(' ').next().unwrap() {
-        "kubernetes" if line.ends_with('{') => format!("{line}\n{kubeconfig}"),
+        "kubernetes" if line.contains('{') => format!("{line}\n{kubeconfig}"),
         "kubernetes" => format!("{line} {{\n{kubeconfig}}}\n"),
         "forward" => {
             format!("forward . {upstream} {}\n", if line.ends_with('{') { "{" } else { "" })
         }
+        ".:5353" => line.replace("5353", "53") + "\n",
         _ => {
             line.replace(
                 "/etc/coredns/NodeHosts",
@@ -53,9 +54,9 @@ fn run_in_lab(cluster: &Cluster, text: &str) -> Process {
         }
     };
     let path = backend.write("Corefile", String::from_iter(text.lines().map(line)));
-    let mut process = Process::start(
-        backend.command("coredns").env("CLUSTER_DOMAIN", "cluster.local").arg("-conf").arg(path),
-    );
+    let variables = [("CLUSTER_DOMAIN", "cluster.local"), ("METRICS_ADDRESS", ":9153")];
+    let mut process =
+        Process::start(backend.command("coredns").envs(variables).arg("-conf").arg(path));
     await_service(backend, &mut process);
     process
 }
@@ -157,9 +158,7 @@ fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
     let (api, agent, client) = (&cluster.api, cluster.agent(""), Client::new(&cluster.pod));
     let goes = |agent: &Agent, name: &str, way: &[&str]| {
         eventually(&format!("{name} is counted as {way:?}"), || {
-            let before = agent.queries(way);
-            client.lookup(name);
-            agent.queries(way) > before
+            agent.lookup_as(way, &client, name).is_some()
         })
     };
     goes(&agent, "a.example", &["hot"]);
@@ -195,9 +194,8 @@ fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
     agent.terminate();
 
     api.apply(&corefile(&fixture("aks")));
-    for (withheld, way) in [("coredns-custom, ", "steer"), ("coredns, ", "punt")] {
-        api.apply_yaml(&RBAC.replacen(withheld, "", 1));
-        std::thread::sleep(millis(200));
+    for (withheld, way) in [("coredns-custom", "steer"), ("coredns", "punt")] {
+        api.withhold(withheld);
         let agent = cluster.agent("");
         assert_eq!((client.lookup(&in_shop("web")), agent.queries(&[way])), (WEB.to_owned(), 1));
         assert!(agent.log().contains("Let the agent's account list and watch configmaps"));
@@ -274,10 +272,7 @@ fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
     );
     restart("");
     agent.await_metric("zone_disputed", &[], 0);
-    let records = agent.queries(&["record"]);
-    eventually("the kernel answers again", || {
-        client.lookup(&in_shop("web")) == WEB && agent.queries(&["record"]) > records
-    });
+    agent.await_lookup(&["record"], &client, &in_shop("web"), WEB);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use aya::programs::LinkOrder;
 use reflex_lab::{
     agent::{self, Outcome},
-    api::{self, RBAC},
+    api,
     backend::black_hole,
     cluster::Cluster,
     objects,
@@ -73,7 +73,7 @@ fn it_passes_a_sound_node_and_names_each_flaw_with_its_fix() {
         &Outcome::of(&mut unprivileged).failed(),
         &["lacks CAP_BPF", "to fix: Run it as root", "accepts the credentials"],
     );
-    api.apply_yaml(&RBAC.replace("pods, services]", "pods]"));
+    api.withhold("services");
     assert_says(
         &doctor("").failed(),
         &["may not list and watch services, so it never turns ready"],

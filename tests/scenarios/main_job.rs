@@ -24,7 +24,9 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
     cluster.silence_backends(true);
     cluster.api.apply(&objects::service("new", &["10.96.0.77", "fd00:96::77"]));
     let client = Client::new(&cluster.pod);
-    eventually("the Service resolves", || client.lookup(&in_shop("new")) == "10.96.0.77");
+    agent.await_lookup(&["record"], &client, &in_shop("new"), "10.96.0.77");
+    let unanswered = || agent.queries(&[]) - agent.queries(&["answer"]);
+    let while_it_was_written = unanswered();
 
     let stubs = [Libc::Glibc, Libc::Musl].map(Stub::build);
     for (from, hook) in [(&*cluster.pod, "tc"), (&*bridged, "tc"), (&cluster.node.host, "xdp")] {
@@ -42,7 +44,7 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
         }
         assert_eq!(agent.queries(&[hook, "answer"]) - before, 2 + 2 * (2 + 4), "at {hook}");
     }
-    assert_eq!(agent.queries(&[]), agent.queries(&["answer"]));
+    assert_eq!(unanswered(), while_it_was_written);
     let hosts = ["192.168.50.2", "fd50::2"].map(|host| host.parse().unwrap());
     for source in [cluster.pod.address, cluster.pod.address6, bridged.address, bridged.address6]
         .into_iter()
@@ -70,21 +72,19 @@ fn names_follow_their_objects() {
     let becomes = |name: &str, gist: &str| {
         eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist)
     };
-    (0..5).for_each(|_| assert_eq!(client.lookup(&in_shop("late")), "NXDOMAIN"));
+    let late = in_shop("late");
+    (0..5)
+        .for_each(|_| assert_eq!(agent.lookup_as(&["proof"], &client, &late).unwrap(), "NXDOMAIN"));
     api.apply(&objects::service("late", &["10.96.0.30"]));
-    becomes("late", "10.96.0.30");
+    agent.await_lookup(&["record"], &client, &late, "10.96.0.30");
     api.delete(&objects::service("late", &["10.96.0.30"]));
-    becomes("late", "NXDOMAIN");
-    assert_eq!(agent.queries(&["punt"]), 0);
+    agent.await_lookup(&["proof"], &client, &late, "NXDOMAIN");
 
     api.apply_all(&[objects::headless("db"), objects::external_name("store", &in_shop("db"))]);
     for host in [5, 6] {
         api.apply(&objects::slice("db", &[("db-0", [10, 244, 9, host].into())]));
         for name in ["db", "db-0.db", "store"] {
-            becomes(name, &format!("10.244.9.{host}"));
-            let punts = agent.queries(&["punt"]);
-            assert_eq!(client.lookup(&in_shop(name)), format!("10.244.9.{host}"));
-            assert_eq!(agent.queries(&["punt"]), punts, "{name} is in the kernel");
+            agent.await_lookup(&["record"], &client, &in_shop(name), &format!("10.244.9.{host}"));
         }
     }
     api.apply(&objects::slice("db", &[]));

@@ -165,7 +165,7 @@ fn a_policy_of_another_kind_makes_the_pods_that_it_could_select_pass() {
 #[test]
 fn policies_that_it_may_not_read_make_every_pod_pass() {
     let cluster = cluster();
-    cluster.api.apply_yaml(&reflex_lab::api::RBAC.replace("[networkpolicies]", "[nothing]"));
+    cluster.api.withhold("networkpolicies");
     let agent = cluster.agent("");
     await_served(&agent, [&cluster.pod, &cluster.node.host], [false, false]);
     assert_eq!(agent.metric("passed_pods", &["policy_unread"]), 1);

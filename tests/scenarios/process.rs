@@ -1,7 +1,7 @@
 //! Starting, stopping, dying, and being told the wrong thing.
 
 use hickory_proto::rr::RecordType::A;
-use nix::sys::signal::Signal;
+use nix::sys::{ptrace, signal::Signal};
 use reflex_lab::{
     agent::{self, Agent},
     client::{Client, Reply, in_shop, query},
@@ -74,6 +74,24 @@ fn after_sigstop_the_ordinary_path_takes_over_until_it_resumes() {
     assert_resolves(&Client::new(&sketch.node.host), "a.example");
     agent.signal(Signal::SIGCONT);
     eventually("it answers again", || Client::new(&sketch.pod).lookup(&in_shop("web")) == WEB);
+}
+
+#[test]
+fn a_stalled_engine_fails_its_health_check_and_leaves_queries_and_metrics_working() {
+    let sketch = Sketch::default();
+    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let engine = agent.thread("engine");
+    ptrace::seize(engine, ptrace::Options::empty()).unwrap();
+    ptrace::interrupt(engine).unwrap();
+    eventually("it is unhealthy", || agent.status("/healthz") == Some(503));
+    assert_resolves(&client, "a.example");
+    let metrics = agent.metrics();
+    ptrace::detach(engine, None).unwrap();
+    assert!(metrics.contains(r#"verdict="steer",reason="lease_lapsed"} 1"#), "{metrics}");
+    assert!(!metrics.contains("reflex_zone_state") && metrics.ends_with("# EOF\n"), "{metrics}");
+    agent.await_zone("live");
+    agent.await_lookup(&["record"], &client, &in_shop("web"), WEB);
+    assert_eq!(agent.status("/healthz"), Some(200));
 }
 
 fn launch_under(sketch: &Sketch, wrapper: &str, flags: &str) -> Agent {
@@ -155,18 +173,15 @@ fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
     let sketch = Sketch::default();
     let (agent, client) =
         (sketch.agent("--cluster-domain k8s.corp --cluster-ttl 30"), Client::new(&sketch.pod));
-    let becomes = |gist: &str| {
-        eventually("the edit is served", || client.lookup("web.shop.svc.k8s.corp") == gist)
-    };
+    let becomes = |way, gist| agent.await_lookup(&[way], &client, "web.shop.svc.k8s.corp", gist);
     assert_eq!(client.ask("web.shop.svc.k8s.corp", A).answers[0].ttl, 30);
     sketch.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
     agent.await_log("web.json:2:");
     assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
     sketch.write("web", &[objects::service("web", &["10.96.0.21"])]);
-    becomes("10.96.0.21");
+    becomes("record", "10.96.0.21");
     std::fs::remove_file(sketch.manifests.join("web.json")).unwrap();
-    becomes("NXDOMAIN");
-    assert_eq!((agent.queries(&["punt"]), agent.queries(&["proof"])), (0, 1));
+    becomes("proof", "NXDOMAIN");
 }
 
 #[test]

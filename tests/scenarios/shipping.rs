@@ -11,7 +11,6 @@ use aya::programs::{
     TcAttachType::{Egress, Ingress},
 };
 use hickory_proto::rr::RecordType::A;
-use http::Method;
 use reflex_lab::{
     agent::Outcome,
     api::RBAC,
@@ -143,10 +142,8 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     assert!(serving.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
     for forbidden in ["list secrets", "list configmaps", "get pods", "create services"] {
         let (verb, resource) = forbidden.split_once(' ').unwrap();
-        let review = json!({"spec": {"user": "system:serviceaccount:shop:reflex", "resourceAttributes": {"verb": verb, "resource": resource}}});
-        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-        let verdict = cluster.api.request(Method::POST, path, &review.to_string()).unwrap();
-        assert!(verdict.contains(r#""allowed":false"#), "{verdict}");
+        let right = json!({"verb": verb, "resource": resource});
+        assert!(!cluster.api.allows("system:serviceaccount:shop:reflex", right), "{forbidden}");
     }
 
     admin(&cluster, "helm uninstall reflex -n shop", "");

@@ -10,6 +10,7 @@ use std::{
 use nix::sys::signal::Signal;
 
 use crate::{
+    client::Client,
     eventually, millis,
     namespace::Namespace,
     node,
@@ -148,6 +149,21 @@ impl Agent {
     /// The kernel's count for some of a hook, a verdict and a reason.
     pub fn queries(&self, values: &[&str]) -> u64 {
         self.metric("queries_total", values)
+    }
+
+    /// The gist of the reply, if the kernel counts the query under these labels.
+    pub fn lookup_as(&self, labels: &[&str], client: &Client, name: &str) -> Option<String> {
+        let (before, gist) = (self.queries(labels), client.lookup(name));
+        (self.queries(labels) > before).then_some(gist)
+    }
+
+    /// Waits for a change to be in the maps. The right reply alone does not show that: while a
+    /// name is being written, the kernel leaves it to the agent. So count verdicts only from here.
+    #[track_caller]
+    pub fn await_lookup(&self, labels: &[&str], client: &Client, name: &str, gist: &str) {
+        eventually(&format!("{name} is {gist}, and counted as {labels:?}"), || {
+            self.lookup_as(labels, client, name).is_some_and(|it| it == gist)
+        });
     }
 
     #[track_caller]

@@ -19,6 +19,7 @@ pub const PORT: u16 = 6443;
 /// A name that the servers' certificate carries.
 pub const HOST_NAME: &str = "api.lab.example";
 pub const RBAC: &str = include_str!("../../deploy/rbac.yaml");
+const AGENT: &str = "system:serviceaccount:kube-system:reflex";
 const ADMIN_TOKEN: &str = "admin-token";
 
 pub struct ApiServer {
@@ -78,6 +79,9 @@ impl ControlPlane {
             plane.request(Method::GET, "/api/v1/namespaces/kube-system", "").is_ok()
         });
         plane.apply_yaml(RBAC);
+        eventually("the agent has its rights", || {
+            plane.allows(AGENT, json!({"verb": "list", "resource": "services"}))
+        });
         plane.apply(&objects::namespace("shop"));
         plane
     }
@@ -85,10 +89,7 @@ impl ControlPlane {
     /// Writes the agent's token file. The servers accept only this token from their next start on.
     pub fn issue_agent_token(&self, token: &str) {
         self.node.write("api/agent.token", token);
-        let users = format!(
-            "{ADMIN_TOKEN},admin,1,system:masters\n{token},system:serviceaccount:kube-system:\
-             reflex,2\n"
-        );
+        let users = format!("{ADMIN_TOKEN},admin,1,system:masters\n{token},{AGENT},2\n");
         self.node.write("api/tokens.csv", users);
     }
 
@@ -229,6 +230,32 @@ impl ControlPlane {
             .unwrap()
             .iter()
             .for_each(|object| self.apply(object));
+    }
+
+    pub fn allows(&self, user: &str, attributes: Value) -> bool {
+        let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
+        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+        let verdict = self.request(Method::POST, path, &review.to_string()).unwrap();
+        serde_json::from_str::<Value>(&verdict).unwrap()["status"]["allowed"] == true
+    }
+
+    /// Leaves the agent all its rights but that to one resource, or to the ConfigMap of this name.
+    pub fn withhold(&self, word: &str) {
+        let mut objects = serde_saphyr::from_multiple::<Value>(RBAC).unwrap();
+        let role = objects.iter_mut().find(|it| it["kind"] == "ClusterRole").unwrap();
+        let take = |rule: &mut Value| {
+            let mut right = json!({"verb": "list", "group": rule["apiGroups"][0], "resource": rule["resources"][0]});
+            let (list, field) = match rule.get("resourceNames") {
+                Some(_) => ("resourceNames", "name"),
+                None => ("resources", "resource"),
+            };
+            let entry = rule[list].as_array_mut()?.iter_mut().find(|it| *it == word)?;
+            right[field] = std::mem::replace(entry, json!("nothing"));
+            Some(right)
+        };
+        let right = role["rules"].as_array_mut().unwrap().iter_mut().find_map(take).unwrap();
+        self.apply(role);
+        eventually(&format!("{word} is withheld"), || !self.allows(AGENT, right.clone()));
     }
 
     pub fn delete(&self, object: &Value) {

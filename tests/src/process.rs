@@ -98,6 +98,15 @@ impl Process {
         clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()
     }
 
+    pub fn thread(&self, name: &str) -> Pid {
+        let mut tasks = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        let has_the_name = |task: &fs::DirEntry| {
+            fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name)
+        };
+        let task = tasks.find(has_the_name).expect("it has a thread of that name");
+        Pid::from_raw(task.file_name().to_string_lossy().parse().unwrap())
+    }
+
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
