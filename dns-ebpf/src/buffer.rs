@@ -65,7 +65,7 @@ impl<const N: usize> Buffer<N> {
 
     #[inline(always)]
     pub fn get<T: Pod>(&self, at: usize) -> T {
-        const { assert!(size_of::<T>() <= size_of::<Pair>()) };
+        const { assert!(size_of::<T>() <= size_of::<u64>()) };
         let start = (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at));
         // SAFETY: the wrap and the slack keep the access inside `self`, and any bytes are a `T`.
         unsafe { load(start.cast()) }
@@ -73,9 +73,27 @@ impl<const N: usize> Buffer<N> {
 
     #[inline(always)]
     pub fn set<T: Pod>(&mut self, at: usize, value: T) {
-        const { assert!(size_of::<T>() <= size_of::<Pair>()) };
+        const { assert!(size_of::<T>() <= size_of::<u64>()) };
         // SAFETY: the wrap and the slack keep the access inside `self`.
         unsafe { store(self.pointer(at).cast(), value) }
+    }
+
+    #[inline(always)]
+    pub fn pair(&self, at: usize) -> Pair {
+        let first = (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at)).cast::<u64>();
+        // SAFETY: the wrap and the slack keep both words inside `self`.
+        unsafe { [load(first), load(first.add(1))] }
+    }
+
+    /// Word by word: given the array, the compiler moves it a byte at a time.
+    #[inline(always)]
+    pub fn set_pair(&mut self, at: usize, [one, other]: Pair) {
+        let first = self.pointer(at).cast::<u64>();
+        // SAFETY: the wrap and the slack keep both words inside `self`.
+        unsafe {
+            store(first, one);
+            store(first.add(1), other);
+        }
     }
 
     #[inline(always)]
@@ -114,7 +132,7 @@ impl<const N: usize> Buffer<N> {
         len: usize,
     ) {
         for at in up_to::<MAX>(len, size_of::<Pair>()) {
-            self.set(to + at, source.get::<Pair>(from + at));
+            self.set_pair(to + at, source.pair(from + at));
         }
     }
 }

@@ -1,6 +1,5 @@
 //! A packet's way to its one outcome.
 
-use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
 use dns_common::{
     hash::record_key,
     maps::{MISSES_STEER, State},
@@ -9,7 +8,7 @@ use dns_common::{
 };
 
 use crate::{
-    admission, events,
+    admission, clock, events,
     headers::{self, Family, PROTOCOL_UDP},
     lookup,
     maps::{self, SCRATCH, STATE},
@@ -71,8 +70,7 @@ fn decide(
     state: &State,
 ) -> Result<Outcome, Outcome> {
     headers::read(packet, scratch)?;
-    // SAFETY: the helper takes nothing.
-    scratch.now_ns = unsafe { bpf_ktime_get_coarse_ns() };
+    clock::update(scratch);
     admission::admit(packet, hook, scratch, state)?;
     query::parse(scratch)?;
     let name_hash = lookup::suffix_hash(scratch, state.seed, 0);

@@ -8,7 +8,7 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::{Pair, up_to},
+    buffer::{Pair, opaque, up_to},
     checksum,
     packet::{Packet, Sums, UDP_CHECKSUM},
     scratch::{DNS, Frame, Scratch, UDP, UDP_LEN},
@@ -162,9 +162,9 @@ pub fn note_checksum(scratch: &mut Scratch, hook: Hook) {
     let field = scratch.frame.get::<u16>(UDP + UDP_CHECKSUM);
     if hook == Hook::Pod && field == pseudo_header(scratch) {
         let len = UDP_LEN + scratch.message_len.get();
-        scratch.frame.set::<Pair>(UDP + len, [0; 2]);
+        scratch.frame.set_pair(UDP + len, [opaque(0) as u64; 2]);
         let pairs = up_to::<{ UDP_LEN + MAX_QUERY }>(len, size_of::<Pair>())
-            .map(|at| scratch.frame.get(UDP + at));
+            .map(|at| scratch.frame.pair(UDP + at));
         let sum = pairs.map(|pair| checksum::of_address(Address(pair))).sum::<u64>();
         scratch.is_offloaded.set(checksum::fold(sum + u64::from(field)) != u16::MAX);
     }

@@ -60,7 +60,7 @@ fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut S
         for at in up_to::<BYTES>(usize::from(scratch.head.words) * 8, size_of::<Pair>()) {
             let first = data.byte_add(at);
             let pair: Pair = [first.read_volatile(), first.add(1).read_volatile()];
-            scratch.data.set(at, pair);
+            scratch.data.set_pair(at, pair);
             seal = seal.with(pair);
         }
         // Written once, so that CPUs go on sharing the cache line.

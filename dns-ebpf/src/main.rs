@@ -7,6 +7,7 @@
 mod admission;
 mod buffer;
 mod checksum;
+mod clock;
 mod datapath;
 mod events;
 mod headers;

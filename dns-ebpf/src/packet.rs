@@ -102,6 +102,10 @@ impl Packet for TcContext {
 
     #[inline(always)]
     fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
+        // A call costs more than the copy.
+        if receive_linear(self.data(), self.data_end(), frame, start, len).is_some() {
+            return Some(());
+        }
         let to = frame.span::<UDP, MAX_RECEIVED>(start, len)?;
         let (len, to) = (to.len() as u32, to.as_mut_ptr().cast());
         // SAFETY: pointer and length come from one slice.
@@ -141,11 +145,11 @@ impl Packet for TcContext {
 /// Calls `visit` with each word of the packet's first `len` bytes. The last may overlap.
 #[inline(always)]
 fn each_word<const MAX: usize>(
-    context: &XdpContext,
+    data: usize,
+    end: usize,
     len: usize,
     mut visit: impl FnMut(usize, *mut u64),
 ) -> Option<()> {
-    let (data, end) = (context.data(), context.data_end());
     let last = opaque(len.wrapping_sub(8));
     if last > MAX {
         return None;
@@ -155,6 +159,20 @@ fn each_word<const MAX: usize>(
         visit(at, within(data, end, at)?);
     }
     Some(())
+}
+
+#[inline(always)]
+fn receive_linear(
+    data: usize,
+    end: usize,
+    frame: &mut Frame,
+    start: usize,
+    len: usize,
+) -> Option<()> {
+    // SAFETY: `each_word` yields only addresses within the packet.
+    each_word::<MAX_RECEIVED>(data, end, len, |at, word| {
+        frame.set(start + at, unsafe { load(word) })
+    })
 }
 
 impl Packet for XdpContext {
@@ -181,10 +199,7 @@ impl Packet for XdpContext {
 
     #[inline(always)]
     fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
-        each_word::<MAX_RECEIVED>(self, len, |at, word| {
-            // SAFETY: `each_word` yields only addresses within the packet.
-            frame.set(start + at, unsafe { load(word) })
-        })
+        receive_linear(self.data(), self.data_end(), frame, start, len)
     }
 
     /// A veth leaves next to no room behind a packet, but every driver leaves some in front.
@@ -204,7 +219,9 @@ impl Packet for XdpContext {
         // Zero would mean that there is no checksum.
         frame.set(UDP + UDP_CHECKSUM, if sum == u16::MAX { sum } else { !sum });
         // SAFETY: `each_word` yields only addresses within the packet.
-        each_word::<MAX_SENT>(self, len, |at, word| unsafe { store(word, frame.get(start + at)) })
+        each_word::<MAX_SENT>(self.data(), self.data_end(), len, |at, word| unsafe {
+            store(word, frame.get(start + at))
+        })
     }
 
     #[inline(always)]

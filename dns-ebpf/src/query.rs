@@ -64,12 +64,12 @@ fn read_name(scratch: &mut Scratch) -> Result<(), Outcome> {
     for at in word_offsets::<NAME_BYTES>(scratch.message_len.get() - HEADER_LEN) {
         scratch.name.set(at, lowercase(scratch.frame.get(NAME + 1 + at)));
     }
-    scratch.name_len.set(0);
+    let mut start = 0;
     for label in up_to::<{ MAX_LABELS + 1 }>(usize::MAX, 1) {
-        let start = scratch.name_len.get();
         let len = usize::from(scratch.frame.get::<u8>(NAME + start));
         if len == 0 {
             scratch.labels.set(label);
+            scratch.name_len.set(start);
             scratch.name.set(start, 0u64);
             return Ok(());
         }
@@ -79,7 +79,7 @@ fn read_name(scratch: &mut Scratch) -> Result<(), Outcome> {
         }
         scratch.label_starts.set(label, start as u8);
         scratch.name.set(start + len, b'.');
-        scratch.name_len.set(start + len + 1);
+        start += len + 1;
     }
     Err(Outcome::PassMalformed)
 }

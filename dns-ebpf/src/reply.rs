@@ -1,8 +1,7 @@
 //! Turns the query in the workspace into a reply, from the copy of a stored one.
 
-use aya_ebpf::helpers::bpf_get_prandom_u32;
 use dns_common::{
-    hash::name_words,
+    hash::{mix, name_words},
     limits::{MAX_REPLY, MAX_TTLS, NANOS_PER_SECOND},
     record::PROOF_POINTERS,
     wire::{HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, POINTER, reply_flags, rtype},
@@ -105,8 +104,8 @@ fn count_down_ttls(scratch: &mut Scratch) {
 /// would need state shared between CPUs.
 #[inline(always)]
 fn copy_rotated(scratch: &mut Scratch) {
-    // SAFETY: the helper takes nothing.
-    let random = u64::from(unsafe { bpf_get_prandom_u32() });
+    scratch.random = mix(scratch.random, scratch.now_ns);
+    let random = scratch.random >> 32;
     let head = &scratch.head;
     let (run, stride) = (usize::from(head.run_at), usize::from(head.run_stride));
     let first = ((random * u64::from(head.run_count)) >> 32) as usize;

@@ -32,6 +32,8 @@ pub struct Scratch {
     /// All that the last admission of a pod's query to the Service depended on.
     pub admitted: [u64; 6],
     pub now_ns: u64,
+    /// The tick in which that was read.
+    pub tick: u64,
     pub ipv6: Slot<bool>,
     /// The two addresses' share of a checksum.
     pub address_sum: u64,
@@ -51,6 +53,8 @@ pub struct Scratch {
     pub zone_start: Slot<usize>,
     /// Where the run of addresses begins, and its bytes before and from the one that goes first.
     pub rotation: [Slot<usize>; 3],
+    /// Stirred for each rotation, which is cheaper than a call for a random number.
+    pub random: u64,
     /// How much of the stored body is in the reply so far.
     pub copied: Slot<usize>,
     /// The index of the backend that a query is steered to.
