@@ -61,6 +61,8 @@ fn every_way_of_saving_a_service_gives_the_same_object() {
         format!("\u{feff}{}", YAML.replace('\n', "  \r\n")),
         YAML.replace('\n', "\r"),
         YAML.trim_end().to_owned(),
+        YAML.replace("10.96.0.20", "010.096.000.0020"),
+        YAML.replace("10.96.0.20", "00000::0ffff:10.96.00.20"),
     ];
     let latin1 = Vec::from_iter(YAML.chars().map(|it| it as u8));
     for bytes in texts.map(String::into_bytes).into_iter().chain([

@@ -14,7 +14,7 @@ use hickory_proto::{
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_lab::{
     cases,
-    client::{Client, Reply, query, with_edns},
+    client::{Client, Reply, in_shop, query, with_edns},
     cluster::Cluster,
     eventually, objects,
 };
@@ -104,6 +104,25 @@ impl World {
         self.objects.push(service);
         self.services.push(name);
     }
+
+    /// What no controller writes, but the API server takes from anyone who may make a Service.
+    fn add_oddities(&mut self) {
+        let mut service = objects::headless("odd");
+        service["spec"]["selector"] = json!(null);
+        let mut slice = objects::slice("odd", &[("one", [10, 245, 0, 2].into())]);
+        let ports = [("high", 70_000), ("low", -7), ("zero", 0)];
+        slice["ports"] = ports.map(|(name, port)| json!({"name": name, "port": port})).into();
+        let mut stray = objects::slice("stray", &[("two", [10, 245, 0, 3].into())]);
+        stray["metadata"]["labels"]["kubernetes.io/service-name"] = json!("ODD");
+        let mut bare = objects::slice("bare", &[("", [10, 245, 0, 4].into())]);
+        bare["ports"][0]["port"] = json!(-1);
+        let mut padded = objects::service("padded", &["10.96.2.1"]);
+        padded["spec"]["externalIPs"] =
+            json!(["192.000.002.0001", "fd00::00001", "::ffff:192.0.02.2"]);
+        self.objects.extend([service, slice, stray, objects::headless("bare"), bare, padded]);
+        let names = ["odd", "one.odd", "two.odd", "_high._tcp.odd", "bare", "padded"];
+        self.names.extend(names.map(in_shop));
+    }
 }
 
 /// A reply without what may differ: the order of records, the serial, and the TTLs of outside data.
@@ -144,6 +163,7 @@ fn it_agrees_with_coredns_cold_and_hot() {
     let (cluster, mut random, mut world) =
         (Cluster::start(""), StdRng::seed_from_u64(1), World::default());
     (1..=80).for_each(|number| world.add_service(number, &mut random));
+    world.add_oddities();
     let fronts = [
         "",
         "svc.",

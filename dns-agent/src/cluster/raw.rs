@@ -1,4 +1,6 @@
 //! The shapes in which the API and manifests spell objects. Unlisted fields are skipped unread.
+//!
+//! One object that cannot be read stops its whole feed, so these must take all that the API does.
 
 use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr, sync::Arc};
 
@@ -25,11 +27,15 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
-/// An address as the API accepts it, which includes IPv4 with leading zeros or mapped into IPv6.
+/// An address as the API accepts it: any part may have leading zeros, and IPv4 may be mapped.
 fn address(text: &str) -> Option<IpAddr> {
-    let octets = || text.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u8>>>();
-    let padded = || <[u8; 4]>::try_from(octets()?).ok().map(IpAddr::from);
-    text.parse().ok().or_else(padded).map(|address| address.to_canonical())
+    fn unpadded(part: &str) -> &str {
+        let digits = part.trim_end_matches([':', '.']);
+        let zeros = digits.len() - digits.trim_start_matches('0').len();
+        &part[zeros.min(digits.len().saturating_sub(1))..]
+    }
+    let padded = || String::from_iter(text.split_inclusive([':', '.']).map(unpadded)).parse();
+    text.parse().or_else(|_| padded()).ok().map(|address: IpAddr| address.to_canonical())
 }
 
 /// An address, or one of the two words for its absence.
@@ -136,11 +142,11 @@ impl Raw for Namespace {
 }
 
 #[derive(Deserialize)]
-struct Port {
+struct Port<Number = u16> {
     name: Option<String>,
     protocol: Option<String>,
     #[serde(alias = "containerPort")]
-    port: Option<u16>,
+    port: Option<Number>,
 }
 
 /// These lists are kept for every object, and a growing one starts with room for four.
@@ -148,11 +154,13 @@ fn snug<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     Box::<[T]>::from_iter(items).into()
 }
 
-/// A slice's port without a number stands for all ports, and has no SRV record.
-fn ports(ports: Option<Vec<Port>>) -> Vec<objects::Port> {
-    let numbered = |port: Port| {
+/// A slice's port without a number stands for all ports, and has no SRV record. Its number is
+/// not validated: CoreDNS takes -1 for none, and keeps the low bits of any other.
+fn ports<Number: Into<i32>>(ports: Option<Vec<Port<Number>>>) -> Vec<objects::Port> {
+    let numbered = |port: Port<Number>| {
+        let number = port.port.map(Into::into).filter(|&number| number != -1)? as u16;
         let protocol = port.protocol.map_or_else(|| "tcp".into(), |it| it.to_ascii_lowercase());
-        Some(objects::Port { name: port.name.unwrap_or_default(), protocol, number: port.port? })
+        Some(objects::Port { name: port.name.unwrap_or_default(), protocol, number })
     };
     snug(ports.into_iter().flatten().filter_map(numbered))
 }
@@ -241,7 +249,7 @@ impl Raw for Service {
 pub struct Slice {
     metadata: Metadata,
     address_type: Option<String>,
-    ports: Option<Vec<Port>>,
+    ports: Option<Vec<Port<i32>>>,
     #[serde(default, deserialize_with = "nullable")]
     endpoints: Vec<Endpoint>,
 }

@@ -188,7 +188,10 @@ impl Zone {
     }
 
     fn edit_slice(&mut self, slice: Arc<Slice>, is_present: bool) -> Option<Scope> {
-        let scope = self.service_name(&Key::new(&slice.key.namespace, &slice.service))?;
+        // A label's value may have capitals, and then names no Service.
+        let scope = self
+            .service_name(&Key::new(&slice.key.namespace, &slice.service))
+            .filter(|scope| scope.labels().next() == Some(&slice.service))?;
         for endpoint in &slice.endpoints {
             let holders =
                 self.holders.entry(endpoint.address).or_insert_with(|| Vec::with_capacity(1));
