@@ -172,3 +172,42 @@ fn policies_that_it_may_not_read_make_every_pod_pass() {
     cluster.api.apply_yaml(reflex_lab::api::RBAC);
     await_served(&agent, [&cluster.pod, &cluster.node.host], [true, true]);
 }
+
+#[test]
+fn a_kind_that_the_server_fails_to_list_makes_pods_pass_and_disturbs_no_other_watch() {
+    let cluster = cluster();
+    let api = &cluster.api;
+    // The agent asks for `v2`, and a stored `v1` object has to be converted for that.
+    let mut definition = custom_kind("cilium.io", "v1", "CiliumNetworkPolicy", "Namespaced");
+    let mut newer = definition["spec"]["versions"][0].clone();
+    (newer["name"], newer["storage"]) = (json!("v2"), json!(false));
+    definition["spec"]["versions"].as_array_mut().unwrap().push(newer);
+    api.apply(&definition);
+    let is_listed = |version| {
+        let path = format!("/apis/cilium.io/{version}/ciliumnetworkpolicies?limit=1");
+        api.request(http::Method::GET, &path, "").is_ok()
+    };
+    eventually("the kind is served", || is_listed("v1"));
+    api.apply(&json!({"apiVersion": "cilium.io/v1", "kind": "CiliumNetworkPolicy", "metadata": {"name": "any", "namespace": "default"}}));
+    let mut broken = definition.clone();
+    let webhook =
+        json!({"conversionReviewVersions": ["v1"], "clientConfig": {"url": "https://127.0.0.1:1"}});
+    broken["spec"]["conversion"] = json!({"strategy": "Webhook", "webhook": webhook});
+    api.apply(&broken);
+    eventually("its list fails", || !is_listed("v2"));
+
+    let agent = cluster.agent("");
+    await_served(&agent, [&cluster.pod], [false]);
+    assert_eq!(agent.metric("passed_pods", &["policy_unread"]), 1);
+    agent.await_log("conversion webhook");
+    definition["spec"]["conversion"] = json!({"strategy": "None"});
+    api.apply(&definition);
+    await_served(&agent, [&cluster.pod], [true]);
+    let connections = || agent.log().matches("watching the API server").count();
+    assert_eq!(connections(), 1);
+
+    // The edit ends the watch, which may cost a connection. The next watch is turned away with 429.
+    api.apply(&broken);
+    await_served(&agent, [&cluster.pod], [false]);
+    assert!(connections() <= 2 && !agent.log().contains("the zone is stale"), "{}", agent.log());
+}

@@ -46,7 +46,7 @@ fn text(status: &Status) -> String {
         status
             .forbidden
             .iter()
-            .map(|what| format!("Forbidden {what}. Apply the chart's RBAC rules")),
+            .map(|what| format!("Forbidden {what}. Apply the chart's RBAC rules, or see the log")),
     );
     lines.extend(status.warnings.iter().map(|warning| format!("Warning   {warning}")));
 

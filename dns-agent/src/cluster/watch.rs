@@ -49,6 +49,7 @@ pub enum Update {
     Current(Feed, Instant),
     /// It is aimed elsewhere now, and will list again.
     Unknown(Feed),
+    /// The server refuses it to the agent, or fails at this kind alone.
     Forbidden(Feed),
 }
 
@@ -190,22 +191,40 @@ impl Watch {
                     self.send(Some(Event::Listed(Vec::new())), None).await;
                     sleep(REFUSAL_RETRY).await;
                 }
+                // The server is busy, or filling a cache. Ending the other watches would add to that.
+                Some(429) if self.feed != Feed::Services => {
+                    // A custom kind's cache may never fill. A list goes round it, or says why not.
+                    self.version.take_if(|_| matches!(self.feed, Feed::Foreign(_)));
+                    sleep(REFUSAL_RETRY.mul_f64(rand::random_range(0.2..1.0))).await;
+                    continue;
+                }
                 Some(403) => {
-                    self.is_forbidden = true;
-                    if !was_forbidden {
-                        error!("{error}. Let the agent's account list and watch {resource}");
-                    }
-                    if self.feed.is_optional() {
-                        self.version = None;
-                    }
-                    let _ = self.updates.send(Update::Forbidden(self.feed)).await;
-                    sleep(REFUSAL_RETRY).await;
+                    let fix = format!("Let the agent's account list and watch {resource}");
+                    self.report_refusal(was_forbidden, &error, &fix).await;
+                    continue;
+                }
+                // A custom kind can fail alone, as when its conversion webhook is down.
+                Some(500..) if matches!(self.feed, Feed::Foreign(_)) => {
+                    let fix = format!("Pods take the ordinary path until {resource} can be listed");
+                    self.report_refusal(was_forbidden, &error, &fix).await;
                     continue;
                 }
                 _ => return error,
             }
             self.version = None;
         }
+    }
+
+    async fn report_refusal(&mut self, is_known: bool, error: &Error, advice: &str) {
+        self.is_forbidden = true;
+        if !is_known {
+            error!("{error}. {advice}");
+        }
+        if self.feed.is_optional() {
+            self.version = None;
+        }
+        let _ = self.updates.send(Update::Forbidden(self.feed)).await;
+        sleep(REFUSAL_RETRY).await;
     }
 
     async fn round<R: Raw>(

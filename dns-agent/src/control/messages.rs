@@ -60,7 +60,7 @@ pub struct Status {
     pub passed_pods: Vec<PassedPod>,
     pub backends: Vec<Backend>,
     pub maps: Vec<MapFill>,
-    /// What RBAC keeps the agent from reading.
+    /// What the API server refuses to list for the agent, as a rule because of RBAC.
     pub forbidden: BTreeSet<String>,
     /// What stands in the way of the hooks.
     pub warnings: Vec<String>,

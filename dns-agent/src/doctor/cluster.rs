@@ -14,7 +14,8 @@ use crate::{
     wire::Question,
 };
 
-const APPLY_RBAC: &str = "Apply the chart's RBAC rules";
+const APPLY_RBAC: &str =
+    "Apply the chart's RBAC rules, and check that `kubectl get` lists that kind";
 
 /// `None` if the cluster cannot be read.
 pub async fn access(run: &Run, report: &mut Report) -> Option<Survey> {
