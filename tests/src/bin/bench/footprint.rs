@@ -6,12 +6,17 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use reflex_lab::{backend::coredns, client::Client, eventually, millis, process::Process};
+use reflex_lab::{
+    backend::coredns, client::Client, eventually, millis, node::Node, process::Process,
+};
 
 use crate::{
     api_cost, churn,
-    estate::Estate,
-    stage::{service, service_address, service_name},
+    estate::{self, Estate},
+    generator::Generator,
+    meter::compare,
+    peers::Reflector,
+    stage::{service, service_address, service_case, service_name},
 };
 
 const IDLE: Duration = Duration::from_secs(60);
@@ -37,8 +42,9 @@ impl fmt::Display for Memory {
     }
 }
 
-pub fn run() {
-    let mut estate = Estate::new();
+pub fn run(rounds: usize) {
+    let (mut estate, bare) = (Estate::new(), Node::default());
+    let floor = Reflector::at_tc(&bare);
     println!("\nFrom an API server. Every tenth Service is headless, with 20 endpoints");
     for (run, services) in [100, 1000, 10_000].into_iter().enumerate() {
         estate.grow_to(services);
@@ -54,12 +60,22 @@ pub fn run() {
             let share = 100.0 * (agent.cpu_time() - before).div_duration_f64(IDLE);
             println!("    idle for {IDLE:?}: {share:.3}% of a core, {}", Memory::of(&agent));
         }
+        answers(&estate, &floor, rounds);
         churn::changes(&estate, &agent, run);
         if services == 10_000 {
             relist(&mut estate, &agent);
         }
     }
     api_cost::run(&estate);
+}
+
+fn answers(estate: &Estate, floor: &Reflector, rounds: usize) {
+    let with_address = (0..estate.services).filter(|&number| !estate::is_headless(number));
+    let cases = Vec::from_iter(with_address.map(service_case));
+    let [reflected, served] =
+        [&floor.pod, &estate.pod].map(|pod| Generator::new([Client::new(pod)], &cases));
+    let contenders = vec![("the floor", reflected.reflected()), ("Reflex", served)];
+    compare("    Every name with a cluster IP in turn", rounds, contenders);
 }
 
 /// A restarted API server has forgotten the changes that a frozen client missed.

@@ -1,4 +1,4 @@
-//! Other kinds of query that the kernel answers, whole lookups through glibc, and two at once.
+//! Other kinds of query that the kernel answers, whole lookups through libc, and two at once.
 
 use std::{net::IpAddr, thread};
 
@@ -30,7 +30,8 @@ fn cases(count: usize, name_of: impl Fn(usize) -> (String, Vec<IpAddr>)) -> Vec<
 
 pub fn run(stage: &Stage) {
     queries(stage);
-    lookups(stage);
+    println!("\ngetaddrinfo of an outside name with ndots:5 and four search domains, median µs");
+    [Libc::Glibc, Libc::Musl].into_iter().for_each(|libc| lookups(stage, libc));
     two_cores(stage);
 }
 
@@ -72,8 +73,8 @@ fn queries(stage: &Stage) {
     }
 }
 
-fn lookups(stage: &Stage) {
-    let (stub, name) = (Stub::build(Libc::Glibc), "api.payments.example".to_owned());
+fn lookups(stage: &Stage, libc: Libc) {
+    let (stub, name) = (Stub::build(libc), "api.payments.example".to_owned());
     let pods = [&*stage.cluster.pod, &*stage.plain];
     for pod in pods {
         pod.write(
@@ -89,11 +90,10 @@ fn lookups(stage: &Stage) {
         assert!(lookups.iter().all(|it| it.addresses == [address_of(&name)]));
         percentiles(lookups.iter().map(|it| it.took).collect())[0].as_secs_f64() * 1e6
     };
-    println!("\ngetaddrinfo of an outside name with ndots:5 and four search domains, median µs");
     let rounds = stage.kernel_share(|| Vec::from_iter((0..stage.rounds).map(|_| pods.map(median))));
     let [reflex, coredns] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
     let ratio = Spread::of(rounds.iter().map(|round| round[1] / round[0]));
-    println!("  Reflex {reflex:.0}, CoreDNS {coredns:.0}: {ratio:.1} times as fast");
+    println!("  {libc:?}: Reflex {reflex:.0}, CoreDNS {coredns:.0}: {ratio:.1} times as fast");
 }
 
 fn two_cores(stage: &Stage) {

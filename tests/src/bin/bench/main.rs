@@ -80,7 +80,7 @@ fn main() {
             Part::Misses => misses::run(stage.get_or_insert_with(new_stage)),
             Part::Bystanders => bystanders::run(rounds),
             Part::Sizes => sizes::run(rounds),
-            Part::Footprint => footprint::run(),
+            Part::Footprint => footprint::run(rounds),
             Part::Pods => churn::pods(),
             Part::Freshness => print(
                 "From the request to the API server until a polling pod sees the change",
