@@ -146,6 +146,17 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
         assert!(!cluster.api.allows("system:serviceaccount:shop:reflex", right), "{forbidden}");
     }
 
+    admin(&cluster, "kubectl -n shop create configmap reflex --from-literal mode=off", "");
+    serving.await_metric("hooked_interfaces", &[], 0);
+    for (command, mode) in [
+        ("rollback reflex".to_owned(), "observe"),
+        (format!("upgrade reflex {DEPLOY}/chart --reuse-values --set mode=serve"), "serve"),
+    ] {
+        admin(&cluster, &format!("helm {command} -n shop"), "");
+        let daemon_set = admin(&cluster, "kubectl -n shop get daemonset reflex -o yaml", "");
+        assert_says(&daemon_set, &[&format!("REFLEX_MODE value: {mode}"), "PERFMON"]);
+    }
+
     admin(&cluster, "helm uninstall reflex -n shop", "");
     serving.terminate();
     assert_no_trace(&cluster);

@@ -10,8 +10,8 @@ use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 
 use crate::client::Client;
 
-/// For the replies to the last queries.
-const GRACE: Duration = Duration::from_millis(700);
+/// For the replies that are still out when the last query has left: as long as libc waits.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// What became of one query of a stream.
 #[derive(Clone, Copy)]
@@ -41,9 +41,10 @@ pub fn stream(
     setsockopt(socket, RcvBufForce, &(16 << 20)).unwrap();
     socket.set_nonblocking(true).unwrap();
     let (mut fates, mut buffer) = (Vec::<Fate>::new(), [0; 1500]);
-    while started.elapsed() < length + GRACE {
-        while fates.len() < (started.elapsed().min(length).as_secs_f64() * f64::from(rate)) as usize
-        {
+    let due_after = |time: Duration| (time.as_secs_f64() * f64::from(rate)) as usize;
+    let mut answered = 0;
+    while answered < due_after(length) && started.elapsed() < length + GRACE {
+        while fates.len() < due_after(started.elapsed().min(length)) {
             let query = encode(fates.len() as u16, &name_of(fates.len()));
             fates.push(Fate { sent_at: Instant::now(), code: None });
             let _ = socket.send(&query);
@@ -56,6 +57,7 @@ pub fn stream(
                 .step_by(1 << 16);
             if let Some(fate) = with_id.rev().find(|fate| fate.code.is_none()) {
                 fate.code = Some(ResponseCode::from_low(buffer[3] & 0xf));
+                answered += 1;
             }
         }
         thread::sleep(Duration::from_micros(500));
