@@ -1,4 +1,4 @@
-//! The time, to within a tick or two.
+//! The time, to within three ticks.
 
 use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns};
 

@@ -16,8 +16,8 @@ const MAX_HOT: usize = 8192;
 /// So that one pod cannot take all the room.
 const MAX_HOT_PER_ORIGIN: usize = MAX_HOT / 4;
 const REFRESH_LEAD: Duration = Duration::from_millis(500);
-/// The datapath's clock is behind by up to two ticks, which must not add a second to a TTL.
-const CLOCK_LAG: Duration = Duration::from_millis(20);
+/// The datapath's clock is behind by up to three ticks, which must not add a second to a TTL.
+const CLOCK_LAG: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Heat {
