@@ -77,7 +77,8 @@ pub fn overload() -> Report {
         "the flood",
         format!("{} queries, of which {} names reach the backend", fates.len(), spilt.len()),
     );
-    assert!(memory[5] < memory[1] + 4096, "{memory:?} KiB");
+    // A pause of the machine fills the queues once. A leak of 50 bytes a query would exceed this.
+    assert!(memory[5] < memory[1] + 8192, "{memory:?} KiB");
     report.note("the agent's memory every 2 s", format!("{:?} MiB", memory.map(|kib| kib / 1024)));
     report
 }
