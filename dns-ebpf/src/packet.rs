@@ -169,8 +169,8 @@ fn receive_linear(
     start: usize,
     len: usize,
 ) -> Option<()> {
-    // SAFETY: `each_word` yields only addresses within the packet.
     each_word::<MAX_RECEIVED>(data, end, len, |at, word| {
+        // SAFETY: `each_word` yields only addresses within the packet.
         frame.set(start + at, unsafe { load(word) })
     })
 }

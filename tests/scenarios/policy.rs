@@ -203,11 +203,7 @@ fn a_kind_that_the_server_fails_to_list_makes_pods_pass_and_disturbs_no_other_wa
     definition["spec"]["conversion"] = json!({"strategy": "None"});
     api.apply(&definition);
     await_served(&agent, [&cluster.pod], [true]);
-    let connections = || agent.log().matches("watching the API server").count();
-    assert_eq!(connections(), 1);
-
-    // The edit ends the watch, which may cost a connection. The next watch is turned away with 429.
     api.apply(&broken);
     await_served(&agent, [&cluster.pod], [false]);
-    assert!(connections() <= 2 && !agent.log().contains("the zone is stale"), "{}", agent.log());
+    assert_eq!(agent.log().matches("watching the API server").count(), 1);
 }

@@ -160,7 +160,8 @@ impl Watch {
             self.send(Some(Event::Listed(Vec::new())), None).await;
         }
         let Aim::At(target) = aim else { return std::future::pending().await };
-        let mut seconds = CATCH_UP_SECONDS;
+        let (mut seconds, is_custom) = (CATCH_UP_SECONDS, matches!(self.feed, Feed::Foreign(_)));
+        let pause = || sleep(REFUSAL_RETRY.mul_f64(rand::random_range(0.1..0.4)));
         loop {
             let at = (client, target, seconds);
             let result = match self.feed {
@@ -187,26 +188,26 @@ impl Watch {
                     info!("the API server no longer has the changes to {resource}: listing again")
                 }
                 // Its group exists, but not this kind.
-                Some(404) if matches!(self.feed, Feed::Foreign(_)) => {
+                Some(404) if is_custom => {
                     self.send(Some(Event::Listed(Vec::new())), None).await;
                     sleep(REFUSAL_RETRY).await;
-                }
-                // The server is busy, or filling a cache. Ending the other watches would add to that.
-                Some(429) if self.feed != Feed::Services => {
-                    // A custom kind's cache may never fill. A list goes round it, or says why not.
-                    self.version.take_if(|_| matches!(self.feed, Feed::Foreign(_)));
-                    sleep(REFUSAL_RETRY.mul_f64(rand::random_range(0.2..1.0))).await;
-                    continue;
                 }
                 Some(403) => {
                     let fix = format!("Let the agent's account list and watch {resource}");
                     self.report_refusal(was_forbidden, &error, &fix).await;
                     continue;
                 }
-                // A custom kind can fail alone, as when its conversion webhook is down.
-                Some(500..) if matches!(self.feed, Feed::Foreign(_)) => {
+                // An edit to a custom kind ends its watch, and its cache may never fill again. A
+                // list goes round that, or says why not.
+                _ if is_custom && self.version.is_some() => pause().await,
+                // As when its conversion webhook is down.
+                Some(500..) if is_custom => {
                     let fix = format!("Pods take the ordinary path until {resource} can be listed");
                     self.report_refusal(was_forbidden, &error, &fix).await;
+                }
+                // The server is busy, or filling a cache. Ending the other watches would add to that.
+                Some(429) if self.feed != Feed::Services => {
+                    pause().await;
                     continue;
                 }
                 _ => return error,
