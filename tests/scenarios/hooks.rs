@@ -1,8 +1,10 @@
 //! Which interfaces are hooked, whose queries are taken, and how the replies travel.
 
+use std::os::fd::AsRawFd;
+
 use aya::programs::{SchedClassifier, TcAttachType};
 use hickory_proto::rr::RecordType::A;
-use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+use nix::sys::socket::{MsgFlags, send, setsockopt, sockopt::UdpGsoSegment};
 use reflex_lab::{
     client::{Client, Reply, in_shop, query, with_edns},
     cluster::{Cluster, Sketch, WEB},
@@ -148,4 +150,20 @@ fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
     (0..3).for_each(|_| drop(client.receive().unwrap()));
     assert_eq!(client.over_tcp(&web).gist(), "NXDOMAIN");
     assert_eq!(agent.queries(&["punt"]), 0);
+}
+
+/// What is appended to a corked datagram lies in a page of its own, beyond a program's direct reach.
+#[test]
+fn a_query_that_is_written_in_two_parts_is_answered_in_the_kernel() {
+    let sketch = Sketch::default();
+    let (agent, bytes) = (sketch.agent(""), query(&in_shop("web"), A).to_vec().unwrap());
+    for client in [DNS, DNS6].map(|server| Client::of(&sketch.pod, (server, 53))) {
+        for at in 1..bytes.len() {
+            let more = MsgFlags::from_bits_retain(libc::MSG_MORE);
+            send(client.socket.as_raw_fd(), &bytes[..at], more).unwrap();
+            client.socket.send(&bytes[at..]).unwrap();
+            assert_eq!(client.receive().expect("a reply comes").gist(), WEB, "cut at {at}");
+        }
+    }
+    assert_eq!(agent.queries(&["record"]), 2 * (bytes.len() as u64 - 1));
 }
