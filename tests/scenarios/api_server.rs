@@ -42,7 +42,7 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     cluster.api.cut_off_node(false);
     agent.await_zone("live");
     agent.await_lookup(&["record"], &client, &in_shop("unseen"), "10.96.0.30");
-    assert_eq!(agent.lookup_as(&["record"], &client, &in_shop("web")).unwrap(), WEB);
+    assert_eq!(agent.counted_lookup(&["record"], &client, &in_shop("web")), (WEB.to_owned(), 1));
 }
 
 #[test]

@@ -158,7 +158,7 @@ fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
     let (api, agent, client) = (&cluster.api, cluster.agent(""), Client::new(&cluster.pod));
     let goes = |agent: &Agent, name: &str, way: &[&str]| {
         eventually(&format!("{name} is counted as {way:?}"), || {
-            agent.lookup_as(way, &client, name).is_some()
+            agent.counted_lookup(way, &client, name).1 > 0
         })
     };
     goes(&agent, "a.example", &["hot"]);
@@ -281,9 +281,9 @@ fn one_config_map_switches_the_mode() {
     let (agent, client) = (cluster.agent("--mode observe"), Client::new(&cluster.pod));
     let counted_as = |reason| {
         eventually(reason, || {
-            let before = agent.queries(&[reason]);
-            assert_eq!(client.lookup(&in_shop("web")), WEB);
-            agent.queries(&[reason]) > before
+            let (gist, count) = agent.counted_lookup(&[reason], &client, &in_shop("web"));
+            assert_eq!(gist, WEB);
+            count > 0
         })
     };
     counted_as("observed_hit");

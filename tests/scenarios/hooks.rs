@@ -21,9 +21,9 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     let cluster = Cluster::start("");
     let (node, api, agent) = (&cluster.node, &cluster.api, cluster.agent(""));
     let is_served = |client: &Client| {
-        let before = agent.queries(&["answer"]);
-        assert_eq!(client.lookup(&in_shop("web")), WEB);
-        agent.queries(&["answer"]) > before
+        let (gist, count) = agent.counted_lookup(&["answer"], client, &in_shop("web"));
+        assert_eq!(gist, WEB);
+        count > 0
     };
     let becomes = |pod: &Pod, served| {
         eventually("the hook follows", || is_served(&Client::new(pod)) == served)

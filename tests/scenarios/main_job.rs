@@ -73,8 +73,8 @@ fn names_follow_their_objects() {
         eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist)
     };
     let late = in_shop("late");
-    (0..5)
-        .for_each(|_| assert_eq!(agent.lookup_as(&["proof"], &client, &late).unwrap(), "NXDOMAIN"));
+    (0..5).for_each(|_| assert_eq!(client.lookup(&late), "NXDOMAIN"));
+    assert_eq!([agent.queries(&["proof"]), agent.queries(&["punt"])], [5, 0]);
     api.apply(&objects::service("late", &["10.96.0.30"]));
     agent.await_lookup(&["record"], &client, &late, "10.96.0.30");
     api.delete(&objects::service("late", &["10.96.0.30"]));
@@ -84,7 +84,10 @@ fn names_follow_their_objects() {
     for host in [5, 6] {
         api.apply(&objects::slice("db", &[("db-0", [10, 244, 9, host].into())]));
         for name in ["db", "db-0.db", "store"] {
-            agent.await_lookup(&["record"], &client, &in_shop(name), &format!("10.244.9.{host}"));
+            let address = format!("10.244.9.{host}");
+            becomes(name, &address);
+            let again = agent.counted_lookup(&["punt"], &client, &in_shop(name));
+            assert_eq!(again, (address, 0), "{name} is in the kernel");
         }
     }
     api.apply(&objects::slice("db", &[]));

@@ -178,10 +178,12 @@ fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
     sketch.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
     agent.await_log("web.json:2:");
     assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
+    assert_eq!(agent.queries(&["punt"]), 0);
     sketch.write("web", &[objects::service("web", &["10.96.0.21"])]);
     becomes("record", "10.96.0.21");
     std::fs::remove_file(sketch.manifests.join("web.json")).unwrap();
     becomes("proof", "NXDOMAIN");
+    assert_eq!(agent.queries(&["proof"]), 1);
 }
 
 #[test]

@@ -151,10 +151,10 @@ impl Agent {
         self.metric("queries_total", values)
     }
 
-    /// The gist of the reply, if the kernel counts the query under these labels.
-    pub fn lookup_as(&self, labels: &[&str], client: &Client, name: &str) -> Option<String> {
+    /// The gist of the reply, and how many queries the kernel counts under these labels meanwhile.
+    pub fn counted_lookup(&self, labels: &[&str], client: &Client, name: &str) -> (String, u64) {
         let (before, gist) = (self.queries(labels), client.lookup(name));
-        (self.queries(labels) > before).then_some(gist)
+        (gist, self.queries(labels) - before)
     }
 
     /// Waits for a change to be in the maps. The right reply alone does not show that: while a
@@ -162,7 +162,7 @@ impl Agent {
     #[track_caller]
     pub fn await_lookup(&self, labels: &[&str], client: &Client, name: &str, gist: &str) {
         eventually(&format!("{name} is {gist}, and counted as {labels:?}"), || {
-            self.lookup_as(labels, client, name).is_some_and(|it| it == gist)
+            self.counted_lookup(labels, client, name) == (gist.to_owned(), 1)
         });
     }
 
