@@ -59,6 +59,11 @@ impl<const N: usize> Buffer<N> {
     }
 
     #[inline(always)]
+    fn address(&self, at: usize) -> *const u8 {
+        (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at))
+    }
+
+    #[inline(always)]
     fn pointer(&mut self, at: usize) -> *mut u8 {
         (&raw mut *self).cast::<u8>().wrapping_add(Self::wrap(at))
     }
@@ -66,9 +71,8 @@ impl<const N: usize> Buffer<N> {
     #[inline(always)]
     pub fn get<T: Pod>(&self, at: usize) -> T {
         const { assert!(size_of::<T>() <= size_of::<u64>()) };
-        let start = (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at));
         // SAFETY: the wrap and the slack keep the access inside `self`, and any bytes are a `T`.
-        unsafe { load(start.cast()) }
+        unsafe { load(self.address(at).cast()) }
     }
 
     #[inline(always)]
@@ -80,7 +84,7 @@ impl<const N: usize> Buffer<N> {
 
     #[inline(always)]
     pub fn pair(&self, at: usize) -> Pair {
-        let first = (&raw const *self).cast::<u8>().wrapping_add(Self::wrap(at)).cast::<u64>();
+        let first = self.address(at).cast::<u64>();
         // SAFETY: the wrap and the slack keep both words inside `self`.
         unsafe { [load(first), load(first.add(1))] }
     }

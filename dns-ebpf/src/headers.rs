@@ -162,6 +162,7 @@ pub fn note_checksum(scratch: &mut Scratch, hook: Hook) {
     let field = scratch.frame.get::<u16>(UDP + UDP_CHECKSUM);
     if hook == Hook::Pod && field == pseudo_header(scratch) {
         let len = UDP_LEN + scratch.message_len.get();
+        // Zeros that the compiler can see become a call to `memset`.
         scratch.frame.set_pair(UDP + len, [opaque(0) as u64; 2]);
         let pairs = up_to::<{ UDP_LEN + MAX_QUERY }>(len, size_of::<Pair>())
             .map(|at| scratch.frame.pair(UDP + at));

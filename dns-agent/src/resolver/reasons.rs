@@ -79,7 +79,7 @@ impl<C> Resolver<C> {
     }
 
     /// The server that an answer would most likely come from.
-    pub fn best_server(&self, pool: usize) -> Option<Server> {
+    fn best_server(&self, pool: usize) -> Option<Server> {
         self.pools()[pool].rotation(Health::Down, &[]).first().copied()
     }
 
