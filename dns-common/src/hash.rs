@@ -1,7 +1,8 @@
 //! Hashes over 64-bit words, cheap enough to run on every query.
 //!
-//! A name is hashed as lower-case dotted text with a final dot, padded with NULs to whole words and
-//! always by at least one. No answer rests on a hash alone: the name is compared afterwards.
+//! A name is hashed as lower-case dotted text with a final dot, padded with at least one NUL to a
+//! whole number of words. A collision cannot cause a wrong answer, because the datapath also
+//! compares the name.
 
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -12,7 +13,8 @@ pub const fn mix(hash: u64, word: u64) -> u64 {
     product ^ (product >> 29)
 }
 
-/// A hash over a record, in two lanes that do not wait for each other.
+/// A checksum over a record. It keeps two independent hashes, so that the CPU can compute them in
+/// parallel.
 #[derive(Clone, Copy)]
 pub struct Seal([u64; 2]);
 

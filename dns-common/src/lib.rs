@@ -1,4 +1,4 @@
-//! What Reflex's datapath and its agent must agree on, byte for byte.
+//! The map layouts, hashes and limits that Reflex's eBPF datapath shares with its agent.
 #![no_std]
 #![forbid(unsafe_code)]
 

@@ -26,10 +26,12 @@ impl From<IpAddr> for Address {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct State {
-    /// Until then, on the monotonic clock, the kernel answers and punts.
+    /// When the agent's lease expires, on the monotonic clock. The kernel answers and punts only
+    /// before this time, so a stalled agent cannot hold up queries.
     pub lease_ns: u64,
-    /// Until then it steers. Afterwards everything passes.
+    /// When the kernel stops steering, on the monotonic clock. After that every query passes.
     pub steer_ns: u64,
+    /// The seed of the hashes of names and of source prefixes.
     pub seed: u64,
     /// The port of the backends in `reflex_backends`, in host order.
     pub backend_port: u16,
@@ -41,9 +43,11 @@ pub struct State {
     pub zone_labels: u8,
     /// One of `MISSES_*`.
     pub misses: u8,
-    /// The port of a loopback socket that is open for as long as the agent lives, or zero.
+    /// The port of a loopback socket that the agent keeps open, so that the datapath can detect its
+    /// death. Zero disables the check.
     pub sentinel_port: u16,
-    /// The NIC hook takes one query in this many nanoseconds from a prefix. Zero for any number.
+    /// The NIC hook accepts one query from a source prefix in this many nanoseconds. Zero disables
+    /// the limit.
     pub nic_interval_ns: u32,
     /// If set, every query passes, and is counted by whether it could have been answered.
     pub only_observes: u16,
@@ -51,12 +55,15 @@ pub struct State {
     pub traces: u16,
 }
 
+/// Misses are copied to the agent through `reflex_punts`.
 pub const MISSES_PUNT: u8 = 0;
+/// Misses are sent on to a backend that the kernel chooses.
 pub const MISSES_STEER: u8 = 1;
 
-/// The values of `reflex_served`.
+/// The value in `reflex_served` for an address of the DNS Service.
 pub const SERVED_SERVICE: u8 = 1;
-/// Hits are answered on the backends' port, and misses pass.
+/// The value in `reflex_served` for a backend's address. Hits are answered on the backends' port,
+/// and misses pass.
 pub const SERVED_BACKEND: u8 = 2;
 
 /// A key of `reflex_pods`: a source address that may be served on an interface.
@@ -71,10 +78,10 @@ pub struct PodKey {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Link {
-    /// The punt budget: when the interface would next be due if it kept to its rate.
+    /// The state of the punt rate limiter: when the next punt would be due at the limited rate.
     pub punt_due_ns: u64,
     pub mtu: u32,
-    /// Zero where a steered query would bypass or confuse another program.
+    /// Zero if steering is disabled here, because it would bypass or confuse another program.
     pub may_steer: u32,
 }
 
@@ -94,29 +101,31 @@ pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
 /// An item of `reflex_punts` is the interface's index, in host order, and then the frame.
 pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
 
-/// An item of `reflex_traces` is this, and then the start of the reply or else of the query.
+/// The sender, timing and outcome of one traced query.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Traced {
     pub source: Address,
-    /// On the monotonic clock.
+    /// When the query arrived, on the monotonic clock.
     pub at_ns: u64,
     pub took_ns: u32,
     pub ifindex: u32,
-    /// Indices into `Hook::ALL` and `Outcome::ALL`.
+    /// An index into `Hook::ALL`.
     pub hook: u32,
+    /// An index into `Outcome::ALL`.
     pub outcome: u32,
 }
 
-/// Enough of a message for its header and the longest question.
+/// The most bytes of a DNS message in a trace: enough for its header and the longest question.
 pub const TRACED_BYTES: usize = 272;
 
-/// The mark on a punted query that the agent gives back to the ordinary path. The agent can only
-/// transmit, so a program on the interface's egress turns the frame round.
+/// The packet mark on a punted query that the agent hands back to the ordinary path. The agent can
+/// only transmit on the interface, so the egress program redirects a marked frame to ingress.
 pub const HAND_BACK_MARK: u32 = 0x5246_4c58;
 /// The hop limit of the agent's own queries and of those that it hands back. Hooks pass them.
 pub const AGENT_HOP_LIMIT: u8 = 255;
-/// No client starts higher, so a packet above it is an agent's, whatever routers it has crossed.
+/// The highest hop limit that clients start with. A packet above it comes from an agent, even if it
+/// has crossed routers.
 pub const MAX_CLIENT_HOP_LIMIT: u8 = 128;
 /// The hop limit of replies.
 pub const REPLY_HOP_LIMIT: u8 = 64;

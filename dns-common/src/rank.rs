@@ -1,4 +1,4 @@
-//! Which backend gets which attempt of a query.
+//! Chooses the backend for each attempt of a query.
 //!
 //! glibc and musl retry with the same port and ID, so any hash of the packet would send the retry
 //! to the backend that just failed. Backends are ranked per query instead, and attempt `n` goes to
@@ -9,7 +9,7 @@ use crate::{hash::mix, maps::Address};
 /// A score carries its backend's index in its low bits, so no two are equal.
 const INDEX_MASK: u64 = 0xffff;
 
-/// What a query's ranking depends on: its ID and the `record_key` of its question.
+/// The key by which backends are ranked: a hash of the query's ID and its question's `record_key`.
 #[inline(always)]
 pub const fn query_key(id: u16, question_key: u64) -> u64 {
     mix(question_key, id as u64)
@@ -17,8 +17,9 @@ pub const fn query_key(id: u16, question_key: u64) -> u64 {
 
 /// The index of the backend for an attempt, by rendezvous hashing, wrapping round after the last.
 ///
-/// At most `MAX` backends count: the verifier needs the bound. `count` is read anew each time,
-/// or the verifier would walk the loops once for each of its values.
+/// Only the first `MAX` backends are considered, because the verifier needs a constant bound.
+/// `count` is a function so that it is read again on each use. Otherwise the verifier would walk
+/// the loops once for each possible count.
 #[inline(always)]
 pub fn backend_for<const MAX: usize>(
     query: u64,

@@ -1,4 +1,4 @@
-//! A ready-made reply, as the kernel stores it.
+//! The layout of a prebuilt reply in the kernel's maps.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,10 +10,12 @@ pub const MEDIUM_WORDS: usize = 50;
 pub const LARGE_WORDS: usize = 208;
 pub const HEAD_WORDS: usize = size_of::<Head>() / 8;
 
-/// The type under which a zone's denial is stored, at the zone's own name. While that entry exists,
-/// a name missing from `reflex_present` does not exist.
+/// The query type under which the zone's NXDOMAIN reply is stored, at the zone's own name. While
+/// that entry exists, the datapath treats a name that is missing from `reflex_present` as
+/// nonexistent.
 pub const PROOF_TYPE: u16 = 0;
-/// Where the denial's SOA points at the zone's name: from its owner, server and mailbox.
+/// The offsets, in that reply's SOA record, of the compression pointers to the zone's name: in the
+/// owner, the server and the mailbox.
 pub const PROOF_POINTERS: [usize; 3] = [0, 19, 32];
 /// Under `svc`, `reflex_present` lists names of up to this many labels: `<service>.<namespace>.svc`.
 pub const SERVICE_DEPTH: usize = 3;
@@ -23,7 +25,8 @@ pub struct Record<const BYTES: usize> {
     /// The `Seal` of the key, `head` and the data in use. The kernel reuses a freed entry at once,
     /// so a reader checks the seal on its own copy.
     pub seal: u64,
-    /// Set by the kernel when it answers from an entry that expires. Not sealed.
+    /// Set by the kernel when it answers from an entry that expires, so that the agent knows to
+    /// refresh it. The seal does not cover it.
     pub asked: u64,
     pub head: Head,
     /// The name as NUL-terminated text, which is all that `bpftool` prints of this field. Behind
@@ -38,7 +41,8 @@ pub type LargeRecord = Record<{ LARGE_WORDS * 8 }>;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Head {
-    /// On the monotonic clock. Zero for the zone's records, which hold while the zone is live.
+    /// When the reply expires, on the monotonic clock. Zero for the zone's records, which are valid
+    /// while the zone is live.
     pub expires_ns: u64,
     /// Seconds of TTL left at expiry, for a reply that is kept for less than its TTL.
     pub ttl_surplus: u32,
@@ -50,11 +54,13 @@ pub struct Head {
     pub additionals: u16,
     /// Bytes of records: all that follows the question, without OPT.
     pub body_len: u16,
-    /// A run of equal-sized address records in the body, rotated between replies.
+    /// Where a run of equal-sized address records begins in the body. Their order is rotated
+    /// between replies.
     pub run_at: u16,
     pub run_count: u8,
     pub run_stride: u8,
-    /// With the count of labels, the text cannot be mistaken for a name with a dot in a label.
+    /// The length of the name's text. The count of labels is compared too, because a label may
+    /// contain a dot.
     pub name_len: u8,
     pub labels: u8,
     /// Words of data in use: an even number, since the kernel copies two at a time.

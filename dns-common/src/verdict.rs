@@ -1,4 +1,5 @@
-//! What became of a query, where and why. Counters and tests both derive from it.
+//! What the datapath did with a query, at which hook and why. Counters, traces and tests all use
+//! it.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hook {
@@ -71,7 +72,7 @@ macro_rules! outcomes {
 outcomes! {
     /// A record of the cluster zone.
     AnswerRecord = Answer "record",
-    /// A backend's reply that is asked for often.
+    /// A backend's reply that is cached in the kernel because it is often asked for.
     AnswerHot = Answer "hot",
     /// NXDOMAIN, because the Service or namespace is absent.
     AnswerProof = Answer "proof",
@@ -112,14 +113,14 @@ const OUTCOME_COUNTERS: usize = Hook::ALL.len() * Outcome::ALL.len();
 /// Entries in `reflex_counters`.
 pub const COUNTERS: usize = OUTCOME_COUNTERS + 3;
 
-/// What is counted besides the outcomes.
+/// The counters that are not outcomes.
 #[derive(Clone, Copy)]
 pub enum Tally {
     /// Answers that are NOERROR.
     Affirmed,
     /// Answers that are NXDOMAIN.
     Denied,
-    /// Queries for which `reflex_traces` had no room.
+    /// Queries that were not traced because `reflex_traces` was full.
     Untraced,
 }
 

@@ -37,7 +37,7 @@ pub mod rtype {
     pub const TRANSACTIONS: core::ops::RangeInclusive<u16> = 249..=254;
 }
 
-/// The flags of a stored reply, as one query should see them.
+/// The flags of a stored reply, adjusted for the flags of the query.
 #[inline(always)]
 pub const fn reply_flags(stored: u16, query: u16) -> u16 {
     // RFC 6840 5.8: AD goes only to a client that shows it understands it.
@@ -50,7 +50,8 @@ pub fn is_lookup(qtype: u16) -> bool {
     qtype != 0 && qtype != rtype::OPT && !rtype::TRANSACTIONS.contains(&qtype)
 }
 
-/// Whether every CoreDNS version denies an absent name for this type. SOA and TXT differ.
+/// Whether every CoreDNS version answers NXDOMAIN for an absent name of this type. Versions differ
+/// for SOA and TXT.
 #[inline(always)]
 pub const fn is_deniable(qtype: u16) -> bool {
     use rtype::{A, AAAA, CNAME, HTTPS, MX, PTR, SRV, SVCB};

@@ -1,4 +1,5 @@
-//! Takes only queries to a served address, from the pod's own address or an allowed source.
+//! Admits a query only if it is for a served address, and from the pod's own address or an allowed
+//! source.
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use dns_common::{
@@ -16,25 +17,29 @@ use crate::{
     steer,
 };
 
-/// The part of each word of an address that is its /56, or its /24 if it is IPv4.
+/// Masks a word of an address down to its /56 for IPv6, or its /24 for IPv4.
 const PREFIX: u64 = u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0]);
 
 #[inline(always)]
-pub fn admit(
+pub fn admit_query(
     packet: &impl Packet,
     hook: Hook,
     scratch: &mut Scratch,
     state: &State,
 ) -> Result<(), Outcome> {
-    // Read before the maps are, so that a revocation in between voids what is remembered.
+    // Read the revocation count before the maps, so that a revocation in between invalidates the
+    // cached admission.
     // SAFETY: the value stays mapped while the program runs.
     let revocations = REVOKED.get_ptr(0).map_or(0, |count| unsafe { count.read_volatile() });
     let Scratch { source: Address([a, b]), destination: Address([c, d]), .. } = *scratch;
-    let circumstances = [a, b, c, d, packet.ifindex().into(), revocations];
+    let admission_key = [a, b, c, d, packet.ifindex().into(), revocations];
     scratch.is_to_backend.set(false);
-    // A lookup is many queries in a row, and all but the first are spared two hash lookups.
-    let differences =
-        circumstances.iter().zip(&scratch.admitted).fold(0, |all, (one, other)| all | one ^ other);
+    // A stub resolver sends several queries in a row. Caching the last admission saves two map
+    // lookups for all but the first.
+    let differences = admission_key
+        .iter()
+        .zip(&scratch.last_admission)
+        .fold(0, |all, (one, other)| all | one ^ other);
     if hook == Hook::Pod && differences == 0 && scratch.frame.be16(UDP + 2) == PORT {
         return Ok(());
     }
@@ -44,12 +49,12 @@ pub fn admit(
     let is_served = kind.is_some()
         && scratch.frame.be16(UDP + 2) == if is_to_backend { state.backend_port } else { PORT };
     if hook == Hook::Pod && (is_to_backend || !is_served) {
-        steer::forget(scratch);
+        steer::forget_flow(scratch);
     }
     if !is_served {
         return Err(Outcome::PassNotServed);
     }
-    // A probe has to reach the real backend.
+    // An agent's health probe must reach the real backend, so it is never answered here.
     if is_to_backend && scratch.hop_limit.get() > MAX_CLIENT_HOP_LIMIT.into() {
         return Err(Outcome::PassFromAgent);
     }
@@ -58,18 +63,19 @@ pub fn admit(
         let key = PodKey { address: scratch.source, ifindex: packet.ifindex().into() };
         PODS.get_ptr(key).ok_or(Outcome::PassSource)?;
         if !is_to_backend {
-            scratch.admitted = circumstances;
+            scratch.last_admission = admission_key;
         }
         return Ok(());
     }
     let key = Key::new(128, bytemuck::cast(scratch.source));
     ALLOWED.get(&key).filter(|&&is_allowed| is_allowed != 0).ok_or(Outcome::PassSource)?;
-    charge(scratch, state).ok_or(Outcome::PassSourceRate)
+    charge_source_budget(scratch, state).ok_or(Outcome::PassSourceRate)
 }
 
-/// Bounds what a forged source can have sent at its victim.
+/// Rate-limits the source's prefix, which bounds the replies that a spoofed source can direct at a
+/// victim. Returns `None` if the prefix is over its limit.
 #[inline(always)]
-fn charge(scratch: &Scratch, state: &State) -> Option<()> {
+fn charge_source_budget(scratch: &Scratch, state: &State) -> Option<()> {
     if state.nic_interval_ns == 0 {
         return Some(());
     }
@@ -77,8 +83,8 @@ fn charge(scratch: &Scratch, state: &State) -> Option<()> {
         if scratch.ipv6.get() { scratch.source.0[0] } else { scratch.source.0[1] } & PREFIX;
     let budget =
         BUDGETS.get_ptr_mut((mix(state.seed, prefix) >> 32) as u32 % SOURCE_BUDGETS as u32)?;
-    // SAFETY: the value stays mapped while the program runs. A race between CPUs loses a charge,
-    // which a budget can bear.
+    // SAFETY: the value stays mapped while the program runs. If two CPUs race, one query goes
+    // uncounted, which is harmless for a rate limit.
     unsafe {
         let due_ns = (*budget).max(scratch.now_ns);
         (due_ns - scratch.now_ns < SOURCE_BURST_NS)

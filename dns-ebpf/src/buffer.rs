@@ -1,49 +1,50 @@
-//! Memory that both the compiler and the verifier can see is accessed in bounds.
+//! Buffers and loops that both the compiler and the verifier can prove to be in bounds.
 
 use core::arch::asm;
 
 use bytemuck::Pod;
 
 /// Copying two words at a time halves what a loop costs, both to run and to verify.
-pub type Pair = [u64; 2];
+pub type WordPair = [u64; 2];
 
 /// Hides a value from the optimiser, which would otherwise drop checks that the verifier needs.
 #[inline(always)]
-pub fn opaque(mut value: usize) -> usize {
+pub fn black_box(mut value: usize) -> usize {
     // An empty template would leave two line records on one instruction, which the kernel refuses.
-    // SAFETY: it moves a register to itself.
+    // SAFETY: the instruction moves a register to itself and touches no memory.
     unsafe { asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
     value
 }
 
-/// A value that the verifier forgets between a store and a load.
+/// A value in map memory, whose contents the verifier does not track between a store and a load.
 ///
-/// It walks each loop once for every distinct state that reaches it. Handing results from stage to
-/// stage through map memory makes those states equal, and keeps the cost a sum and not a product.
+/// The verifier walks each loop once for every distinct state that reaches it. Passing results
+/// between stages through map memory makes those states equal, so the costs of the stages add up
+/// instead of multiplying.
 #[repr(transparent)]
-pub struct Slot<T>(T);
+pub struct Volatile<T>(T);
 
-impl<T: Copy> Slot<T> {
+impl<T: Copy> Volatile<T> {
     #[inline(always)]
     pub fn get(&self) -> T {
-        // SAFETY: a reference is valid and aligned.
+        // SAFETY: the pointer comes from a reference, so it is valid and aligned.
         unsafe { (&raw const self.0).read_volatile() }
     }
 
     #[inline(always)]
     pub fn set(&mut self, value: T) {
-        // SAFETY: a reference is valid and aligned.
+        // SAFETY: the pointer comes from a reference, so it is valid and aligned.
         unsafe { (&raw mut self.0).write_volatile(value) }
     }
 }
 
-/// `N` bytes, a power of two, in which offsets wrap. Callers keep to lengths they have checked; the
-/// wrap is the proof of memory safety that the verifier accepts.
+/// A buffer of `N` bytes, a power of two. Every offset is masked to `N`, because the verifier
+/// accepts that as proof of memory safety. Callers must still check their lengths.
 #[repr(C, align(8))]
 pub struct Buffer<const N: usize> {
     bytes: [u8; N],
     /// Room for a pair of words that starts on the last byte.
-    slack: [u8; 16],
+    padding: [u8; 16],
 }
 
 impl<const N: usize> Buffer<N> {
@@ -54,7 +55,7 @@ impl<const N: usize> Buffer<N> {
         if core::intrinsics::is_val_statically_known(at) {
             at & (N - 1)
         } else {
-            opaque(at) & (N - 1)
+            black_box(at) & (N - 1)
         }
     }
 
@@ -71,29 +72,29 @@ impl<const N: usize> Buffer<N> {
     #[inline(always)]
     pub fn get<T: Pod>(&self, at: usize) -> T {
         const { assert!(size_of::<T>() <= size_of::<u64>()) };
-        // SAFETY: the wrap and the slack keep the access inside `self`, and any bytes are a `T`.
+        // SAFETY: the mask and the padding keep the access inside `self`, and any bytes are a `T`.
         unsafe { load(self.address(at).cast()) }
     }
 
     #[inline(always)]
     pub fn set<T: Pod>(&mut self, at: usize, value: T) {
         const { assert!(size_of::<T>() <= size_of::<u64>()) };
-        // SAFETY: the wrap and the slack keep the access inside `self`.
+        // SAFETY: the mask and the padding keep the access inside `self`.
         unsafe { store(self.pointer(at).cast(), value) }
     }
 
     #[inline(always)]
-    pub fn pair(&self, at: usize) -> Pair {
+    pub fn pair(&self, at: usize) -> WordPair {
         let first = self.address(at).cast::<u64>();
-        // SAFETY: the wrap and the slack keep both words inside `self`.
+        // SAFETY: the mask and the padding keep both words inside `self`.
         unsafe { [load(first), load(first.add(1))] }
     }
 
-    /// Word by word: given the array, the compiler moves it a byte at a time.
+    /// Stores each word separately, because the compiler would copy the array a byte at a time.
     #[inline(always)]
-    pub fn set_pair(&mut self, at: usize, [one, other]: Pair) {
+    pub fn set_pair(&mut self, at: usize, [one, other]: WordPair) {
         let first = self.pointer(at).cast::<u64>();
-        // SAFETY: the wrap and the slack keep both words inside `self`.
+        // SAFETY: the mask and the padding keep both words inside `self`.
         unsafe {
             store(first, one);
             store(first.add(1), other);
@@ -110,16 +111,17 @@ impl<const N: usize> Buffer<N> {
         self.set(at, value.to_be());
     }
 
-    /// `len` bytes for a helper to read or write, if they begin within `START` and number from 1
-    /// to `MAX`.
+    /// The `len` bytes at `at`, to pass to a helper. `None` unless `at` is at most `START` and
+    /// `len` is from 1 to `MAX`.
     #[inline(always)]
-    pub fn span<const START: usize, const MAX: usize>(
+    pub fn slice_mut<const START: usize, const MAX: usize>(
         &mut self,
         at: usize,
         len: usize,
     ) -> Option<&mut [u8]> {
         const { assert!(START + MAX <= N) };
-        let (at, last) = (opaque(at), opaque(len.wrapping_sub(1)));
+        let at = black_box(at);
+        let last = black_box(len.wrapping_sub(1));
         // SAFETY: the two bounds add up to no more than `N`.
         (at <= START && last < MAX).then(|| unsafe {
             core::slice::from_raw_parts_mut(self.bytes.as_mut_ptr().add(at), last + 1)
@@ -135,7 +137,7 @@ impl<const N: usize> Buffer<N> {
         from: usize,
         len: usize,
     ) {
-        for at in up_to::<MAX>(len, size_of::<Pair>()) {
+        for at in bounded_range::<MAX>(len, size_of::<WordPair>()) {
             self.set_pair(to + at, source.pair(from + at));
         }
     }
@@ -144,18 +146,19 @@ impl<const N: usize> Buffer<N> {
 /// The offset of each word that covers `len` bytes, up to `MAX`.
 #[inline(always)]
 pub fn word_offsets<const MAX: usize>(len: usize) -> impl Iterator<Item = usize> {
-    up_to::<MAX>(len, 8)
+    bounded_range::<MAX>(len, 8)
 }
 
-/// `0..len` in steps, and never beyond the constant that bounds the loop for the verifier.
+/// Steps through `0..len`, and stops at `MAX` so that the verifier sees a bounded loop.
 #[inline(always)]
-pub fn up_to<const MAX: usize>(len: usize, step: usize) -> impl Iterator<Item = usize> {
+pub fn bounded_range<const MAX: usize>(len: usize, step: usize) -> impl Iterator<Item = usize> {
     let mut next = 0;
     core::iter::from_fn(move || {
-        let at = opaque(next);
+        let at = black_box(next);
         next = at + step;
-        // Merged into one test against the lesser, the bound would be lost on Linux 6.1.
-        (at < MAX && opaque(at) < len).then_some(at)
+        // `black_box` keeps the two comparisons apart. If the compiler merges them, the verifier of
+        // Linux 6.1 loses the bound.
+        (at < MAX && black_box(at) < len).then_some(at)
     })
 }
 
@@ -166,7 +169,7 @@ pub fn up_to<const MAX: usize>(len: usize, step: usize) -> impl Iterator<Item = 
 /// verifier does on every architecture with a JIT that Reflex supports.
 #[inline(always)]
 pub unsafe fn load<T: Pod>(from: *const T) -> T {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid, and the access needs no alignment.
     unsafe { from.read_unaligned() }
 }
 
@@ -176,6 +179,6 @@ pub unsafe fn load<T: Pod>(from: *const T) -> T {
 /// `to` must be writable. It need not be aligned.
 #[inline(always)]
 pub unsafe fn store<T: Pod>(to: *mut T, value: T) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the pointer is valid, and the access needs no alignment.
     unsafe { to.write_unaligned(value) }
 }

@@ -1,17 +1,19 @@
-//! The time, to within three ticks.
+//! A cached monotonic clock, accurate to within three ticks.
 
 use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_coarse_ns};
 
 use crate::scratch::Scratch;
 
-/// Brings `Scratch::now_ns` up to date. It moves once a tick, and counting ticks takes no call.
+/// Updates `Scratch::now_ns` if the tick has changed. The verifier inlines `bpf_jiffies64`, so most
+/// queries make no helper call here.
 #[inline(always)]
 pub fn update(scratch: &mut Scratch) {
-    // SAFETY: the helpers take nothing.
+    // SAFETY: the helpers have no arguments and no preconditions.
     unsafe {
         let tick = bpf_jiffies64();
         if scratch.tick != tick {
-            (scratch.tick, scratch.now_ns) = (tick, bpf_ktime_get_coarse_ns());
+            scratch.tick = tick;
+            scratch.now_ns = bpf_ktime_get_coarse_ns();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A packet's way to its one outcome.
+//! Takes a packet through each stage, and decides its outcome.
 
 use dns_common::{
     hash::record_key,
@@ -14,7 +14,7 @@ use crate::{
     maps::{self, SCRATCH, STATE},
     packet::Packet,
     proof,
-    punt::{self, Refusal},
+    punt::{self, PuntError},
     query, reply,
     scratch::Scratch,
     sentinel, steer, trace,
@@ -27,19 +27,20 @@ pub enum Action {
 }
 
 #[inline(always)]
-pub fn serve(packet: &impl Packet, hook: Hook) -> Action {
-    match outcome(packet, hook).map(Outcome::verdict) {
+pub fn process_packet(packet: &impl Packet, hook: Hook) -> Action {
+    match handle_query(packet, hook).map(Outcome::verdict) {
         Some(Verdict::Answer) => Action::SendBack,
         Some(Verdict::Punt) => Action::Consume,
         Some(Verdict::Steer | Verdict::Pass) | None => Action::Continue,
     }
 }
 
-/// `None` for a packet that is not DNS over UDP. Nearly all traffic leaves that way, uncounted.
+/// Handles a query, and counts and traces its outcome. Returns `None` without counting for a packet
+/// that is not DNS over UDP, which is nearly all traffic.
 #[inline(always)]
-fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
-    let (family, PROTOCOL_UDP) = headers::sniff(packet)? else { return None };
-    let port = u16::from_be(packet.peek(family.transport() + 2)?);
+fn handle_query(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
+    let (family, PROTOCOL_UDP) = headers::classify_packet(packet)? else { return None };
+    let port = u16::from_be(packet.read_at(family.transport_offset() + 2)?);
     let state = STATE.get(0)?;
     if port != PORT && port != state.backend_port {
         return None;
@@ -48,46 +49,46 @@ fn outcome(packet: &impl Packet, hook: Hook) -> Option<Outcome> {
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
     scratch.ipv6.set(family == Family::V6);
 
-    trace::begin(scratch, state);
-    let (Ok(outcome) | Err(outcome)) = decide(packet, hook, scratch, state);
-    maps::count(counter_index(hook, outcome));
+    trace::start_trace(scratch, state);
+    let (Ok(outcome) | Err(outcome)) = decide_outcome(packet, hook, scratch, state);
+    maps::increment_counter(counter_index(hook, outcome));
     if outcome.verdict() == Verdict::Answer {
         let is_denial = scratch.head.flags & flag::RCODE != 0;
-        maps::count(if is_denial { Tally::Denied } else { Tally::Affirmed }.index());
+        maps::increment_counter(if is_denial { Tally::Denied } else { Tally::Affirmed }.index());
     } else {
-        events::report(packet, scratch, outcome);
+        events::log_outcome(packet, scratch, outcome);
     }
-    trace::end(scratch, packet.ifindex(), hook, outcome);
+    trace::finish_trace(scratch, packet.ifindex(), hook, outcome);
     Some(outcome)
 }
 
-/// `Err` is an early pass.
+/// Answers, punts or steers the query. `Err` holds the outcome of a query that passes early.
 #[inline(always)]
-fn decide(
+fn decide_outcome(
     packet: &impl Packet,
     hook: Hook,
     scratch: &mut Scratch,
     state: &State,
 ) -> Result<Outcome, Outcome> {
-    headers::read(packet, scratch)?;
+    headers::parse_datagram(packet, scratch)?;
     clock::update(scratch);
-    admission::admit(packet, hook, scratch, state)?;
+    admission::admit_query(packet, hook, scratch, state)?;
     query::parse(scratch)?;
-    let name_hash = lookup::suffix_hash(scratch, state.seed, 0);
+    let name_hash = lookup::hash_suffix(scratch, state.seed, 0);
     scratch.key.set(record_key(name_hash, scratch.qtype.get()));
 
-    let (if_steered, otherwise) = if scratch.now_ns >= state.lease_ns {
+    let (if_steered, if_passed) = if scratch.now_ns >= state.lease_ns {
         if sentinel::is_agent_gone(packet, state) {
             return Err(Outcome::PassAgentGone);
         }
         (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
     } else {
-        let punted = match find(scratch, state) {
+        let punted = match find_answer(scratch, state) {
             Some(_) if state.only_observes != 0 => return Err(Outcome::PassObservedHit),
-            Some(answered) if reply::make_room(packet, scratch) => {
-                headers::note_checksum(scratch, hook);
+            Some(answered) if reply::resize_packet(packet, scratch) => {
+                headers::prepare_checksums(scratch, hook);
                 reply::build(scratch);
-                return headers::send_back(packet, scratch)
+                return headers::write_reply(packet, scratch)
                     .map(|()| answered)
                     .ok_or(Outcome::PassNoRoom);
             }
@@ -97,17 +98,19 @@ fn decide(
         if state.only_observes != 0 {
             return Err(Outcome::PassObservedMiss);
         }
-        // Its sender has chosen a backend already.
+        // The sender has already chosen a backend, so the query goes there unchanged.
         if scratch.is_to_backend.get() {
             return Err(Outcome::PassMiss);
         }
         if sentinel::is_agent_gone(packet, state) {
             return Err(Outcome::PassAgentGone);
         }
-        match punted.map(|punted| (punted, punt::punt(scratch, packet.ifindex()))) {
+        match punted.map(|punted| (punted, punt::punt_query(scratch, packet.ifindex()))) {
             Some((punted, Ok(()))) => return Ok(punted),
-            Some((_, Err(Refusal::Budget))) => (Outcome::SteerPuntBudget, Outcome::PassPuntBudget),
-            Some((_, Err(Refusal::RingFull))) => (Outcome::SteerRingFull, Outcome::PassRingFull),
+            Some((_, Err(PuntError::Budget))) => {
+                (Outcome::SteerPuntBudget, Outcome::PassPuntBudget)
+            }
+            Some((_, Err(PuntError::RingFull))) => (Outcome::SteerRingFull, Outcome::PassRingFull),
             None => (Outcome::SteerMiss, Outcome::PassMiss),
         }
     };
@@ -116,20 +119,20 @@ fn decide(
         && state.only_observes == 0
         && !scratch.is_to_backend.get();
     match packet.as_tc() {
-        Some(context) if may_steer && steer::steer(context, scratch, state).is_some() => {
+        Some(context) if may_steer && steer::steer_query(context, scratch, state).is_some() => {
             Ok(if_steered)
         }
-        _ => Ok(otherwise),
+        _ => Ok(if_passed),
     }
 }
 
-/// Copies the reply into the workspace, and says what kind it is.
+/// Copies the stored reply into the scratch space, and returns the outcome for answering with it.
 #[inline(always)]
-fn find(scratch: &mut Scratch, state: &State) -> Option<Outcome> {
+fn find_answer(scratch: &mut Scratch, state: &State) -> Option<Outcome> {
     if lookup::find_reply(scratch, state) {
         Some(if scratch.head.expires_ns == 0 { Outcome::AnswerRecord } else { Outcome::AnswerHot })
-    } else if proof::deny(scratch, state) {
-        reply::name_the_zone(scratch);
+    } else if proof::prove_nxdomain(scratch, state) {
+        reply::point_soa_at_zone(scratch);
         Some(Outcome::AnswerProof)
     } else {
         None

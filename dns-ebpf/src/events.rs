@@ -1,19 +1,19 @@
-//! Tells the agent's log about outcomes that should be rare.
+//! Logs outcomes that should be rare. The agent reads the log.
 
 use aya_log_ebpf::warn;
 use dns_common::{limits::NANOS_PER_SECOND, verdict::Outcome};
 
 use crate::{packet::Packet, scratch::Scratch};
 
-/// Between two events from one CPU.
-const QUIET_NS: u64 = 10 * NANOS_PER_SECOND;
+/// The least time between two log messages from one CPU.
+const LOG_INTERVAL_NS: u64 = 10 * NANOS_PER_SECOND;
 
 #[inline(always)]
-pub fn report(packet: &impl Packet, scratch: &mut Scratch, outcome: Outcome) {
+pub fn log_outcome(packet: &impl Packet, scratch: &mut Scratch, outcome: Outcome) {
     let mut is_due = || {
         let is_due = scratch.now_ns >= scratch.next_event_ns;
         if is_due {
-            scratch.next_event_ns = scratch.now_ns + QUIET_NS;
+            scratch.next_event_ns = scratch.now_ns + LOG_INTERVAL_NS;
         }
         is_due
     };

@@ -1,4 +1,4 @@
-//! Ethernet, IP and UDP: recognising a datagram, and turning its headers round.
+//! Parses the Ethernet, IP and UDP headers of a query, and rewrites them for its reply.
 
 use dns_common::{
     limits::MAX_QUERY,
@@ -8,9 +8,9 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::{Pair, opaque, up_to},
+    buffer::{WordPair, black_box, bounded_range},
     checksum,
-    packet::{Packet, Sums, UDP_CHECKSUM},
+    packet::{ChecksumParts, Packet, UDP_CHECKSUM},
     scratch::{DNS, Frame, Scratch, UDP, UDP_LEN},
 };
 
@@ -44,19 +44,19 @@ impl Family {
 
     /// Where the transport header lies in a packet.
     #[inline(always)]
-    pub const fn transport(self) -> usize {
+    pub const fn transport_offset(self) -> usize {
         ETHERNET_LEN + self.header_len()
     }
 
     /// Where the packet begins in `Scratch::frame`.
     #[inline(always)]
-    pub const fn frame_start(self) -> usize {
-        UDP - self.transport()
+    pub const fn frame_offset(self) -> usize {
+        UDP - self.transport_offset()
     }
 
     /// Where the source address lies in an IP header.
     #[inline(always)]
-    pub const fn source(self) -> usize {
+    pub const fn source_offset(self) -> usize {
         match self {
             Self::V4 => 12,
             Self::V6 => 8,
@@ -64,7 +64,7 @@ impl Family {
     }
 
     #[inline(always)]
-    pub const fn destination(self) -> usize {
+    pub const fn destination_offset(self) -> usize {
         match self {
             Self::V4 => 16,
             Self::V6 => 24,
@@ -73,62 +73,64 @@ impl Family {
 }
 
 #[inline(always)]
-pub fn mapped(ipv4: u32) -> Address {
+pub fn map_ipv4(ipv4: u32) -> Address {
     let [a, b, c, d] = ipv4.to_ne_bytes();
     Address([0, u64::from_ne_bytes([0, 0, 0xff, 0xff, a, b, c, d])])
 }
 
-/// The family and protocol of an unfragmented packet with a bare IP header.
+/// Returns the family and protocol of a packet, or `None` if it is not IP, or is an IPv4 fragment
+/// or has IPv4 options.
 #[inline(always)]
-pub fn sniff(packet: &impl Packet) -> Option<(Family, u8)> {
-    match u16::from_be(packet.peek(ETHER_TYPE)?) {
+pub fn classify_packet(packet: &impl Packet) -> Option<(Family, u8)> {
+    match u16::from_be(packet.read_at(ETHER_TYPE)?) {
         0x0800 => {
-            let start = u64::from_be(packet.peek(ETHERNET_LEN)?);
+            let start = u64::from_be(packet.read_at(ETHERNET_LEN)?);
             let is_bare = start >> 56 == 0x45 && start as u16 & !DONT_FRAGMENT == 0;
-            is_bare.then_some((Family::V4, packet.peek(ETHERNET_LEN + 9)?))
+            is_bare.then_some((Family::V4, packet.read_at(ETHERNET_LEN + 9)?))
         }
         0x86dd => {
-            let start = u64::from_be(packet.peek(ETHERNET_LEN)?);
+            let start = u64::from_be(packet.read_at(ETHERNET_LEN)?);
             (start >> 60 == 6).then_some((Family::V6, (start >> 8) as u8))
         }
         _ => None,
     }
 }
 
-/// Copies a UDP packet into the workspace and checks all of it but the message.
+/// Copies a UDP packet into the scratch space and validates its headers.
 #[inline(always)]
-pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> {
+pub fn parse_datagram(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> {
     let family = Family::of(scratch);
-    let start = family.frame_start();
+    let start = family.frame_offset();
     let len = packet.len().min(DNS + MAX_QUERY - start);
     let frame = &mut scratch.frame;
-    if start + len < DNS + HEADER_LEN || packet.receive(frame, start, len).is_none() {
+    if start + len < DNS + HEADER_LEN || packet.copy_to_frame(frame, start, len).is_none() {
         return Err(Outcome::PassMalformed);
     }
     let udp_len = usize::from(frame.be16(UDP + 4));
-    let (hop_limit, is_sound) = if scratch.ipv6.get() {
+    let (hop_limit, is_valid) = if scratch.ipv6.get() {
         scratch.source = Address([frame.get(IPV6 + 8), frame.get(IPV6 + 16)]);
         scratch.destination = Address([frame.get(IPV6 + 24), frame.get(IPV6 + 32)]);
-        // An address that begins with zeros could pass for a mapped IPv4 one.
-        let is_sound = usize::from(frame.be16(IPV6 + 4)) == udp_len
+        // An address that begins with zeros is refused, because it could be mistaken for a mapped
+        // IPv4 address.
+        let is_valid = usize::from(frame.be16(IPV6 + 4)) == udp_len
             && frame.be16(UDP + UDP_CHECKSUM) != 0
             && scratch.source.0[0] != 0
             && scratch.destination.0[0] != 0;
-        (frame.get::<u8>(IPV6 + 7), is_sound)
+        (frame.get::<u8>(IPV6 + 7), is_valid)
     } else {
-        scratch.source = mapped(frame.get(IPV4 + 12));
-        scratch.destination = mapped(frame.get(IPV4 + 16));
-        let is_sound = usize::from(frame.be16(IPV4 + 2)) == UDP - IPV4 + udp_len
-            && ipv4_sum(frame) == u16::MAX;
-        (frame.get::<u8>(IPV4 + 8), is_sound)
+        scratch.source = map_ipv4(frame.get(IPV4 + 12));
+        scratch.destination = map_ipv4(frame.get(IPV4 + 16));
+        let is_valid = usize::from(frame.be16(IPV4 + 2)) == UDP - IPV4 + udp_len
+            && sum_ipv4_header(frame) == u16::MAX;
+        (frame.get::<u8>(IPV4 + 8), is_valid)
     };
     let is_unicast = (frame.get::<u8>(start) | frame.get::<u8>(start + 6)) & 1 == 0;
-    if udp_len > UDP_LEN + MAX_QUERY || !is_unicast || !packet.is_plain() {
+    if udp_len > UDP_LEN + MAX_QUERY || !is_unicast || !packet.is_single_untagged() {
         return Err(Outcome::PassUnsupported);
     }
     // Ethernet may pad a short frame, so the packet may be longer than its datagram.
     let is_whole = udp_len >= UDP_LEN + HEADER_LEN && UDP + udp_len <= start + len;
-    if !is_sound || !is_whole || frame.be16(UDP) == 0 {
+    if !is_valid || !is_whole || frame.be16(UDP) == 0 {
         return Err(Outcome::PassMalformed);
     }
     scratch.hop_limit.set(hop_limit.into());
@@ -139,41 +141,42 @@ pub fn read(packet: &impl Packet, scratch: &mut Scratch) -> Result<(), Outcome> 
     Ok(())
 }
 
-/// The sum of the pseudo-header for the datagram in the workspace.
+/// The sum of the pseudo-header for the datagram in the scratch space.
 #[inline(always)]
-fn pseudo_header(scratch: &Scratch) -> u16 {
+fn sum_pseudo_header(scratch: &Scratch) -> u16 {
     let rest =
         u64::from(u16::from(PROTOCOL_UDP).to_be()) + u64::from(scratch.frame.get::<u16>(UDP + 4));
     checksum::fold(scratch.address_sum + rest)
 }
 
-/// Notes what the reply's checksums need to know of the query, before the reply overwrites it.
+/// Saves what the reply's checksums need from the query, before the reply overwrites it.
 ///
-/// A program cannot ask whether a checksum is left to be finished later. But a pod's is if it holds
-/// the pseudo-header's sum, and that is not by chance the whole checksum.
+/// A program cannot ask whether a checksum is offloaded. A pod's query is taken to be offloaded if
+/// its checksum field holds the pseudo-header's sum, unless that is by chance also the correct full
+/// checksum.
 #[inline(always)]
-pub fn note_checksum(scratch: &mut Scratch, hook: Hook) {
+pub fn prepare_checksums(scratch: &mut Scratch, hook: Hook) {
     scratch.address_sum = if scratch.ipv6.get() {
-        checksum::of_address(scratch.source) + checksum::of_address(scratch.destination)
+        checksum::sum_address(scratch.source) + checksum::sum_address(scratch.destination)
     } else {
-        checksum::of_word(scratch.frame.get(IPV4 + 12))
+        checksum::sum_word(scratch.frame.get(IPV4 + 12))
     };
     scratch.is_offloaded.set(false);
     let field = scratch.frame.get::<u16>(UDP + UDP_CHECKSUM);
-    if hook == Hook::Pod && field == pseudo_header(scratch) {
+    if hook == Hook::Pod && field == sum_pseudo_header(scratch) {
         let len = UDP_LEN + scratch.message_len.get();
-        // Zeros that the compiler can see become a call to `memset`.
-        scratch.frame.set_pair(UDP + len, [opaque(0) as u64; 2]);
-        let pairs = up_to::<{ UDP_LEN + MAX_QUERY }>(len, size_of::<Pair>())
+        // `black_box` stops the compiler from turning these zeros into a call to `memset`.
+        scratch.frame.set_pair(UDP + len, [black_box(0) as u64; 2]);
+        let pairs = bounded_range::<{ UDP_LEN + MAX_QUERY }>(len, size_of::<WordPair>())
             .map(|at| scratch.frame.pair(UDP + at));
-        let sum = pairs.map(|pair| checksum::of_address(Address(pair))).sum::<u64>();
+        let sum = pairs.map(|pair| checksum::sum_address(Address(pair))).sum::<u64>();
         scratch.is_offloaded.set(checksum::fold(sum + u64::from(field)) != u16::MAX);
     }
 }
 
-/// Addresses the message in the workspace back to the query's sender, and puts it in the packet.
+/// Addresses the reply in the scratch space to the query's sender, and writes it into the packet.
 #[inline(always)]
-pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
+pub fn write_reply(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
     let frame = &mut scratch.frame;
     let udp_len = UDP_LEN + scratch.message_len.get();
     frame.set(UDP, frame.get::<u32>(UDP).rotate_left(16));
@@ -181,7 +184,7 @@ pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
     frame.set_be16(UDP + UDP_CHECKSUM, 0);
     frame.set(UDP + udp_len, 0u64);
     if scratch.ipv6.get() {
-        swap_macs(frame, Family::V6.frame_start());
+        swap_macs(frame, Family::V6.frame_offset());
         let start = 6 << 60 | (udp_len as u64) << 16 | u64::from(PROTOCOL_UDP) << 8;
         frame.set(IPV6, (start | u64::from(REPLY_HOP_LIMIT)).to_be());
         frame.set(IPV6 + 8, scratch.destination.0[0]);
@@ -189,23 +192,24 @@ pub fn send_back(packet: &impl Packet, scratch: &mut Scratch) -> Option<()> {
         frame.set(IPV6 + 24, scratch.source.0[0]);
         frame.set(IPV6 + 32, scratch.source.0[1]);
     } else {
-        swap_macs(frame, Family::V4.frame_start());
+        swap_macs(frame, Family::V4.frame_offset());
         let total_len = (UDP - IPV4 + udp_len) as u64;
         let start = (0x45 << 56 | total_len << 32 | u64::from(DONT_FRAGMENT)).to_be();
         let middle = u16::from_ne_bytes([REPLY_HOP_LIMIT, PROTOCOL_UDP]);
-        let sum = checksum::of_word(start) + u64::from(middle) + scratch.address_sum;
+        let sum = checksum::sum_word(start) + u64::from(middle) + scratch.address_sum;
         frame.set(IPV4, start);
         frame.set(IPV4 + 8, [middle, !checksum::fold(sum)]);
         frame.set(IPV4 + 12, frame.get::<u64>(IPV4 + 12).rotate_left(32));
     }
 
-    let (udp_len, pseudo_header) = (UDP_LEN + scratch.message_len.get(), pseudo_header(scratch));
+    let udp_len = UDP_LEN + scratch.message_len.get();
+    let pseudo_header = sum_pseudo_header(scratch);
     let datagram = (!scratch.is_offloaded.get())
-        .then(|| checksum::fold(checksum::of_datagram(&mut scratch.frame, udp_len)));
-    let sums = Sums { pseudo_header, datagram };
-    let start = Family::of(scratch).frame_start();
+        .then(|| checksum::fold(checksum::sum_datagram(&mut scratch.frame, udp_len)));
+    let sums = ChecksumParts { pseudo_header, datagram };
+    let start = Family::of(scratch).frame_offset();
     let len = DNS + scratch.message_len.get() - start;
-    packet.replace(&mut scratch.frame, start, len, sums)
+    packet.overwrite(&mut scratch.frame, start, len, sums)
 }
 
 #[inline(always)]
@@ -218,7 +222,7 @@ fn swap_macs(frame: &mut Frame, start: usize) {
 }
 
 #[inline(always)]
-fn ipv4_sum(frame: &Frame) -> u16 {
-    let words = checksum::of_word(frame.get(IPV4 + 4)) + checksum::of_word(frame.get(IPV4 + 12));
+fn sum_ipv4_header(frame: &Frame) -> u16 {
+    let words = checksum::sum_word(frame.get(IPV4 + 4)) + checksum::sum_word(frame.get(IPV4 + 12));
     checksum::fold(u64::from(frame.get::<u32>(IPV4)) + words)
 }

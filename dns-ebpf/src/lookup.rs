@@ -7,28 +7,29 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::{Pair, up_to, word_offsets},
+    buffer::{WordPair, bounded_range, word_offsets},
     maps::{LARGE, MEDIUM, RECORDS},
     scratch::{NAME_BYTES, Scratch},
 };
 
 /// The `name_hash` of the question's name from `start` on.
 #[inline(always)]
-pub fn suffix_hash(scratch: &Scratch, seed: u64, start: usize) -> u64 {
+pub fn hash_suffix(scratch: &Scratch, seed: u64, start: usize) -> u64 {
     word_offsets::<NAME_BYTES>(scratch.name_len.get() + 1 - start)
         .fold(seed, |hash, at| mix(hash, scratch.name.get(start + at)))
 }
 
-/// Copies the reply to the question into the workspace, if there is one that may be served now.
+/// Copies the reply to the question into the scratch space. Returns whether there is one that may
+/// be served now.
 #[inline(always)]
 pub fn find_reply(scratch: &mut Scratch, state: &State) -> bool {
     let key = scratch.key.get();
-    let is_whole = if let Some(entry) = RECORDS.get_ptr_mut(key) {
-        copy(entry, key, scratch)
+    let is_intact = if let Some(entry) = RECORDS.get_ptr_mut(key) {
+        copy_record(entry, key, scratch)
     } else if let Some(entry) = MEDIUM.get_ptr_mut(key) {
-        copy(entry, key, scratch)
+        copy_record(entry, key, scratch)
     } else if let Some(entry) = LARGE.get_ptr_mut(key) {
-        copy(entry, key, scratch)
+        copy_record(entry, key, scratch)
     } else {
         false
     };
@@ -36,34 +37,43 @@ pub fn find_reply(scratch: &mut Scratch, state: &State) -> bool {
         0 => state.zone_live != 0,
         expires_ns => scratch.now_ns < expires_ns,
     };
-    is_whole && is_current && is_for(scratch, scratch.qtype.get(), scratch.labels.get(), 0)
+    is_intact
+        && is_current
+        && matches_question(scratch, scratch.qtype.get(), scratch.labels.get(), 0)
 }
 
-/// Copies the denial of the zone that begins at `Scratch::zone_start`, if it may be proved.
+/// Copies the NXDOMAIN reply of the zone that begins at `Scratch::zone_start`. Returns false if the
+/// agent has stored none.
 #[inline(always)]
 pub fn find_denial(scratch: &mut Scratch, state: &State) -> bool {
-    let key = record_key(suffix_hash(scratch, state.seed, scratch.zone_start.get()), PROOF_TYPE);
-    RECORDS.get_ptr_mut(key).is_some_and(|entry| copy(entry, key, scratch))
-        && is_for(scratch, PROOF_TYPE, state.zone_labels.into(), scratch.zone_start.get())
+    let key = record_key(hash_suffix(scratch, state.seed, scratch.zone_start.get()), PROOF_TYPE);
+    RECORDS.get_ptr_mut(key).is_some_and(|entry| copy_record(entry, key, scratch))
+        && matches_question(scratch, PROOF_TYPE, state.zone_labels.into(), scratch.zone_start.get())
 }
 
-/// Whether the copy is of one intact entry. The agent may replace it while it is being read.
+/// Copies an entry into the scratch space, and returns whether the copy is intact. The agent may
+/// replace the entry while it is being read.
 #[inline(always)]
-fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut Scratch) -> bool {
+fn copy_record<const BYTES: usize>(
+    entry: *mut Record<BYTES>,
+    key: u64,
+    scratch: &mut Scratch,
+) -> bool {
     // SAFETY: a map's value stays mapped while the program runs, any bytes are a `Record`, and the
     // offsets stay below `BYTES`. Each word is read once, so the seal covers what is used.
     unsafe {
-        let head = (&raw const (*entry).head).cast::<[Pair; HEAD_WORDS / 2]>().read_volatile();
+        let head = (&raw const (*entry).head).cast::<[WordPair; HEAD_WORDS / 2]>().read_volatile();
         scratch.head = bytemuck::cast(head);
         let mut seal = head.into_iter().fold(Seal::new(key), Seal::with);
         let data = (&raw const (*entry).name).cast::<u64>();
-        for at in up_to::<BYTES>(usize::from(scratch.head.words) * 8, size_of::<Pair>()) {
+        for at in bounded_range::<BYTES>(usize::from(scratch.head.words) * 8, size_of::<WordPair>())
+        {
             let first = data.byte_add(at);
-            let pair: Pair = [first.read_volatile(), first.add(1).read_volatile()];
+            let pair: WordPair = [first.read_volatile(), first.add(1).read_volatile()];
             scratch.data.set_pair(at, pair);
             seal = seal.with(pair);
         }
-        // Written once, so that CPUs go on sharing the cache line.
+        // Write the flag only once, so that the cache line stays shared between CPUs.
         if scratch.head.expires_ns != 0 && (*entry).asked == 0 {
             (*entry).asked = 1;
         }
@@ -73,8 +83,9 @@ fn copy<const BYTES: usize>(entry: *mut Record<BYTES>, key: u64, scratch: &mut S
 
 /// Whether the copy is stored under this type and the question's name from `start` on.
 #[inline(always)]
-fn is_for(scratch: &Scratch, qtype: u16, labels: usize, start: usize) -> bool {
-    let (head, len) = (&scratch.head, scratch.name_len.get() - start);
+fn matches_question(scratch: &Scratch, qtype: u16, labels: usize, start: usize) -> bool {
+    let head = &scratch.head;
+    let len = scratch.name_len.get() - start;
     head.qtype == qtype
         && usize::from(head.labels) == labels
         && usize::from(head.name_len) == len

@@ -1,4 +1,4 @@
-//! Reflex's datapath: thin entry points over one body of code.
+//! Reflex's datapath: the tc and XDP entry points, which share one implementation.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]
@@ -10,6 +10,7 @@ mod checksum;
 mod clock;
 mod datapath;
 mod events;
+mod flow;
 mod headers;
 mod lookup;
 mod maps;
@@ -36,16 +37,17 @@ use dns_common::{maps::HAND_BACK_MARK, verdict::Hook};
 
 use crate::{datapath::Action, packet::Packet};
 
-/// On to the next program. `TC_ACT_OK` would end the chain and skip the CNI's policy.
+/// Continues with the next program. `TC_ACT_OK` would end the chain and skip the CNI's policy.
 const TCX_NEXT: i32 = -1;
 const PACKET_HOST: u32 = 0;
 
 /// Ingress of a pod's veth: what the pod sends.
 #[classifier]
 pub fn reflex_pod(context: TcContext) -> i32 {
-    tc_action(datapath::serve(&context, Hook::Pod), || {
-        // Straight into the pod, so that no egress program meets a reply without its query. That
-        // skips the step that would reclassify a frame first addressed to a bridge.
+    to_tc_action(datapath::process_packet(&context, Hook::Pod), || {
+        // Redirect straight into the pod, because a stateful egress program would drop a reply
+        // whose query it never saw. This redirect does not reset the packet type, so reset it here
+        // for a frame that was addressed to a bridge.
         // SAFETY: the helpers take the program's own context and plain numbers.
         unsafe {
             if (*context.skb.skb).pkt_type != PACKET_HOST {
@@ -59,7 +61,7 @@ pub fn reflex_pod(context: TcContext) -> i32 {
 /// Egress of a pod's veth: what the pod receives.
 #[classifier]
 pub fn reflex_pod_out(context: TcContext) -> i32 {
-    hand_back(&context).unwrap_or_else(|| {
+    redirect_handed_back(&context).unwrap_or_else(|| {
         restore::restore_source(&context);
         TCX_NEXT
     })
@@ -67,7 +69,7 @@ pub fn reflex_pod_out(context: TcContext) -> i32 {
 
 #[xdp]
 pub fn reflex_nic(context: XdpContext) -> u32 {
-    match datapath::serve(&context, Hook::NicXdp) {
+    match datapath::process_packet(&context, Hook::NicXdp) {
         Action::Continue => xdp_action::XDP_PASS,
         Action::Consume => xdp_action::XDP_DROP,
         Action::SendBack => xdp_action::XDP_TX,
@@ -77,8 +79,8 @@ pub fn reflex_nic(context: XdpContext) -> u32 {
 /// Ingress of a NIC that cannot or should not run XDP.
 #[classifier]
 pub fn reflex_nic_tc(context: TcContext) -> i32 {
-    tc_action(datapath::serve(&context, Hook::NicTc), || {
-        // SAFETY: the helper takes plain numbers.
+    to_tc_action(datapath::process_packet(&context, Hook::NicTc), || {
+        // SAFETY: the helper takes no pointers, and the kernel validates its arguments.
         unsafe { bpf_redirect(context.ifindex(), 0) as i32 }
     })
 }
@@ -86,22 +88,23 @@ pub fn reflex_nic_tc(context: TcContext) -> i32 {
 /// Egress of a NIC.
 #[classifier]
 pub fn reflex_nic_out(context: TcContext) -> i32 {
-    hand_back(&context).unwrap_or(TCX_NEXT)
+    redirect_handed_back(&context).unwrap_or(TCX_NEXT)
 }
 
-/// Makes a query that the agent returns arrive on the interface once more.
+/// Redirects a query that the agent hands back to the interface's ingress, so that it takes the
+/// ordinary path. Returns `None` for any other packet.
 #[inline(always)]
-fn hand_back(context: &TcContext) -> Option<i32> {
+fn redirect_handed_back(context: &TcContext) -> Option<i32> {
     // SAFETY: the context is valid while the program runs.
     (unsafe { (*context.skb.skb).mark } == HAND_BACK_MARK).then(|| {
         context.set_mark(0);
-        // SAFETY: the helper takes plain numbers.
+        // SAFETY: the helper takes no pointers, and the kernel validates its arguments.
         unsafe { bpf_redirect(context.ifindex(), BPF_F_INGRESS.into()) as i32 }
     })
 }
 
 #[inline(always)]
-fn tc_action(action: Action, send_back: impl FnOnce() -> i32) -> i32 {
+fn to_tc_action(action: Action, send_back: impl FnOnce() -> i32) -> i32 {
     match action {
         Action::Continue => TCX_NEXT,
         Action::Consume => TC_ACT_SHOT,

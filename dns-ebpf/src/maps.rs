@@ -16,8 +16,8 @@ use dns_common::{
 };
 
 use crate::{
+    flow::{Flow, SteeredQuery},
     scratch::Scratch,
-    steer::{Flow, Steered},
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -25,22 +25,25 @@ const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 #[btf_map(name = "reflex_state")]
 pub static STATE: Array<State, 1> = Array::new();
 
-/// The addresses whose queries are taken.
+/// The destination addresses whose queries Reflex handles.
 #[btf_map(name = "reflex_served")]
 pub static SERVED: HashMap<Address, u8, SERVED_ADDRESSES> = HashMap::new();
 
+/// The source addresses that are served on each pod's interface.
 #[btf_map(name = "reflex_pods")]
 pub static PODS: HashMap<PodKey, u8, { 2 * LINKS }, ON_DEMAND> = HashMap::new();
 
-/// How many entries have been taken out of those two.
+/// How many entries have been removed from `reflex_served` and `reflex_pods`. A change invalidates
+/// each CPU's cached admission.
 #[btf_map(name = "reflex_revoked")]
 pub static REVOKED: Array<u64, 1> = Array::new();
 
-/// For the prefixes that hash to each, when the next query would be due at their rate.
+/// The NIC hook's rate limiters, indexed by a hash of the source prefix. Each holds the time at
+/// which the next query would be due at the limited rate.
 #[btf_map(name = "reflex_budgets")]
 pub static BUDGETS: Array<u64, SOURCE_BUDGETS> = Array::new();
 
-/// The sources that the NIC hook serves, and with the value zero those that it does not.
+/// The source prefixes that the NIC hook serves. The value zero denies a prefix.
 #[btf_map(name = "reflex_allowed")]
 pub static ALLOWED: LpmTrie<[u8; 16], u8, ALLOWED_PREFIXES> = LpmTrie::new();
 
@@ -56,7 +59,7 @@ pub static MEDIUM: HashMap<u64, MediumRecord, MAX_RECORDS, ON_DEMAND> = HashMap:
 #[btf_map(name = "reflex_large")]
 pub static LARGE: HashMap<u64, LargeRecord, MAX_RECORDS, ON_DEMAND> = HashMap::new();
 
-/// The hashes of the names that a proof must not deny.
+/// The hashes of the names that exist, for which the datapath must not answer NXDOMAIN.
 #[btf_map(name = "reflex_present")]
 pub static PRESENT: HashMap<u64, u8, MAX_RECORDS, ON_DEMAND> = HashMap::new();
 
@@ -69,7 +72,7 @@ pub static TRACES: RingBuf<u8, TRACE_RING_BYTES> = RingBuf::new();
 #[btf_map(name = "reflex_backends")]
 pub static BACKENDS: Array<Backends, 4> = Array::new();
 
-/// For each backend, since when it has owed a steered query a reply, or zero.
+/// For each backend, when the first query since its last reply was steered to it, or zero.
 #[btf_map(name = "reflex_silence")]
 pub static SILENCE: HashMap<Address, u64, { 4 * STEERED_BACKENDS }> = HashMap::new();
 
@@ -78,7 +81,7 @@ pub static SILENCE: HashMap<Address, u64, { 4 * STEERED_BACKENDS }> = HashMap::n
 pub static ATTEMPTS: LruHashMap<u64, u32, STEERED_QUERIES> = LruHashMap::new();
 
 #[btf_map(name = "reflex_flows")]
-pub static FLOWS: LruHashMap<Flow, Steered, STEERED_QUERIES> = LruHashMap::new();
+pub static FLOWS: LruHashMap<Flow, SteeredQuery, STEERED_QUERIES> = LruHashMap::new();
 
 #[btf_map(name = "reflex_counters")]
 static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();
@@ -88,15 +91,15 @@ pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 
 /// A copy of an interface's settings.
 #[inline(always)]
-pub fn link(ifindex: u32) -> Option<Link> {
+pub fn get_link(ifindex: u32) -> Option<Link> {
     // SAFETY: the value stays mapped while the program runs, and any bytes are a `Link`.
     LINKS_BY_INDEX.get_ptr(ifindex).map(|link| unsafe { *link })
 }
 
 #[inline(always)]
-pub fn count(index: u32) {
+pub fn increment_counter(index: u32) {
     if let Some(count) = COUNTS.get_ptr_mut(index) {
-        // SAFETY: the value is this CPU's own.
+        // SAFETY: the map is per-CPU, so no other CPU accesses this value.
         unsafe { *count += 1 };
     }
 }

@@ -1,4 +1,4 @@
-//! All that differs between tc and XDP.
+//! The `Packet` trait, which hides the differences between tc and XDP.
 
 use core::mem::MaybeUninit;
 
@@ -15,7 +15,7 @@ use bytemuck::Pod;
 use dns_common::limits::{MAX_QUERY, MAX_REPLY};
 
 use crate::{
-    buffer::{load, opaque, store, word_offsets},
+    buffer::{black_box, load, store, word_offsets},
     checksum,
     scratch::{DNS, Frame, UDP},
 };
@@ -25,9 +25,9 @@ const MAX_RECEIVED: usize = DNS + MAX_QUERY;
 const MAX_SENT: usize = DNS + MAX_REPLY;
 
 /// The ones' complement sums that make up a UDP checksum.
-pub struct Sums {
+pub struct ChecksumParts {
     pub pseudo_header: u16,
-    /// Not taken if the checksum is known to be offloaded.
+    /// `None` if the checksum is offloaded, since the sum is not needed then.
     pub datagram: Option<u16>,
 }
 
@@ -36,34 +36,40 @@ pub trait Packet: EbpfContext {
 
     fn len(&self) -> usize;
 
-    /// Whether this is one untagged frame, and not a bundle of datagrams.
-    fn is_plain(&self) -> bool;
+    /// Whether this is one frame without a VLAN tag, and not a GSO batch of datagrams.
+    fn is_single_untagged(&self) -> bool;
 
-    fn peek<T: Pod>(&self, at: usize) -> Option<T>;
+    fn read_at<T: Pod>(&self, at: usize) -> Option<T>;
 
     /// Copies the first `len` bytes to `start` in `frame`.
-    fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()>;
+    fn copy_to_frame(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()>;
 
-    /// Gives the packet a length, for `replace` to fill. If that fails, the packet is as it was.
+    /// Resizes the packet for `overwrite` to fill. On failure the packet is unchanged.
     fn resize(&self, len: usize) -> bool;
 
     /// Overwrites the packet with `len` bytes from `start` in `frame`, and sets its UDP checksum.
-    fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()>;
+    fn overwrite(
+        &self,
+        frame: &mut Frame,
+        start: usize,
+        len: usize,
+        sums: ChecksumParts,
+    ) -> Option<()>;
 
-    /// Only tc can steer: the reply has to be caught on its way back.
+    /// Only tc can steer, because an egress program has to restore the source of the reply.
     fn as_tc(&self) -> Option<&TcContext>;
 }
 
 /// The address of `T` at `at`, if it lies within the packet's linear part.
 #[inline(always)]
-fn within<T>(data: usize, end: usize, at: usize) -> Option<*mut T> {
+fn pointer_at<T>(data: usize, end: usize, at: usize) -> Option<*mut T> {
     let address = data + at;
-    (opaque(address + size_of::<T>()) <= end).then_some(address as *mut T)
+    (black_box(address + size_of::<T>()) <= end).then_some(address as *mut T)
 }
 
 /// Overwrites part of a packet, leaving its checksums to the caller.
 #[inline(always)]
-pub fn poke<T: Pod>(context: &TcContext, at: usize, value: T) -> Option<()> {
+pub fn write_at<T: Pod>(context: &TcContext, at: usize, value: T) -> Option<()> {
     context.store(at, &value, 0).ok()
 }
 
@@ -80,19 +86,20 @@ impl Packet for TcContext {
     }
 
     #[inline(always)]
-    fn is_plain(&self) -> bool {
+    fn is_single_untagged(&self) -> bool {
         // SAFETY: the context is valid while the program runs.
         unsafe { (*self.skb.skb).vlan_present == 0 && (*self.skb.skb).gso_size == 0 }
     }
 
     #[inline(always)]
-    fn peek<T: Pod>(&self, at: usize) -> Option<T> {
-        if let Some(address) = within(self.data(), self.data_end(), at) {
+    fn read_at<T: Pod>(&self, at: usize) -> Option<T> {
+        if let Some(address) = pointer_at(self.data(), self.data_end(), at) {
             // SAFETY: just checked against the end of the packet.
             return Some(unsafe { load(address) });
         }
         let mut value = MaybeUninit::<T>::uninit();
-        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        let to = value.as_mut_ptr().cast();
+        let len = size_of::<T>() as u32;
         // SAFETY: the helper fills all of `value` when it succeeds, and any bytes are a `T`.
         unsafe {
             (bpf_skb_load_bytes(self.as_ptr(), at as u32, to, len) == 0)
@@ -101,14 +108,15 @@ impl Packet for TcContext {
     }
 
     #[inline(always)]
-    fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
-        // A call costs more than the copy.
-        if receive_linear(self.data(), self.data_end(), frame, start, len).is_some() {
+    fn copy_to_frame(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
+        // Try a direct copy first, because a helper call costs more than the copy.
+        if copy_linear_part(self.data(), self.data_end(), frame, start, len).is_some() {
             return Some(());
         }
-        let to = frame.span::<UDP, MAX_RECEIVED>(start, len)?;
-        let (len, to) = (to.len() as u32, to.as_mut_ptr().cast());
-        // SAFETY: pointer and length come from one slice.
+        let to = frame.slice_mut::<UDP, MAX_RECEIVED>(start, len)?;
+        let len = to.len() as u32;
+        let to = to.as_mut_ptr().cast();
+        // SAFETY: the pointer and length come from one slice, so the helper stays within it.
         (unsafe { bpf_skb_load_bytes(self.as_ptr(), 0, to, len) } == 0).then_some(())
     }
 
@@ -119,14 +127,21 @@ impl Packet for TcContext {
     }
 
     #[inline(always)]
-    fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
+    fn overwrite(
+        &self,
+        frame: &mut Frame,
+        start: usize,
+        len: usize,
+        sums: ChecksumParts,
+    ) -> Option<()> {
         // If the checksum is offloaded, the field must hold the pseudo-header's sum, and the last
         // helper leaves it alone. If not, that helper turns the sum into the complement of
         // (difference - sum), which is the whole checksum.
         frame.set(UDP + UDP_CHECKSUM, sums.pseudo_header);
-        let from = frame.span::<UDP, MAX_SENT>(start, len)?;
-        let (len, from) = (from.len() as u32, from.as_ptr().cast());
-        // SAFETY: pointer and length come from one slice. Once resized, the packet is writable.
+        let from = frame.slice_mut::<UDP, MAX_SENT>(start, len)?;
+        let len = from.len() as u32;
+        let from = from.as_ptr().cast();
+        // SAFETY: the pointer and length come from one slice, so the helper reads only that slice.
         if unsafe { bpf_skb_store_bytes(self.skb.skb, 0, from, len, 0) } != 0 {
             return None;
         }
@@ -144,33 +159,33 @@ impl Packet for TcContext {
 
 /// Calls `visit` with each word of the packet's first `len` bytes. The last may overlap.
 #[inline(always)]
-fn each_word<const MAX: usize>(
+fn visit_words<const MAX: usize>(
     data: usize,
     end: usize,
     len: usize,
     mut visit: impl FnMut(usize, *mut u64),
 ) -> Option<()> {
-    let last = opaque(len.wrapping_sub(8));
+    let last = black_box(len.wrapping_sub(8));
     if last > MAX {
         return None;
     }
-    visit(last, within(data, end, last)?);
+    visit(last, pointer_at(data, end, last)?);
     for at in word_offsets::<MAX>(last) {
-        visit(at, within(data, end, at)?);
+        visit(at, pointer_at(data, end, at)?);
     }
     Some(())
 }
 
 #[inline(always)]
-fn receive_linear(
+fn copy_linear_part(
     data: usize,
     end: usize,
     frame: &mut Frame,
     start: usize,
     len: usize,
 ) -> Option<()> {
-    each_word::<MAX_RECEIVED>(data, end, len, |at, word| {
-        // SAFETY: `each_word` yields only addresses within the packet.
+    visit_words::<MAX_RECEIVED>(data, end, len, |at, word| {
+        // SAFETY: `visit_words` yields only addresses within the packet.
         frame.set(start + at, unsafe { load(word) })
     })
 }
@@ -183,26 +198,27 @@ impl Packet for XdpContext {
 
     #[inline(always)]
     fn len(&self) -> usize {
-        opaque(self.data_end() - self.data())
+        black_box(self.data_end() - self.data())
     }
 
     #[inline(always)]
-    fn is_plain(&self) -> bool {
+    fn is_single_untagged(&self) -> bool {
         true
     }
 
     #[inline(always)]
-    fn peek<T: Pod>(&self, at: usize) -> Option<T> {
+    fn read_at<T: Pod>(&self, at: usize) -> Option<T> {
         // SAFETY: checked against the end of the packet.
-        within(self.data(), self.data_end(), at).map(|address| unsafe { load(address) })
+        pointer_at(self.data(), self.data_end(), at).map(|address| unsafe { load(address) })
     }
 
     #[inline(always)]
-    fn receive(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
-        receive_linear(self.data(), self.data_end(), frame, start, len)
+    fn copy_to_frame(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()> {
+        copy_linear_part(self.data(), self.data_end(), frame, start, len)
     }
 
-    /// A veth leaves next to no room behind a packet, but every driver leaves some in front.
+    /// Grows the tail, or else the head. A veth leaves almost no tailroom, but every driver leaves
+    /// some headroom.
     #[inline(always)]
     fn resize(&self, len: usize) -> bool {
         let growth = len as i32 - self.len() as i32;
@@ -214,12 +230,18 @@ impl Packet for XdpContext {
     }
 
     #[inline(always)]
-    fn replace(&self, frame: &mut Frame, start: usize, len: usize, sums: Sums) -> Option<()> {
+    fn overwrite(
+        &self,
+        frame: &mut Frame,
+        start: usize,
+        len: usize,
+        sums: ChecksumParts,
+    ) -> Option<()> {
         let sum = checksum::fold(u64::from(sums.pseudo_header) + u64::from(sums.datagram?));
         // Zero would mean that there is no checksum.
         frame.set(UDP + UDP_CHECKSUM, if sum == u16::MAX { sum } else { !sum });
-        // SAFETY: `each_word` yields only addresses within the packet.
-        each_word::<MAX_SENT>(self.data(), self.data_end(), len, |at, word| unsafe {
+        // SAFETY: `visit_words` yields only addresses within the packet.
+        visit_words::<MAX_SENT>(self.data(), self.data_end(), len, |at, word| unsafe {
             store(word, frame.get(start + at))
         })
     }

@@ -1,4 +1,4 @@
-//! NXDOMAIN without an entry per name.
+//! Answers NXDOMAIN for names in the cluster zone without storing an entry for each.
 //!
 //! `reflex_present` lists every Service, every namespace and the labels directly under the zone. A
 //! name at or below one that is missing from it cannot exist.
@@ -7,10 +7,12 @@ use dns_common::{maps::State, record::SERVICE_DEPTH, wire::is_deniable};
 
 use crate::{lookup, maps::PRESENT, scratch::Scratch};
 
-/// Copies the zone's denial into the workspace if the question's name provably does not exist.
+/// If the question's name cannot exist, copies the zone's NXDOMAIN reply into the scratch space and
+/// returns true.
 #[inline(always)]
-pub fn deny(scratch: &mut Scratch, state: &State) -> bool {
-    let (labels, zone_labels) = (scratch.labels.get(), usize::from(state.zone_labels));
+pub fn prove_nxdomain(scratch: &mut Scratch, state: &State) -> bool {
+    let labels = scratch.labels.get();
+    let zone_labels = usize::from(state.zone_labels);
     // CoreDNS resolves `ns.dns.<zone>` with any search suffix appended.
     let is_name_server =
         u64::from_be(scratch.name.get(0)) >> 8 == u64::from_be_bytes(*b"\0ns.dns.");
@@ -23,13 +25,15 @@ pub fn deny(scratch: &mut Scratch, state: &State) -> bool {
     }
     let depth = labels - zone_labels;
     let start_of = |label| usize::from(scratch.label_starts.get::<u8>(label));
-    let (top, zone_start) = (start_of(depth - 1), start_of(depth));
+    let top = start_of(depth - 1);
+    let zone_start = start_of(depth);
     let is_svc =
         top + 4 == zone_start && scratch.name.get::<u32>(top) == u32::from_ne_bytes(*b"svc.");
-    let witness = if is_svc { start_of(depth.saturating_sub(SERVICE_DEPTH)) } else { top };
+    let ancestor = if is_svc { start_of(depth.saturating_sub(SERVICE_DEPTH)) } else { top };
     scratch.zone_start.set(zone_start);
 
-    // The denial comes last: the agent withdraws it before the list may become incomplete.
-    PRESENT.get_ptr(lookup::suffix_hash(scratch, state.seed, witness)).is_none()
+    // Look up the NXDOMAIN reply last. The agent removes it before `reflex_present` can become
+    // incomplete, so finding it shows that the absence was real.
+    PRESENT.get_ptr(lookup::hash_suffix(scratch, state.seed, ancestor)).is_none()
         && lookup::find_denial(scratch, state)
 }

@@ -1,4 +1,4 @@
-//! Hands a query to the agent.
+//! Copies a query to the agent through the ring buffer.
 
 use dns_common::{
     limits::{MAX_QUERY, PUNT_BURST, PUNT_INTERVAL_NS},
@@ -11,27 +11,29 @@ use crate::{
     scratch::{DNS, Scratch, UDP},
 };
 
-pub enum Refusal {
+pub enum PuntError {
     Budget,
     RingFull,
 }
 
 #[inline(always)]
-pub fn punt(scratch: &mut Scratch, ifindex: u32) -> Result<(), Refusal> {
-    let link = LINKS_BY_INDEX.get_ptr_mut(ifindex).ok_or(Refusal::Budget)?;
-    // SAFETY: the value stays mapped while the program runs. A race between CPUs loses a charge,
-    // which a budget can bear.
+pub fn punt_query(scratch: &mut Scratch, ifindex: u32) -> Result<(), PuntError> {
+    let link = LINKS_BY_INDEX.get_ptr_mut(ifindex).ok_or(PuntError::Budget)?;
+    // SAFETY: the value stays mapped while the program runs. If two CPUs race, one query goes
+    // uncounted, which is harmless for a rate limit.
     unsafe {
         let due_ns = (*link).punt_due_ns.max(scratch.now_ns);
         if due_ns - scratch.now_ns >= PUNT_BURST * PUNT_INTERVAL_NS {
-            return Err(Refusal::Budget);
+            return Err(PuntError::Budget);
         }
         (*link).punt_due_ns = due_ns + PUNT_INTERVAL_NS;
     }
 
-    let start = Family::of(scratch).frame_start() - PUNT_HEADER_LEN;
+    let start = Family::of(scratch).frame_offset() - PUNT_HEADER_LEN;
     let len = DNS + scratch.message_len.get() - start;
     scratch.frame.set(start, ifindex);
-    let item = scratch.frame.span::<UDP, { DNS + MAX_QUERY }>(start, len);
-    PUNTS.output_untyped::<[u8]>(item.ok_or(Refusal::RingFull)?, 0).map_err(|_| Refusal::RingFull)
+    let item = scratch.frame.slice_mut::<UDP, { DNS + MAX_QUERY }>(start, len);
+    PUNTS
+        .output_untyped::<[u8]>(item.ok_or(PuntError::RingFull)?, 0)
+        .map_err(|_| PuntError::RingFull)
 }

@@ -9,7 +9,7 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::{up_to, word_offsets},
+    buffer::{bounded_range, word_offsets},
     scratch::{DNS, NAME_BYTES, Scratch},
 };
 
@@ -34,7 +34,8 @@ pub fn parse(scratch: &mut Scratch) -> Result<(), Outcome> {
     scratch.has_edns.set(counts & 1 == 1);
     read_name(scratch)?;
 
-    let (end, message_end) = (question_end(scratch), DNS + scratch.message_len.get());
+    let end = question_end(scratch);
+    let message_end = DNS + scratch.message_len.get();
     if end > message_end {
         return Err(Outcome::PassMalformed);
     }
@@ -58,14 +59,15 @@ pub fn question_end(scratch: &Scratch) -> usize {
     NAME + scratch.name_len.get() + 1 + QUESTION_TAIL_LEN
 }
 
-/// Without its first byte, a wire name is its text with a length in place of each dot.
+/// Converts the question's name to lower-case text. After its first byte, a wire name equals its
+/// text with a label length in place of each dot.
 #[inline(always)]
 fn read_name(scratch: &mut Scratch) -> Result<(), Outcome> {
     for at in word_offsets::<NAME_BYTES>(scratch.message_len.get() - HEADER_LEN) {
         scratch.name.set(at, lowercase(scratch.frame.get(NAME + 1 + at)));
     }
     let mut start = 0;
-    for label in up_to::<{ MAX_LABELS + 1 }>(usize::MAX, 1) {
+    for label in bounded_range::<{ MAX_LABELS + 1 }>(usize::MAX, 1) {
         let len = usize::from(scratch.frame.get::<u8>(NAME + start));
         if len == 0 {
             scratch.labels.set(label);

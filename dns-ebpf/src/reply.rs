@@ -1,4 +1,4 @@
-//! Turns the query in the workspace into a reply, from the copy of a stored one.
+//! Builds a reply over the query in the scratch space, from the copy of a stored reply.
 
 use dns_common::{
     hash::{mix, name_words},
@@ -8,7 +8,7 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::{Slot, up_to},
+    buffer::{Volatile, bounded_range},
     headers::{ETHERNET_LEN, Family},
     maps,
     packet::Packet,
@@ -19,9 +19,10 @@ use crate::{
 /// Every IP link carries a packet of this size.
 const MIN_MTU: usize = 576;
 
-/// Resizes the packet for the reply, if that fits the client's buffer, the link and the packet's.
+/// Resizes the packet for the reply. Returns false if the reply exceeds the client's UDP size, the
+/// link's MTU or the packet's buffer.
 #[inline(always)]
-pub fn make_room(packet: &impl Packet, scratch: &Scratch) -> bool {
+pub fn resize_packet(packet: &impl Packet, scratch: &Scratch) -> bool {
     let mut len = question_end(scratch) - DNS + usize::from(scratch.head.body_len);
     let mut limit = MIN_UDP_SIZE;
     if scratch.has_edns.get() {
@@ -31,16 +32,16 @@ pub fn make_room(packet: &impl Packet, scratch: &Scratch) -> bool {
     let packet_len = Family::of(scratch).header_len() + UDP_LEN + len;
     len <= usize::from(limit)
         && (packet_len <= MIN_MTU
-            || maps::link(packet.ifindex()).is_some_and(|link| packet_len <= link.mtu as usize))
+            || maps::get_link(packet.ifindex()).is_some_and(|link| packet_len <= link.mtu as usize))
         && packet.resize(ETHERNET_LEN + packet_len)
 }
 
-/// Points a denial's SOA at the zone's name within the question.
+/// Points the SOA of an NXDOMAIN reply at the zone's name within the question.
 #[inline(always)]
-pub fn name_the_zone(scratch: &mut Scratch) {
+pub fn point_soa_at_zone(scratch: &mut Scratch) {
     let pointer = POINTER | (HEADER_LEN + scratch.zone_start.get()) as u16;
     for at in PROOF_POINTERS {
-        scratch.data.set_be16(body(scratch) + at, pointer);
+        scratch.data.set_be16(body_offset(scratch) + at, pointer);
     }
 }
 
@@ -57,7 +58,8 @@ pub fn build(scratch: &mut Scratch) {
     copy_part(scratch, rest, rest, usize::from(scratch.head.body_len) - rest);
 
     let mut end = question_end(scratch) + usize::from(scratch.head.body_len);
-    let (head, frame) = (&scratch.head, &mut scratch.frame);
+    let head = &scratch.head;
+    let frame = &mut scratch.frame;
     let mut additionals = head.additionals;
     if scratch.has_edns.get() {
         frame.set(end, 0u8);
@@ -75,14 +77,16 @@ pub fn build(scratch: &mut Scratch) {
 
 /// Where the records lie in `Scratch::data`.
 #[inline(always)]
-fn body(scratch: &Scratch) -> usize {
+fn body_offset(scratch: &Scratch) -> usize {
     name_words(scratch.head.name_len.into()) * 8
 }
 
-/// Copies part of the stored body into the reply's, and spoils up to fifteen bytes behind it.
+/// Copies part of the stored body into the reply. It may overwrite up to fifteen bytes after that
+/// part.
 #[inline(always)]
 fn copy_part(scratch: &mut Scratch, to: usize, from: usize, len: usize) {
-    let (to, from) = (question_end(scratch) + to, body(scratch) + from);
+    let to = question_end(scratch) + to;
+    let from = body_offset(scratch) + from;
     scratch.frame.copy_from::<MAX_REPLY, _>(to, &scratch.data, from, len);
 }
 
@@ -92,30 +96,33 @@ fn count_down_ttls(scratch: &mut Scratch) {
     let left = (head.expires_ns - scratch.now_ns).div_ceil(NANOS_PER_SECOND) as u32;
     let ttl = (left + head.ttl_surplus).to_be();
     let records = usize::from(head.answers + head.authorities + head.additionals);
-    let body = body(scratch);
+    let body = body_offset(scratch);
     let offsets = body + usize::from(head.body_len).next_multiple_of(8);
-    for at in up_to::<{ 2 * MAX_TTLS }>(2 * records, 2) {
+    for at in bounded_range::<{ 2 * MAX_TTLS }>(2 * records, 2) {
         let offset = usize::from(scratch.data.get::<u16>(offsets + at));
         scratch.data.set(body + offset, ttl);
     }
 }
 
-/// Copies the body up to the end of its run of addresses, which starts at a random one. Counting
-/// would need state shared between CPUs.
+/// Copies the body up to the end of its address records, rotated to start at a random one. Round
+/// robin would need state that is shared between CPUs.
 #[inline(always)]
 fn copy_rotated(scratch: &mut Scratch) {
     scratch.random = mix(scratch.random, scratch.now_ns);
     let random = scratch.random >> 32;
     let head = &scratch.head;
-    let (run, stride) = (usize::from(head.run_at), usize::from(head.run_stride));
+    let run = usize::from(head.run_at);
+    let stride = usize::from(head.run_stride);
     let first = ((random * u64::from(head.run_count)) >> 32) as usize;
-    let (front, back) = (first * stride, (usize::from(head.run_count) - first) * stride);
+    let front = first * stride;
+    let back = (usize::from(head.run_count) - first) * stride;
     scratch.copied.set(run + front + back);
-    // The verifier would walk each loop again for every length at which the one before may end.
+    // Pass the lengths through map memory. Otherwise the verifier walks each loop again for every
+    // length at which the previous loop may end.
     for (slot, value) in scratch.rotation.iter_mut().zip([run, front, back]) {
         slot.set(value);
     }
-    let rotation = |scratch: &Scratch| scratch.rotation.each_ref().map(Slot::get);
+    let rotation = |scratch: &Scratch| scratch.rotation.each_ref().map(Volatile::get);
     copy_part(scratch, 0, 0, rotation(scratch)[0]);
     let [run, front, back] = rotation(scratch);
     copy_part(scratch, run, run + front, back);

@@ -1,16 +1,17 @@
-//! Makes whatever answers a steered query seem to come from the address that the pod asked.
+//! Rewrites the reply to a steered query, or its ICMP error, to match the address that the pod
+//! asked.
 
 use aya_ebpf::programs::TcContext;
 use dns_common::{maps::Address, wire::PORT};
 
 use crate::{
     checksum,
+    flow::{Flow, SteeredQuery},
     headers::{self, ETHERNET_LEN, Family, IPV4_CHECKSUM, PROTOCOL_UDP},
     maps::{ATTEMPTS, FLOWS, SILENCE, STATE},
-    packet::{Packet, UDP_CHECKSUM, poke},
-    rewrite::{self, End},
+    packet::{Packet, UDP_CHECKSUM, write_at},
+    rewrite::{self, Side},
     scratch::UDP_LEN,
-    steer::{Flow, Steered},
 };
 
 const PROTOCOL_ICMP: u8 = 1;
@@ -21,7 +22,7 @@ const ICMP_LEN: usize = 8;
 
 #[inline(always)]
 pub fn restore_source(context: &TcContext) -> Option<()> {
-    match headers::sniff(context)? {
+    match headers::classify_packet(context)? {
         (family, PROTOCOL_UDP) => restore_reply(context, family),
         (Family::V4, PROTOCOL_ICMP) => restore_error(context, Family::V4, ICMP_UNREACHABLE),
         (Family::V6, PROTOCOL_ICMPV6) => restore_error(context, Family::V6, ICMPV6_UNREACHABLE),
@@ -31,20 +32,22 @@ pub fn restore_source(context: &TcContext) -> Option<()> {
 
 #[inline(always)]
 fn restore_reply(context: &TcContext, family: Family) -> Option<()> {
-    let (udp, backend_port) = (family.transport(), STATE.get(0)?.backend_port);
-    if context.peek::<u16>(udp)? != backend_port.to_be() {
+    let udp = family.transport_offset();
+    let backend_port = STATE.get(0)?.backend_port;
+    if context.read_at::<u16>(udp)? != backend_port.to_be() {
         return None;
     }
     let flow = Flow {
-        pod: address(context, family, ETHERNET_LEN + family.destination())?,
-        backend: address(context, family, ETHERNET_LEN + family.source())?,
-        port: context.peek::<u16>(udp + 2)?.into(),
-        id: context.peek::<u16>(udp + UDP_LEN)?.into(),
+        pod: read_address(context, family, ETHERNET_LEN + family.destination_offset())?,
+        backend: read_address(context, family, ETHERNET_LEN + family.source_offset())?,
+        port: context.read_at::<u16>(udp + 2)?.into(),
+        id: context.read_at::<u16>(udp + UDP_LEN)?.into(),
     };
-    let steered = find(&flow)?;
+    let steered = find_flow(&flow)?;
     // SAFETY: the values stay mapped while the program runs.
     unsafe {
-        // glibc repeats an answered A when its AAAA times out. Let it find this backend again.
+        // Do not count an answered attempt. glibc repeats an answered A query when its AAAA query
+        // times out, and the repeat should reach this backend again.
         if let Some(attempts) = ATTEMPTS.get_ptr_mut(steered.query) {
             *attempts = (*attempts).saturating_sub(1);
         }
@@ -52,50 +55,57 @@ fn restore_reply(context: &TcContext, family: Family) -> Option<()> {
             *since_ns = 0;
         }
     }
-    let (from, to) = ((flow.backend, backend_port), (steered.service, PORT));
-    rewrite::endpoint(context, family, End::Source, from, to)
+    let from = (flow.backend, backend_port);
+    let to = (steered.service, PORT);
+    rewrite::replace_endpoint(context, family, Side::Source, from, to)
 }
 
-/// The pod finds the socket for an error by the query that the error quotes.
+/// Restores the destination of the query that an ICMP error quotes. The pod's kernel uses the
+/// quoted headers to find the socket.
 #[inline(always)]
 fn restore_error(context: &TcContext, family: Family, unreachable: u8) -> Option<()> {
-    let ip = family.transport() + ICMP_LEN;
-    let (udp, backend_port) = (ip + family.header_len(), STATE.get(0)?.backend_port.to_be());
-    if context.peek::<u8>(family.transport())? != unreachable
-        || context.peek::<u16>(udp + 2)? != backend_port
+    let ip = family.transport_offset() + ICMP_LEN;
+    let udp = ip + family.header_len();
+    let backend_port = STATE.get(0)?.backend_port.to_be();
+    if context.read_at::<u8>(family.transport_offset())? != unreachable
+        || context.read_at::<u16>(udp + 2)? != backend_port
     {
         return None;
     }
     let flow = Flow {
-        pod: address(context, family, ip + family.source())?,
-        backend: address(context, family, ip + family.destination())?,
-        port: context.peek::<u16>(udp)?.into(),
-        id: context.peek::<u16>(udp + UDP_LEN)?.into(),
+        pod: read_address(context, family, ip + family.source_offset())?,
+        backend: read_address(context, family, ip + family.destination_offset())?,
+        port: context.read_at::<u16>(udp)?.into(),
+        id: context.read_at::<u16>(udp + UDP_LEN)?.into(),
     };
-    let service = find(&flow)?.service;
+    let service = find_flow(&flow)?.service;
 
-    // Each change is offset in a checksum within the quotation, so that ICMP's own still holds.
-    let offset =
-        |at, difference| poke(context, at, checksum::adjust(context.peek(at)?, difference));
-    rewrite::address(context, family, ip + family.destination(), service)?;
-    offset(
+    // Each change is balanced by a checksum inside the quoted packet, so the ICMP checksum stays
+    // valid.
+    let adjust_checksum =
+        |at, difference| write_at(context, at, checksum::adjust(context.read_at(at)?, difference));
+    rewrite::write_address(context, family, ip + family.destination_offset(), service)?;
+    adjust_checksum(
         if family == Family::V4 { ip + IPV4_CHECKSUM } else { udp + UDP_CHECKSUM },
-        checksum::difference(checksum::of_address(flow.backend), checksum::of_address(service)),
+        checksum::difference(checksum::sum_address(flow.backend), checksum::sum_address(service)),
     )?;
-    poke(context, udp + 2, PORT.to_be())?;
-    offset(udp + UDP_CHECKSUM, checksum::difference(backend_port.into(), PORT.to_be().into()))
+    write_at(context, udp + 2, PORT.to_be())?;
+    adjust_checksum(
+        udp + UDP_CHECKSUM,
+        checksum::difference(backend_port.into(), PORT.to_be().into()),
+    )
 }
 
 #[inline(always)]
-fn find(flow: &Flow) -> Option<Steered> {
-    // SAFETY: the value stays mapped while the program runs, and any bytes are a `Steered`.
+fn find_flow(flow: &Flow) -> Option<SteeredQuery> {
+    // SAFETY: the value stays mapped while the program runs, and any bytes are a `SteeredQuery`.
     FLOWS.get_ptr(flow).map(|steered| unsafe { *steered })
 }
 
 #[inline(always)]
-fn address(context: &TcContext, family: Family, at: usize) -> Option<Address> {
+fn read_address(context: &TcContext, family: Family, at: usize) -> Option<Address> {
     match family {
-        Family::V4 => context.peek(at).map(headers::mapped),
-        Family::V6 => Some(Address([context.peek(at)?, context.peek(at + 8)?])),
+        Family::V4 => context.read_at(at).map(headers::map_ipv4),
+        Family::V6 => Some(Address([context.read_at(at)?, context.read_at(at + 8)?])),
     }
 }

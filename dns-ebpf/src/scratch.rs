@@ -1,12 +1,14 @@
-//! The per-CPU workspace in which a query becomes a reply.
+//! The per-CPU scratch space in which a query is parsed and its reply is built.
 //!
-//! The packet is changed only once the whole reply is ready, so any doubt before that can pass it.
+//! The packet is changed only once the whole reply is ready, so a query can pass unchanged after
+//! any earlier failure.
 
 use dns_common::{maps::Address, record::Head};
 
-use crate::buffer::{Buffer, Slot};
+use crate::buffer::{Buffer, Volatile};
 
-/// Where the UDP header lies in `Scratch::frame`, for both families. The headers end here.
+/// The offset of the UDP header in `Scratch::frame`. It is the same for both families: the Ethernet
+/// and IP headers are placed so that they end here.
 pub const UDP: usize = 64;
 pub const UDP_LEN: usize = 8;
 /// Where the DNS message lies.
@@ -28,37 +30,40 @@ pub struct Scratch {
     pub data: Buffer<2048>,
 
     pub source: Address,
+    /// The address that the query was sent to. Steering does not change it.
     pub destination: Address,
-    /// All that the last admission of a pod's query to the Service depended on.
-    pub admitted: [u64; 6],
+    /// The source, destination, interface and revocation count of the last pod query that was
+    /// admitted.
+    pub last_admission: [u64; 6],
     pub now_ns: u64,
-    /// The tick in which that was read.
+    /// The tick in which `now_ns` was read.
     pub tick: u64,
-    pub ipv6: Slot<bool>,
-    /// The two addresses' share of a checksum.
+    pub ipv6: Volatile<bool>,
+    /// The ones' complement sum of the two addresses.
     pub address_sum: u64,
-    /// Whether the packet's UDP checksum is known to be left for later.
-    pub is_offloaded: Slot<bool>,
-    pub hop_limit: Slot<u16>,
-    pub is_to_backend: Slot<bool>,
-    pub message_len: Slot<usize>,
-    pub name_len: Slot<usize>,
-    pub labels: Slot<usize>,
-    pub qtype: Slot<u16>,
+    /// Whether the packet's UDP checksum is known to be offloaded.
+    pub is_offloaded: Volatile<bool>,
+    pub hop_limit: Volatile<u16>,
+    pub is_to_backend: Volatile<bool>,
+    pub message_len: Volatile<usize>,
+    pub name_len: Volatile<usize>,
+    pub labels: Volatile<usize>,
+    pub qtype: Volatile<u16>,
     /// The `record_key` of the question.
-    pub key: Slot<u64>,
-    pub has_edns: Slot<bool>,
-    pub edns_size: Slot<u16>,
-    /// For a denial, where the zone's name begins within the question's.
-    pub zone_start: Slot<usize>,
-    /// Where the run of addresses begins, and its bytes before and from the one that goes first.
-    pub rotation: [Slot<usize>; 3],
-    /// Stirred for each rotation, which is cheaper than a call for a random number.
+    pub key: Volatile<u64>,
+    pub has_edns: Volatile<bool>,
+    pub edns_size: Volatile<u16>,
+    /// For an NXDOMAIN reply, where the zone's name begins within the question's name.
+    pub zone_start: Volatile<usize>,
+    /// The offset of the address records, the bytes of them before the one that goes first, and the
+    /// bytes from that one on.
+    pub rotation: [Volatile<usize>; 3],
+    /// Pseudo-random state for rotation. Updating it is cheaper than calling a helper.
     pub random: u64,
     /// How much of the stored body is in the reply so far.
-    pub copied: Slot<usize>,
+    pub copied: Volatile<usize>,
     /// The index of the backend that a query is steered to.
-    pub backend: Slot<usize>,
+    pub backend: Volatile<usize>,
     /// When this CPU may next report an event.
     pub next_event_ns: u64,
     /// When the query came, if it is being traced. Zero otherwise.

@@ -1,7 +1,8 @@
-//! Tells at once that the agent has died.
+//! Detects that the agent has died, without waiting for its lease to expire.
 //!
-//! A killed process's links close one by one, each after an RCU grace period, which on a full node
-//! takes longer than the lease. A socket that the agent holds closes before any of them.
+//! A killed process's links close one by one, each after an RCU grace period. On a full node that
+//! takes longer than the lease. The agent's loopback socket closes before any link does, so the
+//! datapath checks for that socket.
 
 use aya_ebpf::helpers::{bpf_sk_lookup_udp, bpf_sk_release};
 use dns_common::maps::State;
@@ -24,7 +25,8 @@ pub fn is_agent_gone(packet: &impl Packet, state: &State) -> bool {
         return false;
     }
     let mut tuple = Tuple { addresses: [[127, 0, 0, 1]; 2], ports: [port.to_be(); 2] };
-    let (at, len) = ((&raw mut tuple).cast(), size_of::<Tuple>() as u32);
+    let at = (&raw mut tuple).cast();
+    let len = size_of::<Tuple>() as u32;
     // SAFETY: pointer and length describe `tuple`, and a socket that is found is released.
     unsafe {
         let socket = bpf_sk_lookup_udp(packet.as_ptr(), at, len, CURRENT_NAMESPACE, 0);

@@ -10,35 +10,18 @@ use dns_common::{
 };
 
 use crate::{
-    buffer::opaque,
+    buffer::black_box,
+    flow::{Flow, SteeredQuery},
     headers::Family,
     maps::{self, ATTEMPTS, BACKENDS, FLOWS, SILENCE},
     packet::Packet,
     query::question_end,
-    rewrite::{self, End},
+    rewrite::{self, Side},
     scratch::{DNS, Scratch, UDP},
 };
 
-/// What identifies the reply to a steered query. Port and ID are in network order.
-#[repr(C)]
-pub struct Flow {
-    pub pod: Address,
-    pub backend: Address,
-    pub port: u32,
-    pub id: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Steered {
-    /// The address that the pod asked.
-    pub service: Address,
-    /// The query's key in `reflex_attempts`.
-    pub query: u64,
-}
-
 #[inline(always)]
-fn flow_to(backend: Address, scratch: &Scratch) -> Flow {
+fn make_flow(backend: Address, scratch: &Scratch) -> Flow {
     Flow {
         pod: scratch.source,
         backend,
@@ -47,19 +30,20 @@ fn flow_to(backend: Address, scratch: &Scratch) -> Flow {
     }
 }
 
-/// A pod that asks a backend itself must get the reply from the backend's own address.
+/// Removes the flow that matches a query sent directly to a backend. Its reply must keep the
+/// backend's own address.
 #[inline(always)]
-pub fn forget(scratch: &Scratch) {
-    let flow = flow_to(scratch.destination, scratch);
-    // A lookup takes no lock, and there is seldom anything to remove.
+pub fn forget_flow(scratch: &Scratch) {
+    let flow = make_flow(scratch.destination, scratch);
+    // Look before removing: a lookup takes no lock, and there is seldom anything to remove.
     if FLOWS.get_ptr(&flow).is_some() {
         let _ = FLOWS.remove(&flow);
     }
 }
 
 #[inline(always)]
-pub fn steer(context: &TcContext, scratch: &mut Scratch, state: &State) -> Option<()> {
-    maps::link(context.ifindex()).filter(|link| link.may_steer != 0)?;
+pub fn steer_query(context: &TcContext, scratch: &mut Scratch, state: &State) -> Option<()> {
+    maps::get_link(context.ifindex()).filter(|link| link.may_steer != 0)?;
     let backends = BACKENDS.get(backends_index(state.backend_bank, scratch.ipv6.get()))?;
 
     // The port is left out: glibc opens a new socket for some of its retries.
@@ -67,8 +51,8 @@ pub fn steer(context: &TcContext, scratch: &mut Scratch, state: &State) -> Optio
     let query = mix(mix(ranking, scratch.source.0[0]), scratch.source.0[1]);
     // SAFETY: the value stays mapped while the program runs.
     let attempt = ATTEMPTS.get_ptr(query).map_or(0, |count| unsafe { *count });
-    let address_of = |index| backends.addresses[opaque(index) % STEERED_BACKENDS];
-    // SAFETY: a reference is valid and aligned.
+    let address_of = |index| backends.addresses[black_box(index) % STEERED_BACKENDS];
+    // SAFETY: the pointer comes from a reference, so it is valid and aligned.
     let count = || unsafe { (&raw const backends.count).read_volatile() } as usize;
     scratch.backend.set(backend_for::<STEERED_BACKENDS>(
         ranking,
@@ -79,7 +63,7 @@ pub fn steer(context: &TcContext, scratch: &mut Scratch, state: &State) -> Optio
     let backend = address_of(scratch.backend.get());
 
     let service = scratch.destination;
-    FLOWS.insert(flow_to(backend, scratch), Steered { service, query }, 0).ok()?;
+    FLOWS.insert(make_flow(backend, scratch), SteeredQuery { service, query }, 0).ok()?;
     let _ = ATTEMPTS.insert(query, attempt.wrapping_add(1), 0);
     if let Some(since_ns) = SILENCE.get_ptr_mut(backend) {
         // SAFETY: the value stays mapped while the program runs.
@@ -91,11 +75,13 @@ pub fn steer(context: &TcContext, scratch: &mut Scratch, state: &State) -> Optio
     }
 
     let family = Family::of(scratch);
-    // Only the first fragment of a reply could be recognised, so the reply must not need any.
+    // Cap the EDNS size so that the reply is not fragmented. Only its first fragment could be
+    // matched to the flow.
     if scratch.has_edns.get() && usize::from(scratch.edns_size.get()) > MAX_REPLY {
-        let at = question_end(scratch) + 3 - family.frame_start();
-        rewrite::field(context, family, at, scratch.edns_size.get(), MAX_REPLY as u16)?;
+        let at = question_end(scratch) + 3 - family.frame_offset();
+        rewrite::replace_u16(context, family, at, scratch.edns_size.get(), MAX_REPLY as u16)?;
     }
-    let (from, to) = ((service, PORT), (backend, state.backend_port));
-    rewrite::endpoint(context, family, End::Destination, from, to)
+    let from = (service, PORT);
+    let to = (backend, state.backend_port);
+    rewrite::replace_endpoint(context, family, Side::Destination, from, to)
 }

@@ -1,4 +1,4 @@
-//! Tells the agent about each query, for as long as someone is tracing.
+//! Reports each query to the agent while tracing is on.
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use dns_common::{
@@ -14,17 +14,18 @@ use crate::{
 const START: usize = DNS - size_of::<Traced>();
 
 #[inline(always)]
-pub fn begin(scratch: &mut Scratch, state: &State) {
+pub fn start_trace(scratch: &mut Scratch, state: &State) {
     if state.traces != 0 {
-        // SAFETY: the helper takes nothing.
+        // SAFETY: the helper has no arguments and no preconditions.
         scratch.traced_at_ns = unsafe { bpf_ktime_get_ns() };
         scratch.message_len.set(0);
     }
 }
 
-/// The headers in the workspace are spent by now, so the description takes their place.
+/// Writes the query's trace to `reflex_traces`. The frame's headers are no longer needed, so the
+/// trace header overwrites them and the message is not copied twice.
 #[inline(always)]
-pub fn end(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Outcome) {
+pub fn finish_trace(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Outcome) {
     let at_ns = scratch.traced_at_ns;
     if at_ns == 0 {
         return;
@@ -37,7 +38,7 @@ pub fn end(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Outcome) {
     let traced = Traced {
         source: scratch.source,
         at_ns,
-        // SAFETY: the helper takes nothing.
+        // SAFETY: the helper has no arguments and no preconditions.
         took_ns: (unsafe { bpf_ktime_get_ns() } - at_ns) as u32,
         ifindex,
         hook: hook as u32,
@@ -47,8 +48,8 @@ pub fn end(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Outcome) {
         scratch.frame.set(START + 8 * at, word);
     }
     let len = size_of::<Traced>() + scratch.message_len.get().min(TRACED_BYTES);
-    let item = scratch.frame.span::<UDP, { DNS + TRACED_BYTES }>(START, len);
+    let item = scratch.frame.slice_mut::<UDP, { DNS + TRACED_BYTES }>(START, len);
     if item.is_none_or(|item| TRACES.output_untyped::<[u8]>(item, 0).is_err()) {
-        maps::count(Tally::Untraced.index());
+        maps::increment_counter(Tally::Untraced.index());
     }
 }

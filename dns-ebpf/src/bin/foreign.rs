@@ -12,16 +12,17 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 
-/// Both directions refuse it, which shows that the programs still run.
-const BARRED_PORT: u16 = 7;
+/// Both the tc and the XDP program drop datagrams to this port, so a test can see that they still
+/// run.
+const BLOCKED_PORT: u16 = 7;
 
-/// The pod's port, with the address that it has written to from there.
+/// The flows that the pod has opened: its source port and the destination address.
 #[btf_map]
 static FLOWS: HashMap<[u32; 2], u8, 65536> = HashMap::new();
 
 /// The source and the destination of a datagram over IPv4, each an address and a port.
 #[inline(always)]
-fn ends(context: &TcContext) -> Option<[[u32; 2]; 2]> {
+fn read_endpoints(context: &TcContext) -> Option<[[u32; 2]; 2]> {
     if context.load::<u16>(12).ok()? != 0x0800u16.to_be() || context.load::<u8>(23).ok()? != 17 {
         return None;
     }
@@ -33,8 +34,8 @@ fn ends(context: &TcContext) -> Option<[[u32; 2]; 2]> {
 
 #[classifier]
 pub fn foreign_in(context: TcContext) -> i32 {
-    let Some([from, to]) = ends(&context) else { return TC_ACT_OK };
-    if to[1] == BARRED_PORT.into() {
+    let Some([from, to]) = read_endpoints(&context) else { return TC_ACT_OK };
+    if to[1] == BLOCKED_PORT.into() {
         return TC_ACT_SHOT;
     }
     let _ = FLOWS.insert([from[1], to[0]], 1, 0);
@@ -44,7 +45,7 @@ pub fn foreign_in(context: TcContext) -> i32 {
 /// Denies every datagram but a reply to one that `foreign_in` has seen.
 #[classifier]
 pub fn foreign_out(context: TcContext) -> i32 {
-    match ends(&context) {
+    match read_endpoints(&context) {
         Some([from, to]) if FLOWS.get_ptr([to[1], from[0]]).is_none() => TC_ACT_SHOT,
         _ => TC_ACT_OK,
     }
@@ -54,7 +55,7 @@ pub fn foreign_out(context: TcContext) -> i32 {
 pub fn foreign_xdp(context: XdpContext) -> u32 {
     const PORT_AT: usize = 36;
     // SAFETY: the port is read only if it lies within the packet.
-    let is_barred = context.data() + PORT_AT + 2 <= context.data_end()
-        && unsafe { *((context.data() + PORT_AT) as *const u16) } == BARRED_PORT.to_be();
-    if is_barred { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
+    let is_blocked = context.data() + PORT_AT + 2 <= context.data_end()
+        && unsafe { *((context.data() + PORT_AT) as *const u16) } == BLOCKED_PORT.to_be();
+    if is_blocked { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
 }

@@ -1,4 +1,5 @@
-//! The benchmark's floor: sends each DNS query back with the response bit set, and no more.
+//! The benchmark's baseline: sends each DNS query back with the response bit set, and does nothing
+//! else.
 #![no_std]
 #![no_main]
 
@@ -32,7 +33,8 @@ type V4 = Headers<12, 2>;
 type V6 = Headers<8, 8>;
 
 impl<const FIXED: usize, const ADDRESS: usize> Headers<FIXED, ADDRESS> {
-    /// Swapping keeps the IP checksum, and the offloaded UDP one covers only the pseudo-header.
+    /// Turns a query into a reply in place. Swapping addresses and ports changes neither the IP
+    /// checksum nor an offloaded UDP checksum, which covers only the pseudo-header.
     #[inline(always)]
     fn reflect<'a>(data: usize, end: usize) -> Option<&'a mut Self> {
         let (ether_type, protocol_at) = if ADDRESS == 2 { (0x0800u16, 9) } else { (0x86dd, 6) };
@@ -53,10 +55,11 @@ impl<const FIXED: usize, const ADDRESS: usize> Headers<FIXED, ADDRESS> {
     }
 }
 
-/// It takes the same way back as Reflex does, which is the cheapest.
+/// Redirects straight into the pod, as Reflex does. That is the cheapest return path.
 #[classifier]
 pub fn reflector(context: TcContext) -> i32 {
-    let (data, end) = (context.data(), context.data_end());
+    let data = context.data();
+    let end = context.data_end();
     if V4::reflect(data, end).is_none() && V6::reflect(data, end).is_none() {
         return TCX_NEXT;
     }
@@ -67,13 +70,14 @@ pub fn reflector(context: TcContext) -> i32 {
 #[xdp]
 pub fn reflector_xdp(context: XdpContext) -> u32 {
     V4::reflect(context.data(), context.data_end()).map_or(xdp_action::XDP_PASS, |headers| {
-        // XDP forgets that the checksum was left to be finished. IPv4 may do without one.
+        // XDP loses the note that the checksum is offloaded, so nothing would finish it. Zero means
+        // no checksum in IPv4.
         headers.checksum = 0;
         xdp_action::XDP_TX
     })
 }
 
-/// What it costs to run a program at all.
+/// An empty program, to measure the fixed cost of running any program.
 #[classifier]
 pub fn nothing(_: TcContext) -> i32 {
     TCX_NEXT
