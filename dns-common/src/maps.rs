@@ -101,6 +101,15 @@ pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
 /// An item of `reflex_punts` is the interface's index, in host order, and then the frame.
 pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
 
+/// An item of `reflex_traces` is this header, and then the start of the reply or else of the query.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TraceHeader {
+    /// The address that the query was sent to, before it was answered or steered.
+    pub destination: Address,
+    pub traced: Traced,
+}
+
 /// The sender, timing and outcome of one traced query.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use dns_common::{
-    maps::{State, TRACED_BYTES, Traced},
+    maps::{State, TRACED_BYTES, TraceHeader, Traced},
     verdict::{Hook, Outcome, Tally, Verdict},
 };
 
@@ -11,7 +11,7 @@ use crate::{
     scratch::{DNS, Scratch, UDP},
 };
 
-const START: usize = DNS - size_of::<Traced>();
+const START: usize = DNS - size_of::<TraceHeader>();
 
 #[inline(always)]
 pub fn start_trace(scratch: &mut Scratch, state: &State) {
@@ -44,10 +44,11 @@ pub fn finish_trace(scratch: &mut Scratch, ifindex: u32, hook: Hook, outcome: Ou
         hook: hook as u32,
         outcome: outcome as u32,
     };
-    for (at, word) in bytemuck::cast::<_, [u64; 5]>(traced).into_iter().enumerate() {
+    let header = TraceHeader { destination: scratch.destination, traced };
+    for (at, word) in bytemuck::cast::<_, [u64; 7]>(header).into_iter().enumerate() {
         scratch.frame.set(START + 8 * at, word);
     }
-    let len = size_of::<Traced>() + scratch.message_len.get().min(TRACED_BYTES);
+    let len = size_of::<TraceHeader>() + scratch.message_len.get().min(TRACED_BYTES);
     let item = scratch.frame.slice_mut::<UDP, { DNS + TRACED_BYTES }>(START, len);
     if item.is_none_or(|item| TRACES.output_untyped::<[u8]>(item, 0).is_err()) {
         maps::increment_counter(Tally::Untraced.index());

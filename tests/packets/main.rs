@@ -7,4 +7,5 @@ mod passes;
 mod rig;
 mod steering;
 mod table;
+mod traces;
 mod verifier;

@@ -1,0 +1,48 @@
+//! What the kernel reports about each query while tracing is on.
+
+use std::net::SocketAddr;
+
+use dns_agent::wire::frame::Datagram;
+use dns_common::{
+    maps::{Address, TraceHeader},
+    verdict::{Hook, Outcome},
+};
+use hickory_proto::{op::Message, rr::RecordType::A};
+use reflex_lab::client::{in_shop, query};
+
+use crate::rig::{Family, Rig};
+
+#[test]
+fn a_trace_has_the_source_and_the_original_destination() {
+    let mut rig = Rig::new();
+    let backends: [SocketAddr; 2] =
+        ["10.244.9.1:5353", "[fd00:9::1]:5353"].map(|backend| backend.parse().unwrap());
+    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
+    rig.datapath.controls.set_backends(&backends).unwrap();
+    rig.datapath.controls.set_tracing(true).unwrap();
+    let mut unsupported = query(&in_shop("web"), A);
+    unsupported.metadata.checking_disabled = true;
+    for family in Family::BOTH {
+        let pod = family.pod().socket;
+        let service = family.service().socket;
+        // Answering and steering both rewrite the packet's destination. The trace must not follow.
+        for (query, outcome, rewritten_destination) in [
+            (query(&in_shop("web"), A), Outcome::AnswerRecord, pod),
+            (unsupported.clone(), Outcome::PassUnsupported, service),
+            (query("a.example", A), Outcome::SteerMiss, backends[family as usize]),
+        ] {
+            let output = rig.run(Hook::Pod, &family.query(&query));
+            assert_eq!(output.outcome, Some(outcome));
+            assert_eq!(Datagram::parse(&output.frame).unwrap().to.socket, rewritten_destination);
+
+            let item = rig.datapath.traces.next().expect("the query is traced").to_vec();
+            let (header, message) = item.split_at(size_of::<TraceHeader>());
+            let TraceHeader { destination, traced } = bytemuck::pod_read_unaligned(header);
+            assert_eq!(traced.source, Address::from(pod.ip()), "{family:?} {outcome:?}");
+            assert_eq!(destination, Address::from(service.ip()), "{family:?} {outcome:?}");
+            assert_eq!(Outcome::ALL[traced.outcome as usize], outcome);
+            assert_eq!(Message::from_vec(message).unwrap().queries, query.queries);
+            assert!(rig.datapath.traces.next().is_none(), "a query is traced once");
+        }
+    }
+}
