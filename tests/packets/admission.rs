@@ -29,11 +29,13 @@ fn outcome_from(rig: &mut Rig, hook: Hook, source: &str) -> Outcome {
 
 #[test]
 fn a_revocation_holds_from_the_very_next_query() {
-    let (mut rig, frame) = (Rig::new(), Family::V4.query(&query(&in_shop("web"), A)));
-    let (pod, expect) = (Family::V4.pod().socket.ip(), |rig: &mut Rig, outcome| {
+    let mut rig = Rig::new();
+    let frame = Family::V4.query(&query(&in_shop("web"), A));
+    let pod = Family::V4.pod().socket.ip();
+    let expect = |rig: &mut Rig, outcome| {
         // Each CPU has its own memory of the last admission.
         (0..20).for_each(|_| assert_eq!(rig.run(Hook::Pod, &frame).outcome, Some(outcome)));
-    });
+    };
     expect(&mut rig, AnswerRecord);
     rig.datapath.permissions.disallow(IFINDEX, pod);
     expect(&mut rig, PassSource);
@@ -46,7 +48,7 @@ fn a_revocation_holds_from_the_very_next_query() {
 #[test]
 fn martians_and_the_nodes_own_addresses_pass_even_if_everyone_is_allowed() {
     let mut rig = Rig::new();
-    let own = ["10.244.0.2", "fd50::1"].map(|it| it.parse().unwrap());
+    let own = ["10.244.0.2", "fd50::1"].map(|address| address.parse().unwrap());
     rig.datapath.permissions.set_sources(&Sources::all(), &own).unwrap();
     for hook in [Hook::NicXdp, Hook::NicTc] {
         for source in [
@@ -95,12 +97,14 @@ fn replies_to_one_prefix_are_bounded_and_others_go_on() {
 
 #[test]
 fn a_hit_on_its_way_to_a_backend_is_answered_but_a_probe_or_a_miss_is_not() {
-    let (mut rig, backends) = (
-        Rig::new(),
-        ["10.244.9.1:5353", "[fd00:9::1]:5353"].map(|it| it.parse::<SocketAddr>().unwrap()),
-    );
+    let mut rig = Rig::new();
+    let backends = ["10.244.9.1:5353", "[fd00:9::1]:5353"]
+        .map(|backend| backend.parse::<SocketAddr>().unwrap());
     rig.datapath.controls.set_backends(&backends).unwrap();
-    rig.datapath.permissions.set_served(&[DNS, DNS6], &backends.map(|it| it.ip())).unwrap();
+    rig.datapath
+        .permissions
+        .set_served(&[DNS, DNS6], &backends.map(|backend| backend.ip()))
+        .unwrap();
     for (hook, family) in every_way() {
         let backend = Endpoint { socket: backends[family as usize], ..family.service() };
         let mut run = |name: &str, hops| {

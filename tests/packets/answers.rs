@@ -61,7 +61,8 @@ fn names_of_every_length_and_shape_are_denied_only_within_the_zone() {
             for (hook, family) in every_way() {
                 let frame =
                     family.query(&with_edns(query(&format!("{front}.cluster.local"), A), 1232));
-                let ((parsed, answer), run) = (rig.resolve(&frame).unwrap(), rig.run(hook, &frame));
+                let (parsed, answer) = rig.resolve(&frame).unwrap();
+                let run = rig.run(hook, &frame);
                 assert_eq!(run.outcome, Some(Outcome::AnswerProof), "{front}");
                 let own = Message::from_vec(&answer.render(&parsed, 1232, None, 0)).unwrap();
                 assert_eq!(run.message(), own);
@@ -96,13 +97,15 @@ fn a_dot_inside_a_label_makes_another_name() {
 
 #[test]
 fn cookies_and_padding_are_ignored_and_not_echoed() {
-    let (mut rig, mut query) = (Rig::new(), with_edns(query(&in_shop("web"), A), 1232));
+    let mut rig = Rig::new();
+    let mut query = with_edns(query(&in_shop("web"), A), 1232);
     let options = query.edns.as_mut().unwrap().options_mut();
     options.insert(EdnsOption::Unknown(10, vec![7; 8]));
     options.insert(EdnsOption::Unknown(12, vec![0; 380]));
     for (hook, family) in every_way() {
         let frame = family.query(&query);
-        let ((parsed, answer), run) = (rig.resolve(&frame).unwrap(), rig.run(hook, &frame));
+        let (parsed, answer) = rig.resolve(&frame).unwrap();
+        let run = rig.run(hook, &frame);
         assert!(run.message().edns.unwrap().options().as_ref().is_empty());
         assert_replies(&run.frame, &frame, &parsed, &answer, None);
     }
@@ -110,14 +113,13 @@ fn cookies_and_padding_are_ignored_and_not_echoed() {
 
 /// Puts the scripted Internet's answer into the kernel, and returns it.
 pub fn promote(rig: &mut Rig, query: &Message, life: Duration, origin: Origin) -> (Query, Answer) {
-    let (name, source) = (query.queries[0].name.to_ascii().to_lowercase(), Family::V4.pod().socket);
+    let name = query.queries[0].name.to_ascii().to_lowercase();
+    let source = Family::V4.pod().socket;
     let seen =
         scripted::Seen { name, source, is_tcp: true, at: Instant::now(), query: query.clone() };
     let parsed = Query::parse(&query.to_vec().unwrap().into()).unwrap();
-    let (question, answer) = (
-        parsed.question.clone(),
-        Answer::pack(&parsed.question, scripted::internet(&seen).remove(0).into()),
-    );
+    let question = parsed.question.clone();
+    let answer = Answer::pack(&parsed.question, scripted::internet(&seen).remove(0).into());
     let hot = Hot {
         question,
         answer: answer.clone().into(),
@@ -154,7 +156,8 @@ fn a_hot_reply_counts_down_and_ends() {
 
 #[test]
 fn addresses_take_turns_and_cnames_stay_in_front() {
-    let (mut rig, query) = (Rig::new(), query("alias.example", A));
+    let mut rig = Rig::new();
+    let query = query("alias.example", A);
     promote(&mut rig, &query, millis(600_000), Origin::Agent);
     let mut firsts = HashMap::<_, u32>::new();
     for _ in 0..3000 {
@@ -181,12 +184,12 @@ fn replies_of_every_size_fit_the_client_and_the_link_or_are_punted() {
         let (_, answer) = promote(&mut rig, &plain, millis(600_000), Origin::Agent);
         for (query, (hook, family)) in [plain.clone(), with_edns(plain, 4096)]
             .iter()
-            .flat_map(|it| every_way().map(move |way| (it, way)))
+            .flat_map(|query| every_way().map(move |way| (query, way)))
         {
-            let (frame, parsed) =
-                (family.query(query), Query::parse(&query.to_vec().unwrap().into()).unwrap());
-            let (run, len) =
-                (rig.run(hook, &frame), answer.render(&parsed, usize::MAX, None, 0).len());
+            let frame = family.query(query);
+            let parsed = Query::parse(&query.to_vec().unwrap().into()).unwrap();
+            let run = rig.run(hook, &frame);
+            let len = answer.render(&parsed, usize::MAX, None, 0).len();
             let room = mtu as usize - if family == Family::V4 { 28 } else { 48 };
             if len <= parsed.udp_limit().min(1232).min(room) {
                 assert_replies(

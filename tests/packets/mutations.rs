@@ -23,15 +23,17 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut StdRng) {
 
 #[test]
 fn a_mutated_frame_gets_the_right_answer_or_none() {
-    let (mut rig, mut random, cases) = (Rig::new(), StdRng::seed_from_u64(2), cases::all());
+    let mut rig = Rig::new();
+    let mut random = StdRng::seed_from_u64(2);
+    let cases = cases::all();
     let mut verdicts = std::collections::HashMap::<Verdict, u32>::new();
     for _ in 0..60_000 {
         let mut query = cases.choose(&mut random).unwrap().query();
         query.metadata.id = random.random();
         let mut message =
             if random.random() { with_edns(query, 1232) } else { query }.to_vec().unwrap();
-        let (hook, family) =
-            (*Hook::ALL.choose(&mut random).unwrap(), *Family::BOTH.choose(&mut random).unwrap());
+        let hook = *Hook::ALL.choose(&mut random).unwrap();
+        let family = *Family::BOTH.choose(&mut random).unwrap();
         let mut frame = family.frame(&message);
         if random.random() {
             mutate(&mut frame, &mut random);

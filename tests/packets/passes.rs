@@ -36,26 +36,45 @@ fn messages_that_are_not_plain_lookups_pass() {
     let spelt = |name: &[u8]| [&plain[..12], name, &[0, 1, 0, 1]].concat();
     let label = [&[63][..], &[b'a'; 63]].concat();
     let mut cases = vec![
-        ("an update", edited(|it| it.metadata.op_code = OpCode::Update), PassUnsupported),
-        ("a notify", edited(|it| it.metadata.op_code = OpCode::Notify), PassUnsupported),
-        ("a reply", edited(|it| it.metadata.message_type = MessageType::Response), PassUnsupported),
-        ("TC", edited(|it| it.metadata.truncation = true), PassUnsupported),
-        ("CD", edited(|it| it.metadata.checking_disabled = true), PassUnsupported),
-        ("DO", edited(|it| _ = it.edns.as_mut().unwrap().set_dnssec_ok(true)), PassUnsupported),
-        ("EDNS 1", edited(|it| _ = it.edns.as_mut().unwrap().set_version(1)), PassUnsupported),
-        ("class CH", edited(|it| it.queries[0].query_class = DNSClass::CH), PassUnsupported),
-        ("AXFR", edited(|it| it.queries[0].query_type = RecordType::AXFR), PassUnsupported),
-        ("no question", edited(|it| it.queries.clear()), PassUnsupported),
-        ("two questions", edited(|it| it.queries.push(it.queries[0].clone())), PassUnsupported),
+        ("an update", edited(|query| query.metadata.op_code = OpCode::Update), PassUnsupported),
+        ("a notify", edited(|query| query.metadata.op_code = OpCode::Notify), PassUnsupported),
+        (
+            "a reply",
+            edited(|query| query.metadata.message_type = MessageType::Response),
+            PassUnsupported,
+        ),
+        ("TC", edited(|query| query.metadata.truncation = true), PassUnsupported),
+        ("CD", edited(|query| query.metadata.checking_disabled = true), PassUnsupported),
+        (
+            "DO",
+            edited(|query| _ = query.edns.as_mut().unwrap().set_dnssec_ok(true)),
+            PassUnsupported,
+        ),
+        (
+            "EDNS 1",
+            edited(|query| _ = query.edns.as_mut().unwrap().set_version(1)),
+            PassUnsupported,
+        ),
+        ("class CH", edited(|query| query.queries[0].query_class = DNSClass::CH), PassUnsupported),
+        ("AXFR", edited(|query| query.queries[0].query_type = RecordType::AXFR), PassUnsupported),
+        ("no question", edited(|query| query.queries.clear()), PassUnsupported),
+        (
+            "two questions",
+            edited(|query| query.queries.push(query.queries[0].clone())),
+            PassUnsupported,
+        ),
         (
             "a signature",
-            edited(|it| it.additionals.push(Record::update0(Name::root(), 0, RecordType::TSIG))),
+            edited(|query| {
+                query.additionals.push(Record::update0(Name::root(), 0, RecordType::TSIG))
+            }),
             PassUnsupported,
         ),
         (
             "client subnet",
-            edited(|it| {
-                it.edns
+            edited(|query| {
+                query
+                    .edns
                     .as_mut()
                     .unwrap()
                     .options_mut()
@@ -65,8 +84,9 @@ fn messages_that_are_not_plain_lookups_pass() {
         ),
         (
             "over 512 bytes",
-            edited(|it| {
-                it.edns
+            edited(|query| {
+                query
+                    .edns
                     .as_mut()
                     .unwrap()
                     .options_mut()
@@ -117,8 +137,8 @@ fn with_ipv4(edit: fn(&mut Ipv4Header)) -> Vec<u8> {
 }
 
 fn with_ipv6(extensions: Ipv6Extensions) -> Vec<u8> {
-    let [source, destination] =
-        ["fd00:244::2", "fd00:96::a"].map(|it| it.parse::<std::net::Ipv6Addr>().unwrap().octets());
+    let [source, destination] = ["fd00:244::2", "fd00:96::a"]
+        .map(|address| address.parse::<std::net::Ipv6Addr>().unwrap().octets());
     behind(IpHeaders::Ipv6(
         Ipv6Header { source, destination, hop_limit: 64, ..Ipv6Header::default() },
         extensions,
@@ -143,11 +163,11 @@ fn packets_that_are_not_bare_datagrams_pass() {
         ("TCP", tcp, None),
         ("a VLAN tag", [&plain[..12], &[0x81, 0, 0, 5], &plain[12..]].concat(), None),
         ("ARP", with_byte(13, 6), None),
-        ("IP options", with_ipv4(|it| it.options = [1, 1, 1, 0].into()), None),
-        ("a first fragment", with_ipv4(|it| it.more_fragments = true), None),
+        ("IP options", with_ipv4(|header| header.options = [1, 1, 1, 0].into()), None),
+        ("a first fragment", with_ipv4(|header| header.more_fragments = true), None),
         (
             "a last fragment",
-            with_ipv4(|it| it.fragment_offset = IpFragOffset::try_new(8).unwrap()),
+            with_ipv4(|header| header.fragment_offset = IpFragOffset::try_new(8).unwrap()),
             None,
         ),
         (
@@ -172,7 +192,11 @@ fn packets_that_are_not_bare_datagrams_pass() {
         ("a UDP length too short", with_byte(39, plain[39] - 1), Some(PassMalformed)),
         ("a frame cut short", plain[..plain.len() - 1].to_vec(), Some(PassMalformed)),
         ("a multicast MAC", with_byte(0, 1), Some(PassUnsupported)),
-        ("an agent's own query", with_ipv4(|it| it.time_to_live = 255), Some(PassFromAgent)),
+        (
+            "an agent's own query",
+            with_ipv4(|header| header.time_to_live = 255),
+            Some(PassFromAgent),
+        ),
     ];
     let mut rig = Rig::new();
     for hook in dns_common::verdict::Hook::ALL {
@@ -186,7 +210,8 @@ fn packets_that_are_not_bare_datagrams_pass() {
 fn other_servers_ports_and_sources_pass() {
     let mut rig = Rig::new();
     for (hook, family) in every_way() {
-        let (pod, service) = (family.pod(), family.service());
+        let pod = family.pod();
+        let service = family.service();
         let at = |like: Endpoint, sockets: [&str; 2]| Endpoint {
             socket: sockets[family as usize].parse().unwrap(),
             ..like

@@ -84,8 +84,8 @@ impl Rig {
     /// With the objects of the table of cases.
     pub fn new() -> Self {
         reflex_lab::namespace::scratch_folder();
-        let ((resolver, scopes), mut datapath) =
-            (cases::resolver(Endpoints::Headless), Datapath::load(7, Default::default()).unwrap());
+        let (resolver, scopes) = cases::resolver(Endpoints::Headless);
+        let mut datapath = Datapath::load(7, Default::default()).unwrap();
         let Datapath { controls, table, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
         controls.configure(resolver.authority().zone.domain(), false).unwrap();
@@ -136,10 +136,9 @@ impl Rig {
         let (action, out) = self.execute(program, frame)?;
         let mut counted = Vec::new();
         for &outcome in Outcome::ALL {
-            let (now, known) = (
-                self.datapath.counters.get(hook, outcome).unwrap(),
-                &mut self.counts[dns_common::verdict::counter_index(hook, outcome) as usize],
-            );
+            let now = self.datapath.counters.get(hook, outcome).unwrap();
+            let known =
+                &mut self.counts[dns_common::verdict::counter_index(hook, outcome) as usize];
             counted.extend((std::mem::replace(known, now)..now).map(|_| outcome));
         }
         assert!(counted.len() <= 1, "{counted:?}");

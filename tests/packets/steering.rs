@@ -12,7 +12,7 @@ use crate::rig::{Family, IFINDEX, Rig};
 fn backends() -> Vec<SocketAddr> {
     (1..=3)
         .flat_map(|host| [format!("10.244.9.{host}:5353"), format!("[fd00:9::{host}]:5353")])
-        .map(|it| it.parse().unwrap())
+        .map(|backend| backend.parse().unwrap())
         .collect()
 }
 
@@ -27,7 +27,9 @@ fn steering_rig() -> Rig {
 fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
     let mut rig = steering_rig();
     for family in Family::BOTH {
-        let (pod, service, mut firsts) = (family.pod(), family.service(), HashSet::new());
+        let pod = family.pod();
+        let service = family.service();
+        let mut firsts = HashSet::new();
         for id in 0..100 {
             let mut query = query("a.example", A);
             query.metadata.id = id;
@@ -43,7 +45,7 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
             });
             assert!(
                 HashSet::from(visited).len() == 3
-                    && visited.iter().all(|it| backends().contains(it))
+                    && visited.iter().all(|backend| backends().contains(backend))
             );
             firsts.insert(visited[0]);
 
@@ -91,8 +93,8 @@ fn a_full_ring_steers_and_does_not_drop() {
     let frame = Family::V4.query(&query("a.example", A));
     let actions = Vec::from_iter((0..40_000).map(|_| rig.execute("reflex_pod", &frame).unwrap().0));
     let count = |outcome| rig.datapath.counters.get(Hook::Pod, outcome).unwrap() as usize;
-    let (punted, steered) =
-        (count(Outcome::PuntMiss), count(Outcome::SteerRingFull) + count(Outcome::SteerPuntBudget));
+    let punted = count(Outcome::PuntMiss);
+    let steered = count(Outcome::SteerRingFull) + count(Outcome::SteerPuntBudget);
     assert!(punted > 1000 && steered > 1000);
     assert_eq!(actions.iter().filter(|&&action| action == -1).count(), steered);
     assert_eq!(

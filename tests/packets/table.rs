@@ -40,10 +40,8 @@ fn address(number: usize) -> Ipv4Addr {
 
 fn set_services(rig: &mut Rig, numbers: std::ops::Range<usize>, exist: bool) {
     for number in numbers {
-        let (key, kind) = (
-            Key::new("shop", &format!("s{number}")),
-            ServiceKind::ClusterIp(vec![address(number).into()]),
-        );
+        let key = Key::new("shop", &format!("s{number}"));
+        let kind = ServiceKind::ClusterIp(vec![address(number).into()]);
         let service = Some(Object::Service(Arc::new(Service {
             key,
             kind,

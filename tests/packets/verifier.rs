@@ -6,14 +6,15 @@ use crate::rig::Rig;
 
 #[test]
 fn every_program_leaves_the_verifier_room() {
-    let (mut rig, system) = (Rig::new(), nix::sys::utsname::uname().unwrap());
+    let mut rig = Rig::new();
+    let system = nix::sys::utsname::uname().unwrap();
     let counts = ["reflex_pod", "reflex_pod_out", "reflex_nic", "reflex_nic_tc", "reflex_nic_out"]
         .map(|name| {
             let programs = &mut rig.datapath.programs;
             let info = if name == "reflex_nic" {
-                programs.xdp().map(|it| it.info())
+                programs.xdp().map(|program| program.info())
             } else {
-                programs.tc(name).map(|it| it.info())
+                programs.tc(name).map(|program| program.info())
             };
             let count = info.map(|info| info.unwrap().verified_instruction_count().unwrap());
             let shown = count.as_ref().map_or_else(ToString::to_string, |count| {

@@ -23,7 +23,8 @@ use serde_json::json;
 #[test]
 fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     let cluster = Cluster::start("");
-    let (agent, client) = (cluster.agent(""), Client::new(&cluster.pod));
+    let agent = cluster.agent("");
+    let client = Client::new(&cluster.pod);
     thread::sleep(millis(20_000));
     assert!(!agent.log().contains("WARN"));
 
@@ -50,11 +51,13 @@ fn a_relist_of_10000_after_410_removes_one_name_and_disturbs_no_other() {
     let mut cluster = Cluster::start("");
     cluster.coredns.clear();
     let address = |number: usize| format!("10.96.{}.{}", 1 + number / 250, 1 + number % 250);
-    let services =
-        Vec::from_iter((0..10_000).map(|it| objects::service(&format!("s{it}"), &[&address(it)])));
+    let services = Vec::from_iter(
+        (0..10_000).map(|number| objects::service(&format!("s{number}"), &[&address(number)])),
+    );
     cluster.api.apply_all(&services);
-    let (agent, client, is_done) =
-        (cluster.agent(""), Client::new(&cluster.pod), AtomicBool::new(false));
+    let agent = cluster.agent("");
+    let client = Client::new(&cluster.pod);
+    let is_done = AtomicBool::new(false);
     let watcher = Client::new(&cluster.pod);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -80,11 +83,9 @@ fn a_relist_of_10000_after_410_removes_one_name_and_disturbs_no_other() {
 #[test]
 fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     let mut cluster = Cluster::start("");
-    let (agent, client, snapshot) = (
-        cluster.agent(""),
-        Client::new(&cluster.pod),
-        cluster.node.root.join("state/snapshot.jsonl"),
-    );
+    let agent = cluster.agent("");
+    let client = Client::new(&cluster.pod);
+    let snapshot = cluster.node.root.join("state/snapshot.jsonl");
     let is_saved = |name| fs::read_to_string(&snapshot).is_ok_and(|text| text.contains(name));
     cluster.api.apply(&objects::service("before-kill", &["10.96.0.30"]));
     eventually("the change is saved", || is_saved("before-kill"));
@@ -212,10 +213,8 @@ fn names_from_slices_that_it_does_not_watch_are_asked_for() {
         });
     }
     for (endpoints, asked) in [("none", 4), ("headless", 3), ("all", 0)] {
-        let (agent, client) = (
-            cluster.agent(&format!("--endpoints {endpoints} --listen 127.0.0.1:53")),
-            Client::new(&cluster.pod),
-        );
+        let agent = cluster.agent(&format!("--endpoints {endpoints} --listen 127.0.0.1:53"));
+        let client = Client::new(&cluster.pod);
         let gists = ["by-hand", "10-244-9-2.web", "10-245-49-7.big"]
             .map(|name| client.lookup(&in_shop(name)));
         assert_eq!(gists, ["10.244.9.1", "10.244.9.2", "10.245.49.7"]);

@@ -37,7 +37,8 @@ fn corefile(text: &str) -> serde_json::Value {
 
 /// Runs a Corefile in the first backend, with the lab's port, API server and Internet put in.
 fn run_in_lab(cluster: &Cluster, text: &str) -> Process {
-    let (backend, upstream) = (&cluster.backends[0], cluster.upstream.address.to_string());
+    let backend = &cluster.backends[0];
+    let upstream = cluster.upstream.address.to_string();
     let kubeconfig = format!("kubeconfig {} lab\n", cluster.api.kubeconfig("admin").display());
     let line = |line: &str| match line.trim().split(' ').next().unwrap() {
         "kubernetes" if line.contains('{') => format!("{line}\n{kubeconfig}"),
@@ -88,11 +89,12 @@ fn under_each_corefile_it_answers_as_coredns_does() {
         in_zone.split_whitespace().flat_map(|front| zones.map(|zone| format!("{front}.{zone}")));
     let names = Vec::from_iter(names.chain(outside.split_whitespace().map(str::to_owned)));
     for file in LOADABLE.split_whitespace() {
-        let (text, _server) = (fixture(file), run_in_lab(&cluster, &fixture(file)));
+        let text = fixture(file);
+        let _server = run_in_lab(&cluster, &fixture(file));
         cluster.api.apply(&corefile(&text));
         let agent = cluster.agent(&format!("--upstream {} --nic none", own.address));
-        let (client, direct) =
-            (Client::new(&cluster.pod), Client::of(&cluster.pod, cluster.backends[0].port(53)));
+        let client = Client::new(&cluster.pod);
+        let direct = Client::of(&cluster.pod, cluster.backends[0].port(53));
         for (name, qtype) in
             names.iter().flat_map(|name| [A, AAAA, SRV, PTR].map(|qtype| (name, qtype)))
         {
@@ -141,7 +143,8 @@ fn stock_clusters_keep_the_fast_path_with_no_flags() {
             json!({"Corefile": fixture(file), "NodeHosts": NODE_HOSTS}),
         );
         sketch.write("dns", &[objects::service(service, &["10.96.0.10"]), map]);
-        let (agent, client) = (sketch.agent("--nic none"), Client::new(&sketch.pod));
+        let agent = sketch.agent("--nic none");
+        let client = Client::new(&sketch.pod);
         assert_eq!(
             (client.ask(&in_shop("web"), A).answers[0].ttl, client.lookup(&in_shop("example.com"))),
             (ttl, "NXDOMAIN".to_owned()),
@@ -155,7 +158,9 @@ fn stock_clusters_keep_the_fast_path_with_no_flags() {
 #[test]
 fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
     let cluster = Cluster::start("");
-    let (api, agent, client) = (&cluster.api, cluster.agent(""), Client::new(&cluster.pod));
+    let api = &cluster.api;
+    let agent = cluster.agent("");
+    let client = Client::new(&cluster.pod);
     let goes = |agent: &Agent, name: &str, way: &[&str]| {
         eventually(&format!("{name} is counted as {way:?}"), || {
             agent.counted_lookup(way, &client, name).1 > 0
@@ -210,8 +215,8 @@ fn kube_dns_stub_domains_never_reach_the_general_upstream() {
     let servers = [&upstream, &corp, &listed].map(|pod| Scripted::start(pod, 53));
     let data = json!({"stubDomains": json!({"corp.example": [corp.address]}).to_string(), "upstreamNameservers": json!([listed.address]).to_string()});
     sketch.write("kube-dns", &[objects::config_map("kube-system/kube-dns", data)]);
-    let (agent, client) =
-        (sketch.agent(&format!("--upstream {}", upstream.address)), Client::new(&sketch.pod));
+    let agent = sketch.agent(&format!("--upstream {}", upstream.address));
+    let client = Client::new(&sketch.pod);
     assert_eq!(client.ask(&in_shop("web"), A).answers[0].ttl, 30);
     ["one.corp.example", "one.example"].into_iter().for_each(|name| assert_resolves(&client, name));
     sketch.write(
@@ -242,7 +247,8 @@ fn kube_dns_stub_domains_never_reach_the_general_upstream() {
 #[test]
 fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
     let mut cluster = Cluster::start("cache 30");
-    let (agent, client) = (cluster.agent(""), Client::of(&cluster.pod, (DNS6, 53)));
+    let agent = cluster.agent("");
+    let client = Client::of(&cluster.pod, (DNS6, 53));
     let slice =
         |round: u64| objects::slice("db", &[("", [10, 244, 9, (round % 250) as u8 + 1].into())]);
     cluster.api.apply(&objects::headless("db"));
@@ -278,7 +284,8 @@ fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
 #[test]
 fn one_config_map_switches_the_mode() {
     let cluster = Cluster::start("");
-    let (agent, client) = (cluster.agent("--mode observe"), Client::new(&cluster.pod));
+    let agent = cluster.agent("--mode observe");
+    let client = Client::new(&cluster.pod);
     let counted_as = |reason| {
         eventually(reason, || {
             let (gist, count) = agent.counted_lookup(&[reason], &client, &in_shop("web"));

@@ -52,8 +52,10 @@ fn pods_of_real_cni_plugins_are_found_and_served() {
         .map(|(misses, libc)| (misses, Stub::build(libc)))
     {
         let agent = cluster.agent(&format!("--misses {misses}"));
-        for (number, client) in
-            pods.iter().flat_map(|pod| [DNS, DNS6].map(|it| Client::of(pod, (it, 53)))).enumerate()
+        for (number, client) in pods
+            .iter()
+            .flat_map(|pod| [DNS, DNS6].map(|server| Client::of(pod, (server, 53))))
+            .enumerate()
         {
             assert_eq!(client.lookup(&in_shop("web")), WEB);
             assert_resolves(&client, &format!("n{number}.example"));
@@ -67,8 +69,10 @@ fn pods_of_real_cni_plugins_are_found_and_served() {
 #[test]
 fn foreign_programs_keep_working_and_stay_attached() {
     let sketch = Sketch::default();
-    let (node, late) = (&sketch.node, sketch.node.pod());
-    let (_firewall, mut filter) = (attach_firewall(node, &sketch.pod, LinkOrder::last), foreign());
+    let node = &sketch.node;
+    let late = sketch.node.pod();
+    let _firewall = attach_firewall(node, &sketch.pod, LinkOrder::last);
+    let mut filter = foreign();
     let program: &mut Xdp = filter.program_mut("foreign_xdp").unwrap().try_into().unwrap();
     program.load().unwrap();
     node.enter(|| program.attach("eth0", XdpMode::Driver)).unwrap();
@@ -111,7 +115,8 @@ fn foreign_programs_keep_working_and_stay_attached() {
 #[test]
 fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
     let sketch = Sketch::default();
-    let (node, agent) = (&sketch.node, sketch.agent(""));
+    let node = &sketch.node;
+    let agent = sketch.agent("");
     let is_served = |server| {
         Client::of(&sketch.pod, (server, 53)).waiting(millis(200)).lookup(&in_shop("web")) == WEB
     };
@@ -133,7 +138,8 @@ fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
 #[test]
 fn a_host_whose_dns_process_has_stopped_answers_hits_and_still_fails_probes() {
     let sketch = Sketch::default();
-    let (node, backend) = (&sketch.node, &sketch.backends[0]);
+    let node = &sketch.node;
+    let backend = &sketch.backends[0];
     let here = sketch.agent("--serve-backends");
     // The other host is a node too. Its kube-proxy has chosen the backend that is about to stop.
     let rule = format!("ip daddr {DNS} udp dport 53 dnat ip to {}", backend.address);
@@ -192,10 +198,8 @@ fn a_load_balancer_address_is_served_only_if_it_is_open_to_all() {
     let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
     dns[0]["status"] = json!({"loadBalancer": {"ingress": [{"ip": "10.200.0.53"}]}});
     sketch.write("dns", &dns);
-    let (_agent, client) = (
-        sketch.agent(""),
-        Client::of(&sketch.node.host, ([10, 200, 0, 53], 53)).waiting(millis(200)),
-    );
+    let _agent = sketch.agent("");
+    let client = Client::of(&sketch.node.host, ([10, 200, 0, 53], 53)).waiting(millis(200));
     assert_eq!(client.lookup(&in_shop("web")), WEB);
     dns[0]["spec"]["loadBalancerSourceRanges"] = json!(["172.16.0.0/12"]);
     sketch.write("dns", &dns);

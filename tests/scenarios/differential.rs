@@ -33,15 +33,16 @@ struct World {
 impl World {
     fn add_service(&mut self, number: u8, random: &mut StdRng) {
         let namespace = NAMESPACES.choose(random).unwrap();
-        let (key, name) =
-            (format!("{namespace}/s{number}"), format!("s{number}.{namespace}.svc.cluster.local"));
+        let key = format!("{namespace}/s{number}");
+        let name = format!("s{number}.{namespace}.svc.cluster.local");
         let ports = [
             json!({"name": "http", "port": 80, "protocol": "TCP"}),
             json!({"name": "log", "port": 514, "protocol": "UDP"}),
             json!({"name": "", "port": 7, "protocol": "TCP"}),
         ];
         let ports = json!(ports[[0..1, 0..2, 2..3].choose(random).unwrap().clone()]);
-        let (v4, v6) = (format!("10.96.1.{number}"), format!("fd00:96::1{number:02}"));
+        let v4 = format!("10.96.1.{number}");
+        let v6 = format!("fd00:96::1{number:02}");
         let mut service = match random.random_range(0..8) {
             0 => objects::service(&key, &[&v4]),
             1 => objects::service(&key, &[&v6]),
@@ -144,7 +145,8 @@ fn essence(reply: &Message) -> String {
         }
         cases::text(&records)
     };
-    let (header, edns) = (&reply.metadata, reply.edns.as_ref().map(|edns| edns.max_payload()));
+    let header = &reply.metadata;
+    let edns = reply.edns.as_ref().map(|edns| edns.max_payload());
     let flags = [
         header.authoritative,
         header.recursion_desired,
@@ -154,14 +156,15 @@ fn essence(reply: &Message) -> String {
     format!(
         "{:?} {flags:?} {edns:?} {:?}",
         reply.code(),
-        [&reply.answers, &reply.authorities, &reply.additionals].map(|it| section(it))
+        [&reply.answers, &reply.authorities, &reply.additionals].map(|records| section(records))
     )
 }
 
 #[test]
 fn it_agrees_with_coredns_cold_and_hot() {
-    let (cluster, mut random, mut world) =
-        (Cluster::start(""), StdRng::seed_from_u64(1), World::default());
+    let cluster = Cluster::start("");
+    let mut random = StdRng::seed_from_u64(1);
+    let mut world = World::default();
     (1..=80).for_each(|number| world.add_service(number, &mut random));
     world.add_oddities();
     let fronts = [
@@ -193,10 +196,11 @@ fn it_agrees_with_coredns_cold_and_hot() {
         peers.iter().all(|peer| peer.lookup("last.shop.svc.cluster.local") == "10.245.0.1")
     });
 
-    let (mut differences, mut compared) = (Vec::new(), 0);
+    let mut differences = Vec::new();
+    let mut compared = 0;
     for endpoints in ["headless", "all"] {
-        let (agent, client) =
-            (cluster.agent(&format!("--endpoints {endpoints}")), Client::new(&cluster.pod));
+        let agent = cluster.agent(&format!("--endpoints {endpoints}"));
+        let client = Client::new(&cluster.pod);
         for (name, qtype) in world.names.iter().flat_map(|name| TYPES.map(|qtype| (name, qtype))) {
             if (name.as_str(), qtype) == ("cluster.local", NS) {
                 continue;

@@ -17,7 +17,8 @@ const STOCK: &str = include_str!("../../dns-agent/tests/fixtures/corefile/kubead
 #[test]
 fn it_passes_a_sound_node_and_names_each_flaw_with_its_fix() {
     let cluster = Cluster::start("");
-    let (node, api) = (&cluster.node, &cluster.api);
+    let node = &cluster.node;
+    let api = &cluster.api;
     let corefile = |text: &str| {
         api.apply(&objects::config_map("kube-system/coredns", json!({"Corefile": text})))
     };

@@ -19,7 +19,9 @@ use crate::misses::assert_resolves;
 #[test]
 fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     let cluster = Cluster::start("");
-    let (node, api, agent) = (&cluster.node, &cluster.api, cluster.agent(""));
+    let node = &cluster.node;
+    let api = &cluster.api;
+    let agent = cluster.agent("");
     let is_served = |client: &Client| {
         let (gist, count) = agent.counted_lookup(&["answer"], client, &in_shop("web"));
         assert_eq!(gist, WEB);
@@ -75,7 +77,8 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
 #[test]
 fn checksums_hold_at_every_hook_with_offloads_on_and_off() {
     let sketch = Sketch::default();
-    let (node, mut number) = (&sketch.node, 0);
+    let node = &sketch.node;
+    let mut number = 0;
     let ends = [(&*sketch.pod, sketch.pod.veth.as_str()), (&node.host, "eth0")];
     for (mode, hook, misses) in
         [("native", "xdp", "punt"), ("generic", "xdp", "punt"), ("tc", "nic_tc", "steer")]
@@ -142,8 +145,9 @@ fn the_flags_choose_interfaces_and_sources() {
 #[test]
 fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
     let sketch = Sketch::default();
-    let (agent, client, web) =
-        (sketch.agent(""), Client::new(&sketch.pod), query(&in_shop("web"), A));
+    let agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
+    let web = query(&in_shop("web"), A);
     let bytes = web.to_vec().unwrap();
     setsockopt(&client.socket, UdpGsoSegment, &(bytes.len() as i32)).unwrap();
     client.socket.send(&bytes.repeat(3)).unwrap();
@@ -156,7 +160,8 @@ fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
 #[test]
 fn a_query_that_is_written_in_two_parts_is_answered_in_the_kernel() {
     let sketch = Sketch::default();
-    let (agent, bytes) = (sketch.agent(""), query(&in_shop("web"), A).to_vec().unwrap());
+    let agent = sketch.agent("");
+    let bytes = query(&in_shop("web"), A).to_vec().unwrap();
     for client in [DNS, DNS6].map(|server| Client::of(&sketch.pod, (server, 53))) {
         for at in 1..bytes.len() {
             let more = MsgFlags::from_bits_retain(libc::MSG_MORE);

@@ -33,7 +33,7 @@ fn each_case_of_the_table_comes_out_over_udp_and_tcp() {
             }
             let mut seen = sketch.servers.iter().flat_map(|server| server.seen(&case.name));
             assert_eq!(
-                seen.any(|it| it.query.queries == case.query().queries),
+                seen.any(|seen| seen.query.queries == case.query().queries),
                 case.who == Who::Asked,
                 "{case:?}"
             );

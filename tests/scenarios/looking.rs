@@ -37,7 +37,8 @@ pub fn lines(text: &str) -> Vec<Value> {
 /// With a Corefile rule, a pod that opts out, and every kind of Service and zone.
 fn varied_cluster() -> (Cluster, Pod, Agent) {
     let cluster = Cluster::start("rewrite name exact old.example new.example");
-    let (node, shy) = (&cluster.node, cluster.node.pod());
+    let node = &cluster.node;
+    let shy = cluster.node.pod();
     let mut opted_out = objects::pod("shy", &shy);
     opted_out["metadata"]["annotations"] = json!({"reflex.dns/intercept": "false"});
     cluster.api.apply_all(&[
@@ -57,7 +58,8 @@ fn varied_cluster() -> (Cluster, Pod, Agent) {
 #[test]
 fn status_and_explain_say_what_really_happens() {
     let (cluster, _shy, agent) = varied_cluster();
-    let (node, client) = (&cluster.node, Client::new(&cluster.pod));
+    let node = &cluster.node;
+    let client = Client::new(&cluster.pod);
     let look = |words: &str| agent::look(node, words).succeeded();
 
     // Each name is explained and then asked for three times, as it goes from cold to hot.
@@ -78,7 +80,9 @@ fn status_and_explain_say_what_really_happens() {
             let count = || {
                 [agent.queries(&["answer"]), agent.metric("resolver_replies_total", &["backend"])]
             };
-            let (before, gist, after) = (count(), client.lookup(&name), count());
+            let before = count();
+            let gist = client.lookup(&name);
+            let after = count();
             let by = match [after[0] > before[0], after[1] > before[1]] {
                 [true, _] => "kernel",
                 [_, true] if name.contains("own") => "stub zone",
@@ -174,8 +178,8 @@ fn dump_is_zone_text_of_all_three_maps() {
     let stored = lines(&agent::look(&sketch.node, "dump --json").succeeded());
     let hot = stored
         .iter()
-        .filter(|it| it["kind"] == "hot")
-        .map(|it| it["records"].as_array().unwrap().len());
+        .filter(|entry| entry["kind"] == "hot")
+        .map(|entry| entry["records"].as_array().unwrap().len());
     assert_eq!(Vec::from_iter(hot), [1, 15, 28]);
 }
 
@@ -186,8 +190,8 @@ fn only_root_reaches_the_agent_and_each_failure_has_its_fix() {
     assert_says(&agent::look(node, "status").failed(), &["no agent is running", "--state-dir"]);
     // Longer than a socket's address may be.
     let folder = node.root.join("long".repeat(40));
-    let (agent, socket) =
-        (sketch.agent(&format!("--state-dir {}", folder.display())), folder.join("control.sock"));
+    let agent = sketch.agent(&format!("--state-dir {}", folder.display()));
+    let socket = folder.join("control.sock");
     let status = format!("status --state-dir {}", folder.display());
     assert_says(&agent::look(node, &status).succeeded(), &["ready"]);
     let copy = node.write("dns-agent", std::fs::read(agent::program()).unwrap());

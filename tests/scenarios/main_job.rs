@@ -68,7 +68,8 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
 fn names_follow_their_objects() {
     let cluster = Cluster::start("cache 30");
     let agent = cluster.agent("");
-    let (api, client) = (&cluster.api, Client::new(&cluster.pod));
+    let api = &cluster.api;
+    let client = Client::new(&cluster.pod);
     let becomes = |name: &str, gist: &str| {
         eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist)
     };
@@ -108,9 +109,11 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
         objects::slice(&format!("s{service}"), &endpoints)
     };
     cluster.api.apply_all(&Vec::from_iter(
-        (0..SERVICES).flat_map(|it| [objects::headless(&format!("s{it}")), version(it, 0)]),
+        (0..SERVICES)
+            .flat_map(|number| [objects::headless(&format!("s{number}")), version(number, 0)]),
     ));
-    let (agent, is_done) = (cluster.agent("--nic-rate 0"), AtomicBool::new(false));
+    let agent = cluster.agent("--nic-rate 0");
+    let is_done = AtomicBool::new(false);
     let check = |client: Client| {
         let mut rounds = std::collections::HashSet::new();
         for service in (0..SERVICES).cycle().take(20_000_000).take_while(|_| !is_done.load(Relaxed))

@@ -30,8 +30,8 @@ fn a_and_aaaa_from_a_new_socket_both_come_back_every_time() {
     let _agent = sketch.agent("");
     sketch.pod.enter(|| {
         for number in 0..10_000 {
-            let (socket, name) =
-                (UdpSocket::bind("0.0.0.0:0").unwrap(), format!("n{number}.example"));
+            let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+            let name = format!("n{number}.example");
             socket.connect((DNS, 53)).unwrap();
             socket.set_read_timeout(Some(millis(8000))).unwrap();
             for qtype in [A, AAAA] {
@@ -50,7 +50,8 @@ fn a_and_aaaa_from_a_new_socket_both_come_back_every_time() {
 #[test]
 fn equal_misses_merge_and_a_name_asked_again_moves_into_the_kernel() {
     let sketch = Sketch::default();
-    let (agent, bridged) = (sketch.agent(""), sketch.node.bridged_pod());
+    let agent = sketch.agent("");
+    let bridged = sketch.node.bridged_pod();
     agent.await_metric("hooked_interfaces", &["tc"], 4);
     sketch.servers.iter().for_each(|server| server.delay(millis(300)));
     let fates =
@@ -61,11 +62,9 @@ fn equal_misses_merge_and_a_name_asked_again_moves_into_the_kernel() {
 
     for (number, from) in [&*sketch.pod, &*bridged, &sketch.node.host].into_iter().enumerate() {
         for server in [DNS, DNS6] {
-            let (client, name, before) = (
-                Client::of(from, (server, 53)),
-                format!("n{number}-{}.Example", server.is_ipv6()),
-                agent.queries(&["hot"]),
-            );
+            let client = Client::of(from, (server, 53));
+            let name = format!("n{number}-{}.Example", server.is_ipv6());
+            let before = agent.queries(&["hot"]);
             for hot in [0, 0, 1, 2] {
                 assert_resolves(&client, &name);
                 assert_eq!(agent.queries(&["hot"]) - before, hot);
@@ -79,7 +78,8 @@ fn equal_misses_merge_and_a_name_asked_again_moves_into_the_kernel() {
 #[test]
 fn a_connected_socket_outlives_every_backend() {
     let sketch = Sketch::default();
-    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     assert_resolves(&client, "before.example");
     let new = sketch.node.pod();
     let server = Scripted::start(&new, 53);
@@ -100,7 +100,8 @@ fn the_slice_gives_the_port_and_the_service_the_locality() {
     dns[1]["endpoints"][0]["nodeName"] = json!("elsewhere");
     dns[1]["endpoints"][1]["nodeName"] = json!(node::NAME);
     sketch.write("dns", &dns);
-    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let _agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     (0..50).for_each(|number| assert_resolves(&client, &format!("n{number}.example")));
     assert_eq!((sketch.asked(""), servers[0].seen("").len()), (0, 0));
 }
@@ -121,7 +122,8 @@ fn large_replies_are_fetched_whole_and_fitted_to_each_client() {
             _ => scripted::internet(seen),
         });
     }
-    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let _agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     let shape = |name: &str, size: Option<u16>| {
         let reply = client.exchange(&size.into_iter().fold(query(name, A), with_edns)).unwrap();
         (reply.answers.len(), reply.metadata.truncation)
@@ -147,7 +149,8 @@ fn a_headless_name_with_200_addresses_varies_across_all() {
     let sketch = Sketch::default();
     let endpoints = Vec::from_iter((1..=200).map(|host| ("", IpAddr::from([10, 244, 9, host]))));
     sketch.write("big", &[objects::headless("big"), objects::slice("big", &endpoints)]);
-    let (_agent, plain) = (sketch.agent("--listen 127.0.0.1:53"), query(&in_shop("big"), A));
+    let _agent = sketch.agent("--listen 127.0.0.1:53");
+    let plain = query(&in_shop("big"), A);
     for (query, count) in [(plain.clone(), 29), (with_edns(plain.clone(), 1232), 73)] {
         let replies =
             Vec::from_iter((0..300).map(|_| Client::new(&sketch.pod).exchange(&query).unwrap()));
@@ -172,7 +175,8 @@ fn an_external_name_gets_its_target_and_follows_its_service() {
             objects::external_name("void", "missing.example"),
         ],
     );
-    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     for _ in 0..3 {
         let reply = client.ask(&in_shop("pay"), A);
         assert_eq!(
@@ -209,7 +213,8 @@ fn forged_and_mismatched_replies_are_ignored() {
             [forged, scripted::internet(seen)].concat()
         });
     }
-    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let _agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     (0..150).for_each(|number| assert_resolves(&client, &format!("n{}.example", number / 3)));
     let seen = Vec::from_iter(sketch.servers.iter().flat_map(|server| server.seen("example.")));
     let ports = HashSet::<u16>::from_iter(seen.iter().map(|seen| seen.source.port()));

@@ -33,7 +33,7 @@ fn every_verdict_works_and_a_clean_exit_leaves_no_filter() {
     let clients = Vec::from_iter(
         [&*sketch.pod, &*bridged, &sketch.node.host]
             .into_iter()
-            .flat_map(|from| [DNS, DNS6].map(|it| Client::of(from, (it, 53)))),
+            .flat_map(|from| [DNS, DNS6].map(|server| Client::of(from, (server, 53)))),
     );
     for (number, client) in clients.iter().enumerate() {
         assert!(is_served(client));
@@ -67,8 +67,8 @@ fn every_verdict_works_and_a_clean_exit_leaves_no_filter() {
 #[test]
 fn what_a_killed_agent_leaves_is_inert_and_the_next_one_removes_it() {
     let sketch = Sketch::default();
-    let (mut agent, client) =
-        (sketch.agent(&format!("{NETLINK} --xdp-mode tc")), Client::new(&sketch.pod));
+    let mut agent = sketch.agent(&format!("{NETLINK} --xdp-mode tc"));
+    let client = Client::new(&sketch.pod);
     agent.signal(Signal::SIGKILL);
     agent.wait();
     assert!(filters(&sketch, &sketch.pod.veth).contains("reflex_pod"));
@@ -98,7 +98,8 @@ fn what_a_killed_agent_leaves_is_inert_and_the_next_one_removes_it() {
 #[test]
 fn a_foreign_filter_is_never_removed_and_a_lost_hook_is_reported() {
     let sketch = Sketch::default();
-    let (early, late) = (sketch.node.pod(), sketch.node.pod());
+    let early = sketch.node.pod();
+    let late = sketch.node.pod();
     let add_foreign = |veth: &str, priority| {
         sketch.node.run(&format!(
             "tc filter add dev {veth} ingress prio {priority} u32 match u8 0 0 flowid 1:1"

@@ -69,14 +69,12 @@ fn a_stub_zone_that_hangs_fails_alone() {
     let sketch = Sketch::default();
     let (host, _server) = server(&sketch);
     black_hole(&host, true);
-    let (agent, client) = (
-        sketch.agent(&format!("--stub-zone corp.example={}", host.address)),
-        Client::new(&sketch.pod),
-    );
+    let agent = sketch.agent(&format!("--stub-zone corp.example={}", host.address));
+    let client = Client::new(&sketch.pod);
     thread::scope(|scope| {
         let hanging = scope.spawn(|| {
-            load::stream(&Client::new(&sketch.pod), 300, millis(3000), |it| {
-                format!("n{it}.corp.example")
+            load::stream(&Client::new(&sketch.pod), 300, millis(3000), |number| {
+                format!("n{number}.corp.example")
             })
         });
         for number in (0..).take_while(|_| !hanging.is_finished()) {
@@ -106,8 +104,8 @@ fn the_first_upstream_answers_until_it_is_dead() {
         "resolv.conf",
         format!("nameserver {}\r\nnameserver {}\r\n", first.address, second.address),
     );
-    let (agent, client) =
-        (sketch.agent(&format!("--resolv-conf {}", path.display())), Client::new(&sketch.pod));
+    let agent = sketch.agent(&format!("--resolv-conf {}", path.display()));
+    let client = Client::new(&sketch.pod);
     (0..10).for_each(|number| assert_resolves(&client, &format!("private-{number}.example")));
     assert_eq!(
         (client.lookup("missing.example"), quick.seen("").len()),
@@ -170,10 +168,8 @@ fn stale_data_bridges_an_outage_and_any_fresh_reply_replaces_it() {
         });
     };
     reply_with(|name| name == "old.corp.example.");
-    let (agent, client) = (
-        sketch.agent(&format!("--stub-zone corp.example={}", host.address)),
-        Client::new(&sketch.pod),
-    );
+    let agent = sketch.agent(&format!("--stub-zone corp.example={}", host.address));
+    let client = Client::new(&sketch.pod);
     let gists = || ["old.corp.example", "new.corp.example"].map(|name| client.lookup(name));
     assert_eq!(gists(), ["198.18.0.1", "NXDOMAIN"]);
     black_hole(&host, true);

@@ -44,14 +44,15 @@ fn await_served<const COUNT: usize>(
         (is_answered, taken() > before)
     };
     eventually(&format!("{expected:?} are served"), || {
-        clients.each_ref().map(is_served) == expected.map(|it| (it, it))
+        clients.each_ref().map(is_served) == expected.map(|served| (served, served))
     });
 }
 
 #[test]
 fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
     let cluster = cluster();
-    let (api, other) = (&cluster.api, cluster.node.bridged_pod());
+    let api = &cluster.api;
+    let other = cluster.node.bridged_pod();
     let mut labelled = objects::pod("other", &other);
     labelled["metadata"]["labels"] = json!({"tier": "front"});
     api.apply(&labelled);
@@ -75,10 +76,8 @@ fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
 
     // Under its neighbour's address the cut-off pod gets nothing, and nor does the neighbour.
     cluster.pod.ip(&format!("address add {}/32 dev eth0", other.address));
-    let (forged, before) = (
-        cluster.pod.enter(|| std::net::UdpSocket::bind((other.address, 0))).unwrap(),
-        agent.queries(&[]),
-    );
+    let forged = cluster.pod.enter(|| std::net::UdpSocket::bind((other.address, 0))).unwrap();
+    let before = agent.queries(&[]);
     forged.send_to(&query(&in_shop("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
     assert_eq!(agent.queries(&[]), before);
     cluster.pod.ip(&format!("address delete {}/32 dev eth0", other.address));
@@ -122,7 +121,8 @@ fn custom_kind(group: &str, version: &str, kind: &str, scope: &str) -> Value {
 #[test]
 fn a_policy_of_another_kind_makes_the_pods_that_it_could_select_pass() {
     let cluster = cluster();
-    let (api, other) = (&cluster.api, cluster.node.pod());
+    let api = &cluster.api;
+    let other = cluster.node.pod();
     api.apply(&objects::namespace("bank"));
     api.apply(&objects::pod("bank/other", &other));
     let agent = cluster.agent("");
@@ -180,7 +180,8 @@ fn a_kind_that_the_server_fails_to_list_makes_pods_pass_and_disturbs_no_other_wa
     // The agent asks for `v2`, and a stored `v1` object has to be converted for that.
     let mut definition = custom_kind("cilium.io", "v1", "CiliumNetworkPolicy", "Namespaced");
     let mut newer = definition["spec"]["versions"][0].clone();
-    (newer["name"], newer["storage"]) = (json!("v2"), json!(false));
+    newer["name"] = json!("v2");
+    newer["storage"] = json!(false);
     definition["spec"]["versions"].as_array_mut().unwrap().push(newer);
     api.apply(&definition);
     let is_listed = |version| {

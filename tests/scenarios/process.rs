@@ -22,7 +22,8 @@ fn mixed(number: usize) -> String {
 #[test]
 fn an_upgrade_under_load_loses_nothing() {
     let sketch = Sketch::default();
-    let (old, mut new) = (sketch.agent(""), None);
+    let old = sketch.agent("");
+    let mut new = None;
     let (fates, _) = stream_around(&Client::new(&sketch.pod), 1000, millis(6000), mixed, || {
         old.terminate();
         new = Some(sketch.agent(""));
@@ -34,7 +35,8 @@ fn an_upgrade_under_load_loses_nothing() {
 #[test]
 fn sigterm_finishes_the_queries_that_it_holds() {
     let sketch = Sketch::default();
-    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     sketch.servers.iter().for_each(|server| server.delay(millis(500)));
     client.send(&query("slow.example", A));
     eventually("the agent has asked", || sketch.asked("slow.example.") > 0);
@@ -47,7 +49,8 @@ fn sigkill_loses_only_the_misses_that_it_held() {
     let sketch = Sketch::default();
     // Their links take a long time to close, and the first pod's come last.
     let _pods = Vec::from_iter((0..30).map(|_| sketch.node.pod()));
-    let (mut agent, mut dead_at) = (sketch.agent(""), None);
+    let mut agent = sketch.agent("");
+    let mut dead_at = None;
     let has_sentinel = || sketch.node.run("ss -Hun dst 127.0.0.1").contains("127.0.0.1");
     let (fates, _) = stream_around(&Client::new(&sketch.pod), 2000, millis(3000), mixed, || {
         assert!(has_sentinel());
@@ -79,7 +82,8 @@ fn after_sigstop_the_ordinary_path_takes_over_until_it_resumes() {
 #[test]
 fn a_stalled_engine_fails_its_health_check_and_leaves_queries_and_metrics_working() {
     let sketch = Sketch::default();
-    let (agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     let engine = agent.thread("engine");
     ptrace::seize(engine, ptrace::Options::empty()).unwrap();
     ptrace::interrupt(engine).unwrap();
@@ -121,12 +125,10 @@ fn four_capabilities_are_enough() {
 #[test]
 fn what_keeps_it_from_starting_is_named_with_its_fix() {
     let sketch = Sketch::default();
-    let (usual, broken) = (
-        sketch.flags(""),
-        sketch.node.write(
-            "broken.yaml",
-            "apiVersion: v1\nkind: Service\nmetadata: {name: a}\nspec:\n  clusterIP: 10.96.0\n",
-        ),
+    let usual = sketch.flags("");
+    let broken = sketch.node.write(
+        "broken.yaml",
+        "apiVersion: v1\nkind: Service\nmetadata: {name: a}\nspec:\n  clusterIP: 10.96.0\n",
     );
     let first = sketch.agent("");
     let elsewhere = format!("--state-dir {}/other", sketch.node.root.display());
@@ -171,8 +173,8 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
 #[test]
 fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
     let sketch = Sketch::default();
-    let (agent, client) =
-        (sketch.agent("--cluster-domain k8s.corp --cluster-ttl 30"), Client::new(&sketch.pod));
+    let agent = sketch.agent("--cluster-domain k8s.corp --cluster-ttl 30");
+    let client = Client::new(&sketch.pod);
     let becomes = |way, gist| agent.await_lookup(&[way], &client, "web.shop.svc.k8s.corp", gist);
     assert_eq!(client.ask("web.shop.svc.k8s.corp", A).answers[0].ttl, 30);
     sketch.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
@@ -189,7 +191,8 @@ fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
 #[test]
 fn names_from_the_wire_stay_text() {
     let sketch = Sketch::default();
-    let (agent, mut query) = (sketch.agent("--log info,dns_agent=debug"), query("a.example", A));
+    let agent = sketch.agent("--log info,dns_agent=debug");
+    let mut query = query("a.example", A);
     query.queries[0].name =
         hickory_proto::rr::Name::from_labels([&b"\x1b[2J\n\"x"[..], b"example"]).unwrap();
     assert_eq!(Client::new(&sketch.pod).exchange(&query).unwrap().answers.len(), 1);

@@ -42,15 +42,16 @@ fn bare_cluster() -> Cluster {
 
 /// Runs `kubectl` or `helm` as the cluster's administrator.
 fn admin(cluster: &Cluster, line: &str, input: &str) -> String {
-    let (home, kubeconfig) = (cluster.node.root.display(), cluster.api.kubeconfig("admin"));
+    let home = cluster.node.root.display();
+    let kubeconfig = cluster.api.kubeconfig("admin");
     cluster
         .node
         .run_with(&format!("env HOME={home} KUBECONFIG={} {line}", kubeconfig.display()), input)
 }
 
 fn helm_install(cluster: &Cluster, namespace: &str, values: Value) {
-    let (release, values) =
-        (format!("reflex {DEPLOY}/chart -n {namespace} -f -"), values.to_string());
+    let release = format!("reflex {DEPLOY}/chart -n {namespace} -f -");
+    let values = values.to_string();
     let rendered = admin(cluster, &format!("helm template {release}"), &values);
     admin(cluster, "kubectl apply --dry-run=server --validate=strict -f -", &rendered);
     admin(cluster, &format!("helm upgrade --install {release}"), &values);
@@ -67,8 +68,9 @@ fn assert_kernel_answers(cluster: &Cluster, container: &Container) {
 fn assert_no_trace(cluster: &Cluster) {
     let attached = cluster.node.run("ip -details link") + &cluster.node.run("tc qdisc");
     assert!(!attached.contains("xdp") && !attached.contains("clsact"), "{attached}");
-    for (interface, side) in
-        [&cluster.pod.veth, "eth0"].into_iter().flat_map(|it| [(it, Ingress), (it, Egress)])
+    for (interface, side) in [&cluster.pod.veth, "eth0"]
+        .into_iter()
+        .flat_map(|interface| [(interface, Ingress), (interface, Egress)])
     {
         let query = || SchedClassifier::query_tcx(interface, side).unwrap().1.len();
         assert_eq!(cluster.node.enter(query), 0, "on {interface}");
@@ -84,7 +86,8 @@ fn assert_no_trace(cluster: &Cluster) {
 
 #[test]
 fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing() {
-    let (cluster, file) = (bare_cluster(), format!("-f {DEPLOY}/reflex.yaml"));
+    let cluster = bare_cluster();
+    let file = format!("-f {DEPLOY}/reflex.yaml");
     admin(&cluster, &format!("kubectl apply --validate=strict {file}"), "");
     let start = || Container::start(&cluster.node, &cluster.api, "kube-system");
     let old = start();
@@ -92,7 +95,8 @@ fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing(
     assert_kernel_answers(&cluster, &old);
     assert!(old.exec("dns-agent status").contains("shop/client"));
 
-    let (client, is_done) = (Client::new(&cluster.pod), AtomicBool::new(false));
+    let client = Client::new(&cluster.pod);
+    let is_done = AtomicBool::new(false);
     let new = thread::scope(|scope| {
         scope.spawn(|| {
             // The bound only ends a test that has failed.
@@ -129,7 +133,7 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     };
     let observing = install("observe");
     assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
-    assert_eq!([["observed_hit"], ["answer"]].map(|it| observing.queries(&it)), [1, 0]);
+    assert_eq!([["observed_hit"], ["answer"]].map(|labels| observing.queries(&labels)), [1, 0]);
     observing.terminate();
 
     let serving = install("serve");
@@ -217,7 +221,7 @@ fn the_chart_knows_every_flag_and_names_a_bad_value() {
     assert!(template("mode=false").succeeded().contains(r#"value: "off""#));
     let monitoring =
         documents(&template("monitoring.podMonitor=true,monitoring.alerts=true").succeeded());
-    let of_kind = |kind| &monitoring.iter().find(|it| it["kind"] == kind).unwrap()["spec"];
+    let of_kind = |kind| &monitoring.iter().find(|object| object["kind"] == kind).unwrap()["spec"];
     assert_eq!(
         *of_kind("PrometheusRule"),
         documents(include_str!("../../deploy/chart/alerts.yaml"))[0]
@@ -239,7 +243,8 @@ fn the_chart_knows_every_flag_and_names_a_bad_value() {
 #[test]
 fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
     let cluster = Cluster::start("");
-    let (agent, client) = (cluster.agent(""), Client::new(&cluster.pod));
+    let agent = cluster.agent("");
+    let client = Client::new(&cluster.pod);
     cluster.node.run(&format!("promtool test rules {DEPLOY}/alerts.test.yaml"));
     let dashboard: Value =
         serde_json::from_str(include_str!("../../deploy/chart/dashboard.json")).unwrap();
@@ -247,7 +252,7 @@ fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
         .as_array()
         .unwrap()
         .iter()
-        .flat_map(|it| it["targets"].as_array().unwrap());
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
     let rules = targets.zip(0..).map(|(target, at)| {
         json!({"record": format!("panel{at}"), "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "5m")})
     });
@@ -258,7 +263,8 @@ fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
     cluster.node.run(&format!("promtool check rules {}", file.display()));
 
     let names = |text: &str| {
-        let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+        let words =
+            text.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
         let families = words
             .filter(|word| word.starts_with("reflex_"))
             .map(|word| word.trim_end_matches("_bucket"));
@@ -271,7 +277,7 @@ fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
     let text = agent.metrics();
     let series = text.lines().filter_map(|line| line.split(['{', ' ']).next());
     let served = names(
-        &Vec::from_iter(series.filter(|it| !it.ends_with("_sum") && !it.ends_with("_count")))
+        &Vec::from_iter(series.filter(|name| !name.ends_with("_sum") && !name.ends_with("_count")))
             .join(" "),
     );
     let named = names(&format!("{dashboard} {}", include_str!("../../deploy/chart/alerts.yaml")));

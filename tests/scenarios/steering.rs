@@ -43,7 +43,8 @@ fn coredns_sees_the_pod_and_a_silent_backend_leaves_the_list() {
 
 #[test]
 fn with_the_agent_frozen_a_retry_reaches_the_other_backend() {
-    let (sketch, glibc) = (Sketch::default(), Stub::build(Libc::Glibc));
+    let sketch = Sketch::default();
+    let glibc = Stub::build(Libc::Glibc);
     black_hole(&sketch.backends[0], true);
     assert!(glibc.tally(&sketch.pod, 100, millis(2)).failed > 20);
     let agent = sketch.agent("");

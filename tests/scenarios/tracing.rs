@@ -21,7 +21,8 @@ use crate::looking::{assert_says, lines};
 #[test]
 fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     let cluster = Cluster::start("");
-    let (node, agent) = (&cluster.node, cluster.agent("--listen 127.0.0.1:53"));
+    let node = &cluster.node;
+    let agent = cluster.agent("--listen 127.0.0.1:53");
     let is_tracing = || {
         let shown = |id| node.run(&format!("bpftool map show id {id}"));
         let state = agent.maps().into_keys().find(|&id| shown(id).contains("reflex_state"));
@@ -40,11 +41,9 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
         trace
     });
     assert!(is_tracing());
-    let (pod, mut signed, mut odd) = (
-        Client::new(&cluster.pod),
-        query(&in_shop("web"), RecordType::A),
-        query("a", RecordType::TXT),
-    );
+    let pod = Client::new(&cluster.pod);
+    let mut signed = query(&in_shop("web"), RecordType::A);
+    let mut odd = query("a", RecordType::TXT);
     signed.metadata.checking_disabled = true;
     odd.queries[0].name = Name::from_labels([&b"\x1b[2J\n"[..], b"example"]).unwrap();
     pod.lookup(&in_shop("WEB"));
@@ -56,9 +55,9 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
         assert!(trace.wait().success());
         trace.log()
     });
-    let gist = |it: &Value| {
+    let gist = |trace: &Value| {
         ["pod", "hook", "verdict", "reason", "rcode", "name"]
-            .map(|key| it[key].as_str().unwrap_or("-"))
+            .map(|key| trace[key].as_str().unwrap_or("-"))
             .join(" ")
     };
     let mut seen = Vec::from_iter(lines(&all)[1..].iter().map(gist));
@@ -83,7 +82,8 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
 fn a_frozen_reader_costs_no_query_and_learns_what_it_missed() {
     const QUERIES: u64 = 20_000;
     let sketch = Sketch::default();
-    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let _agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     let trace = Process::start(&mut agent::command(&sketch.node, "trace --json"));
     trace.await_log("\n");
     trace.signal(Signal::SIGSTOP);
@@ -98,7 +98,8 @@ fn a_frozen_reader_costs_no_query_and_learns_what_it_missed() {
 #[test]
 fn top_draws_in_a_terminal_and_prints_without_one() {
     let sketch = Sketch::default();
-    let (_agent, client) = (sketch.agent(""), Client::new(&sketch.pod));
+    let _agent = sketch.agent("");
+    let client = Client::new(&sketch.pod);
     let terminal =
         openpty(&Winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
     let mut live = sketch.node.command("setsid");
@@ -116,7 +117,8 @@ fn top_draws_in_a_terminal_and_prints_without_one() {
         nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK),
     )
     .unwrap();
-    let (mut master, mut screen) = (std::fs::File::from(terminal.master), Vec::new());
+    let mut master = std::fs::File::from(terminal.master);
+    let mut screen = Vec::new();
     let mut has_drawn = |text: &str| {
         let _ = master.read_to_end(&mut screen);
         String::from_utf8_lossy(&screen).contains(text)
@@ -131,7 +133,7 @@ fn top_draws_in_a_terminal_and_prints_without_one() {
         &["100.0% in the kernel", &sketch.pod.address.to_string(), "BACKEND POOL"],
     );
     assert_eq!(
-        lines(json.log().lines().find(|it| it.contains("gone")).unwrap())[0]["names"][0]["name"],
+        lines(json.log().lines().find(|line| line.contains("gone")).unwrap())[0]["names"][0]["name"],
         in_shop("web")
     );
     std::io::Write::write_all(&mut master, b"q").unwrap();

@@ -137,7 +137,8 @@ impl Agent {
     /// The sum of the series of `reflex_<name>` that have all these values among their labels.
     #[track_caller]
     pub fn metric(&self, name: &str, values: &[&str]) -> u64 {
-        let (text, name) = (self.metrics(), format!("reflex_{name}"));
+        let text = self.metrics();
+        let name = format!("reflex_{name}");
         let series = text.lines().filter_map(|line| {
             line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' ']))
         });
@@ -153,7 +154,8 @@ impl Agent {
 
     /// The gist of the reply, and how many queries the kernel counts under these labels meanwhile.
     pub fn counted_lookup(&self, labels: &[&str], client: &Client, name: &str) -> (String, u64) {
-        let (before, gist) = (self.queries(labels), client.lookup(name));
+        let before = self.queries(labels);
+        let gist = client.lookup(name);
         (gist, self.queries(labels) - before)
     }
 

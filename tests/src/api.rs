@@ -94,7 +94,8 @@ impl ControlPlane {
     }
 
     pub fn launch(&mut self, index: usize) {
-        let (server, files) = (&mut self.servers[index], self.node.root.join("api"));
+        let server = &mut self.servers[index];
+        let files = self.node.root.join("api");
         let flags = format!(
             "--etcd-servers=http://{GATEWAY}:2379 --advertise-address={} --secure-port={PORT} --tls-cert-file=tls.crt \
              --tls-private-key-file=tls.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
@@ -218,8 +219,8 @@ impl ControlPlane {
         };
         let with_status = objects.iter().filter(|object| object.get("status").is_some());
         for requests in [
-            Vec::from_iter(objects.iter().map(|it| patch(it, ""))),
-            with_status.map(|it| patch(it, "/status")).collect(),
+            Vec::from_iter(objects.iter().map(|object| patch(object, ""))),
+            with_status.map(|object| patch(object, "/status")).collect(),
         ] {
             self.requests(requests).into_iter().for_each(|result| drop(result.unwrap()));
         }
@@ -242,14 +243,14 @@ impl ControlPlane {
     /// Leaves the agent all its rights but that to one resource, or to the ConfigMap of this name.
     pub fn withhold(&self, word: &str) {
         let mut objects = serde_saphyr::from_multiple::<Value>(RBAC).unwrap();
-        let role = objects.iter_mut().find(|it| it["kind"] == "ClusterRole").unwrap();
+        let role = objects.iter_mut().find(|object| object["kind"] == "ClusterRole").unwrap();
         let take = |rule: &mut Value| {
             let mut right = json!({"verb": "list", "group": rule["apiGroups"][0], "resource": rule["resources"][0]});
             let (list, field) = match rule.get("resourceNames") {
                 Some(_) => ("resourceNames", "name"),
                 None => ("resources", "resource"),
             };
-            let entry = rule[list].as_array_mut()?.iter_mut().find(|it| *it == word)?;
+            let entry = rule[list].as_array_mut()?.iter_mut().find(|entry| *entry == word)?;
             right[field] = std::mem::replace(entry, json!("nothing"));
             Some(right)
         };
@@ -264,10 +265,8 @@ impl ControlPlane {
 }
 
 fn admin_client(node: &Namespace, runtime: &Runtime, server: IpAddr) -> kube::Client {
-    let (file, options) = (
-        Kubeconfig::read_from(kubeconfig(node, "admin", &url(server))).unwrap(),
-        KubeConfigOptions::default(),
-    );
+    let file = Kubeconfig::read_from(kubeconfig(node, "admin", &url(server))).unwrap();
+    let options = KubeConfigOptions::default();
     runtime.block_on(async {
         kube::Config::from_custom_kubeconfig(file, &options).await.unwrap().try_into().unwrap()
     })
@@ -277,8 +276,8 @@ fn path(object: &Value) -> String {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let root = if text("/apiVersion") == "v1" { "api" } else { "apis" };
     let scope = Some(text("/metadata/namespace"))
-        .filter(|it| !it.is_empty())
-        .map(|it| format!("namespaces/{it}/"))
+        .filter(|namespace| !namespace.is_empty())
+        .map(|namespace| format!("namespaces/{namespace}/"))
         .unwrap_or_default();
     let plural = format!("{}s", text("/kind").to_lowercase()).replace("policys", "policies");
     format!("/{root}/{}/{scope}{plural}/{}", text("/apiVersion"), text("/metadata/name"))

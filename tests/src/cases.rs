@@ -60,11 +60,9 @@ pub fn all() -> Vec<Case> {
                     .into_iter()
                     .find(|who| format!("{who:?}").eq_ignore_ascii_case(&words[2]))
                     .unwrap();
-                let (name, qtype, code) = (
-                    words[0].clone(),
-                    words[1].parse().unwrap(),
-                    words.get(3).cloned().unwrap_or_default(),
-                );
+                let name = words[0].clone();
+                let qtype = words[1].parse().unwrap();
+                let code = words.get(3).cloned().unwrap_or_default();
                 cases.push(Case {
                     name,
                     qtype,
@@ -97,7 +95,8 @@ impl Case {
 
     #[track_caller]
     pub fn check(&self, query: &Message, reply: &Message) {
-        let (header, case) = (&reply.metadata, format!("{} {}", self.name, self.qtype));
+        let header = &reply.metadata;
+        let case = format!("{} {}", self.name, self.qtype);
         assert_eq!(
             (header.id, header.message_type),
             (query.metadata.id, MessageType::Response),
@@ -112,8 +111,8 @@ impl Case {
         );
         assert!(reply.queries[0].name.eq_case(&query.queries[0].name), "{case}");
         assert_eq!(
-            reply.edns.as_ref().map(|it| it.max_payload()),
-            query.edns.as_ref().map(|it| it.max_payload()),
+            reply.edns.as_ref().map(|edns| edns.max_payload()),
+            query.edns.as_ref().map(|edns| edns.max_payload()),
             "{case}"
         );
         assert_eq!(format!("{:?}", reply.code()).to_uppercase(), self.code, "{case}");
@@ -141,7 +140,8 @@ pub fn resolver_of(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, V
         sees_unlabelled: true,
     });
     let mut resolver = Resolver::new(zone, resolver::Settings::default(), 1, Instant::now());
-    let (mut store, mut scopes) = (Store::default(), Vec::new());
+    let mut store = Store::default();
+    let mut scopes = Vec::new();
     for (feed, event) in manifests::as_lists(objects) {
         for change in store.apply(feed, event).into_iter().filter(|_| feed.shapes_the_zone()) {
             scopes.extend(resolver.apply(change));
@@ -153,8 +153,8 @@ pub fn resolver_of(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, V
 
 /// What the resolver does about a query, with no time passing.
 pub fn effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<resolver::Effect<()>> {
-    let (query, now) =
-        (dns_agent::wire::Query::parse(&query.to_vec().into()).unwrap(), Instant::now());
+    let query = dns_agent::wire::Query::parse(&query.to_vec().into()).unwrap();
+    let now = Instant::now();
     resolver.ask(resolver::Client { query, origin: resolver::Origin::Pod(1), channel: () }, now);
     std::iter::from_fn(|| resolver.next_effect(now)).collect()
 }

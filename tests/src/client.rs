@@ -57,7 +57,7 @@ impl Reply for Message {
         match self.code() {
             ResponseCode::NoError if self.answers.is_empty() => "NODATA".to_owned(),
             ResponseCode::NoError if addresses.is_empty() => {
-                Vec::from_iter(self.answers.iter().map(|it| it.data.to_string())).join(" ")
+                Vec::from_iter(self.answers.iter().map(|record| record.data.to_string())).join(" ")
             }
             ResponseCode::NoError => {
                 Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" ")

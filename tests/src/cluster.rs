@@ -33,7 +33,9 @@ impl Cluster {
     pub fn start(plugins: &str) -> Self {
         let node = Node::default();
         let api = ControlPlane::start(&node, 1);
-        let (pod, backends, upstream) = (node.pod(), [node.pod(), node.pod()], node.pod());
+        let pod = node.pod();
+        let backends = [node.pod(), node.pod()];
+        let upstream = node.pod();
         let internet = Scripted::start(&upstream, 53);
         api.apply_all(&objects::dns_service(&backends.each_ref(), 53));
         api.apply_all(&[objects::service("web", &[WEB]), objects::pod("client", &pod)]);
@@ -72,7 +74,8 @@ pub struct Sketch {
 impl Default for Sketch {
     fn default() -> Self {
         let node = Node::default();
-        let (pod, backends) = (node.pod(), [node.pod(), node.pod()]);
+        let pod = node.pod();
+        let backends = [node.pod(), node.pod()];
         let servers = backends.each_ref().map(|backend| Scripted::start(backend, 53));
         node.proxy_dns_to(&backends.each_ref(), 53);
         let sketch = Self { manifests: node.root.join("manifests"), node, pod, backends, servers };

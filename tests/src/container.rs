@@ -47,8 +47,9 @@ fn items(value: &Value) -> &[Value] {
 fn unpack(node: &Namespace, image: &str) -> PathBuf {
     let archive = std::env::var("LAB_IMAGE")
         .expect("LAB_IMAGE must name the image: `cargo xtask test` sets it");
-    let (layout, bundle, tag) =
-        (scratch_folder(), scratch_folder(), image.rsplit(':').next().unwrap());
+    let layout = scratch_folder();
+    let bundle = scratch_folder();
+    let tag = image.rsplit(':').next().unwrap();
     node.run(&format!("tar -xf {archive} -C {}", layout.display()));
     node.run(&format!("umoci unpack --image {}:{tag} {}", layout.display(), bundle.display()));
     bundle
@@ -94,7 +95,8 @@ fn mounts(node: &Namespace, api: &ControlPlane, namespace: &str, pod: &Value) ->
         (node.write("hosts", format!("{} {HOST_NAME}\n", api.address())), "/etc/hosts", "ro"),
     ];
     for mount in items(&pod["containers"][0]["volumeMounts"]) {
-        let volume = items(&pod["volumes"]).iter().find(|it| it["name"] == mount["name"]).unwrap();
+        let volume =
+            items(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]).unwrap();
         let folder = node.root.join(format!("host{}", text(&volume["hostPath"]["path"])));
         fs::create_dir_all(&folder).unwrap();
         binds.push((folder, text(&mount["mountPath"]), "rw"));
@@ -110,10 +112,10 @@ impl Container {
         let set: Value =
             serde_json::from_str(&api.request(Method::GET, &path, "").unwrap()).unwrap();
         let pod = &set["spec"]["template"]["spec"];
-        let (container, name) =
-            (&pod["containers"][0], format!("reflex-lab-{:x}", rand::random::<u32>()));
-        let (bundle, security) =
-            (unpack(node, text(&container["image"])), &container["securityContext"]);
+        let container = &pod["containers"][0];
+        let name = format!("reflex-lab-{:x}", rand::random::<u32>());
+        let bundle = unpack(node, text(&container["image"]));
+        let security = &container["securityContext"];
         let listing =
             node.run(&format!("find {}/rootfs ! -type d -printf %P\\n", bundle.display()));
         let mut config: Value =
@@ -128,16 +130,20 @@ impl Container {
         process["env"].as_array_mut().unwrap().extend(variables);
         let added = Vec::from_iter(items(&security["capabilities"]["add"]).iter().map(text));
         let granted = if security["privileged"] == true { &PRIVILEGED[..] } else { &added };
-        let granted = Vec::from_iter(granted.iter().map(|it| format!("CAP_{it}")));
+        let granted = Vec::from_iter(granted.iter().map(|capability| format!("CAP_{capability}")));
         process["capabilities"] =
             json!({"bounding": granted, "effective": granted, "permitted": granted});
         process["noNewPrivileges"] = (security["allowPrivilegeEscalation"] == false).into();
-        (process["terminal"], process["rlimits"]) = (false.into(), Value::Null);
+        process["terminal"] = false.into();
+        process["rlimits"] = Value::Null;
         config["root"]["readonly"] = security["readOnlyRootFilesystem"].clone();
         config["mounts"].as_array_mut().unwrap().extend(mounts(node, api, namespace, pod));
         // It stays in the namespace of `runc`, which is the node's.
         assert_eq!(pod["hostNetwork"], true);
-        config["linux"]["namespaces"].as_array_mut().unwrap().retain(|it| it["type"] != "network");
+        config["linux"]["namespaces"]
+            .as_array_mut()
+            .unwrap()
+            .retain(|namespace| namespace["type"] != "network");
         let limit = text(&container["resources"]["limits"]["memory"]).strip_suffix("Mi").unwrap();
         config["linux"]["resources"]["memory"] =
             json!({"limit": limit.parse::<u64>().unwrap() << 20});
@@ -147,14 +153,15 @@ impl Container {
         let mut command = node.command("runc");
         command.args(runc.split(' ')).args(["run", "--bundle"]).arg(&bundle).arg(&name);
         let port = |probe: &Value| {
-            let named = items(&container["ports"]).iter().find(|it| it["name"] == probe["port"]);
+            let named =
+                items(&container["ports"]).iter().find(|port| port["name"] == probe["port"]);
             SocketAddr::new(GATEWAY, named.unwrap()["containerPort"].as_u64().unwrap() as u16)
         };
-        let (agent, files) =
-            (Agent::from_command(node, &mut command), listing.lines().map(str::to_owned).collect());
+        let agent = Agent::from_command(node, &mut command);
+        let files = listing.lines().map(str::to_owned).collect();
         let mut started = Self { agent, node: node.clone(), runc, name, files };
-        for probe in
-            ["startupProbe", "livenessProbe", "readinessProbe"].map(|it| &container[it]["httpGet"])
+        for probe in ["startupProbe", "livenessProbe", "readinessProbe"]
+            .map(|probe| &container[probe]["httpGet"])
         {
             started.agent.http = port(probe);
             started.agent.await_route(text(&probe["path"]));

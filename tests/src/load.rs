@@ -37,10 +37,12 @@ pub fn stream(
     length: Duration,
     name_of: impl Fn(usize) -> String,
 ) -> Vec<Fate> {
-    let (socket, started) = (&client.socket, Instant::now());
+    let socket = &client.socket;
+    let started = Instant::now();
     setsockopt(socket, RcvBufForce, &(16 << 20)).unwrap();
     socket.set_nonblocking(true).unwrap();
-    let (mut fates, mut buffer) = (Vec::<Fate>::new(), [0; 1500]);
+    let mut fates = Vec::<Fate>::new();
+    let mut buffer = [0; 1500];
     let due_after = |time: Duration| (time.as_secs_f64() * f64::from(rate)) as usize;
     let mut answered = 0;
     while answered < due_after(length) && started.elapsed() < length + GRACE {

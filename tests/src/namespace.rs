@@ -97,7 +97,8 @@ impl Namespace {
 
     /// The program dies with the thread that starts it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let (file, root) = (self.file.clone(), self.root.display());
+        let file = self.file.clone();
+        let root = self.root.display();
         let layers = CString::new(format!("lowerdir={root}/etc:/etc")).unwrap();
         let run = CString::new(format!("{root}/run")).unwrap();
         let mut command = Command::new(program);

@@ -61,7 +61,8 @@ impl Pod {
 
 impl Default for Node {
     fn default() -> Self {
-        let (namespace, host) = (Namespace::default(), Namespace::default());
+        let namespace = Namespace::default();
+        let host = Namespace::default();
         namespace.sysctl("ipv4/ip_forward", "1");
         namespace.sysctl("ipv6/conf/all/forwarding", "1");
         namespace.ip(&format!(
@@ -93,7 +94,8 @@ impl Default for Node {
 fn enable_gro(host: &Namespace) {
     const ETHTOOL_SGRO: u32 = 0x2c;
     let socket = host.enter(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
-    let (mut setting, mut ifr_name) = ([ETHTOOL_SGRO, 1], [0; libc::IFNAMSIZ]);
+    let mut setting = [ETHTOOL_SGRO, 1];
+    let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..4].copy_from_slice(&b"eth0".map(|byte| byte as libc::c_char));
     let mut request = libc::ifreq {
         ifr_name,
@@ -149,7 +151,8 @@ impl Node {
     }
 
     fn plug(&self, subnet: u8, number: u8) -> Pod {
-        let (namespace, veth) = (Namespace::default(), format!("veth{number}"));
+        let namespace = Namespace::default();
+        let veth = format!("veth{number}");
         self.ip(&format!("link add {veth} type veth peer name eth0 netns {}", namespace.path()));
         namespace.ip("link set eth0 up");
         namespace.write("etc/resolv.conf", RESOLV_CONF);
@@ -162,7 +165,7 @@ impl Node {
     pub fn cni_pod(&self, plugin: &str, subnet: u8) -> Pod {
         let folder = ["/opt/cni/bin", "/usr/lib/cni"]
             .into_iter()
-            .find(|it| std::path::Path::new(it).join(plugin).exists());
+            .find(|folder| std::path::Path::new(folder).join(plugin).exists());
         let folder =
             folder.expect("containernetworking-plugins is missing: `cargo xtask test` installs it");
         let namespace = Namespace::default();
@@ -191,8 +194,11 @@ impl Node {
                 .parse()
                 .unwrap()
         });
-        let mut names =
-            result["interfaces"].as_array().unwrap().iter().filter_map(|it| it["name"].as_str());
+        let mut names = result["interfaces"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(|interface| interface["name"].as_str());
         Pod {
             namespace,
             veth: names.find(|name| name.starts_with("veth")).unwrap().to_owned(),

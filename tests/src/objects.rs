@@ -49,7 +49,7 @@ pub fn external_name(name: &str, target: &str) -> Value {
 pub fn slice(service: &str, endpoints: &[(&str, IpAddr)]) -> Value {
     let family =
         if endpoints.iter().any(|(_, address)| address.is_ipv6()) { "IPv6" } else { "IPv4" };
-    let endpoint = |&(hostname, address): &(&str, IpAddr)| json!({"addresses": [address], "hostname": Some(hostname).filter(|it| !it.is_empty()), "conditions": {"ready": true}});
+    let endpoint = |&(hostname, address): &(&str, IpAddr)| json!({"addresses": [address], "hostname": Some(hostname).filter(|name| !name.is_empty()), "conditions": {"ready": true}});
     let mut metadata = metadata(&format!("{service}-{}", family.to_lowercase()));
     metadata["labels"] = json!({"kubernetes.io/service-name": service.rsplit('/').next(), "service.kubernetes.io/headless": ""});
     json!({

@@ -101,7 +101,7 @@ impl Process {
     pub fn thread(&self, name: &str) -> Pid {
         let mut tasks = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
         let has_the_name = |task: &fs::DirEntry| {
-            fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name)
+            fs::read_to_string(task.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
         };
         let task = tasks.find(has_the_name).expect("it has a thread of that name");
         Pid::from_raw(task.file_name().to_string_lossy().parse().unwrap())
@@ -117,7 +117,8 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         if thread::panicking() {
-            let (log, is_agent) = (self.log(), self.name.ends_with("dns-agent"));
+            let log = self.log();
+            let is_agent = self.name.ends_with("dns-agent");
             let lines = Vec::from_iter(log.lines());
             let shown = &lines[lines.len().saturating_sub(if is_agent { 40 } else { 3 })..];
             eprintln!("--- the end of the log of {}\n{}", self.name, shown.join("\n"));

@@ -51,14 +51,16 @@ pub fn address_of(name: &str) -> IpAddr {
 
 pub fn reply_to(query: &Message, code: ResponseCode) -> Message {
     let mut reply = Message::error_msg(query.metadata.id, OpCode::Query, code);
-    (reply.metadata.recursion_desired, reply.metadata.recursion_available) = (true, true);
+    reply.metadata.recursion_desired = true;
+    reply.metadata.recursion_available = true;
     reply.queries = query.queries.clone();
     reply
 }
 
 /// Without addresses, a denial with an SOA.
 pub fn answer(query: &Message, code: ResponseCode, addresses: &[IpAddr], ttl: u32) -> Message {
-    let (mut reply, name) = (reply_to(query, code), &query.queries[0].name);
+    let mut reply = reply_to(query, code);
+    let name = &query.queries[0].name;
     reply.answers.extend(
         addresses.iter().map(|&address| Record::from_rdata(name.clone(), ttl, address.into())),
     );
@@ -74,7 +76,8 @@ pub fn answer(query: &Message, code: ResponseCode, addresses: &[IpAddr], ttl: u3
 /// - those under `hang.example` are never answered, and those that begin with `missing` are absent;
 /// - `many-N.example` has N addresses, and `alias.example` is a CNAME for `many-3.example`.
 pub fn internet(seen: &Seen) -> Vec<Message> {
-    let (query, name) = (&seen.query, seen.name.as_str());
+    let query = &seen.query;
+    let name = seen.name.as_str();
     let many = name.strip_prefix("many-").and_then(|rest| rest.split('.').next()?.parse().ok());
     let some = |count: u8| Vec::from_iter((1..=count).map(|host| IpAddr::from([198, 19, 0, host])));
     let mut reply = match many {
@@ -86,10 +89,8 @@ pub fn internet(seen: &Seen) -> Vec<Message> {
             answer(query, ResponseCode::NoError, &[], TTL)
         }
         _ if name == "alias.example." => {
-            let (mut reply, target) = (
-                answer(query, ResponseCode::NoError, &some(3), TTL),
-                Name::from_ascii("many-3.example.").unwrap(),
-            );
+            let mut reply = answer(query, ResponseCode::NoError, &some(3), TTL);
+            let target = Name::from_ascii("many-3.example.").unwrap();
             reply.answers.iter_mut().for_each(|record| record.name = target.clone());
             reply.answers.insert(
                 0,
@@ -124,7 +125,8 @@ impl Scripted {
             delay: Duration::ZERO,
             seen: Vec::new(),
         }));
-        let (for_udp, for_tcp) = (Arc::downgrade(&state), Arc::downgrade(&state));
+        let for_udp = Arc::downgrade(&state);
+        let for_tcp = Arc::downgrade(&state);
         thread::spawn(move || serve_udp(&udp.into(), &for_udp));
         thread::spawn(move || serve_tcp(&tcp, &for_tcp));
         Self(state)
@@ -158,13 +160,12 @@ fn respond(
     source: SocketAddr,
     is_tcp: bool,
 ) -> Option<(Vec<Vec<u8>>, Duration)> {
-    let (state, query) = (state.upgrade()?, Message::from_vec(bytes).ok()?);
-    let (name, source) = (
-        query.queries.first()?.name.to_ascii().to_lowercase(),
-        (source.ip().to_canonical(), source.port()).into(),
-    );
-    let (seen, mut state) =
-        (Seen { name, source, is_tcp, at: Instant::now(), query }, state.lock().unwrap());
+    let state = state.upgrade()?;
+    let query = Message::from_vec(bytes).ok()?;
+    let name = query.queries.first()?.name.to_ascii().to_lowercase();
+    let source = (source.ip().to_canonical(), source.port()).into();
+    let seen = Seen { name, source, is_tcp, at: Instant::now(), query };
+    let mut state = state.lock().unwrap();
     let replies = (state.script)(&seen).iter().map(|reply| reply.to_vec().unwrap()).collect();
     state.seen.push(seen);
     Some((replies, state.delay))

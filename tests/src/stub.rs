@@ -24,10 +24,8 @@ impl Stub {
     pub fn build(libc: Libc) -> Self {
         let builder = Namespace::default();
         let source = builder.write("lookups.c", include_str!("../c/lookups.c"));
-        let (program, compiler) = (
-            source.with_extension(""),
-            if matches!(libc, Libc::Musl) { "musl-gcc -static" } else { "gcc" },
-        );
+        let program = source.with_extension("");
+        let compiler = if matches!(libc, Libc::Musl) { "musl-gcc -static" } else { "gcc" };
         builder.run(&format!(
             "{compiler} -Wall -Wextra -Werror -pthread -o {} {}",
             program.display(),
@@ -50,8 +48,8 @@ impl Stub {
         let output = from.run_with(&format!("{} {gap}", self.0.display()), &names.join("\n"));
         let read = |line: &str| {
             let mut words = line.split(' ');
-            let (name, micros) =
-                (words.next().unwrap().to_owned(), words.next().unwrap().parse().unwrap());
+            let name = words.next().unwrap().to_owned();
+            let micros = words.next().unwrap().parse().unwrap();
             let mut addresses = Vec::from_iter(words.map(|word| word.parse().unwrap()));
             addresses.sort();
             Lookup { name, took: Duration::from_micros(micros), addresses }
@@ -69,7 +67,11 @@ impl Stub {
     /// Looks up outside names that no cache has seen.
     pub fn tally(&self, from: &Namespace, count: usize, gap: Duration) -> Tally {
         let lookups = self.look_up(from, &new_names(count), gap);
-        Tally::of(lookups.iter().map(|it| (it.addresses == [address_of(&it.name)], it.took)))
+        Tally::of(
+            lookups
+                .iter()
+                .map(|lookup| (lookup.addresses == [address_of(&lookup.name)], lookup.took)),
+        )
     }
 }
 

@@ -140,9 +140,10 @@ fn the_datapath_needs_nothing_newer_than_linux_5_15() {
     let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
     let mut helpers = Vec::new();
     for &[opcode, registers, low, high, a, b, c, d] in
-        code.flat_map(|it| it.data().unwrap().as_chunks::<8>().0)
+        code.flat_map(|section| section.data().unwrap().as_chunks::<8>().0)
     {
-        let (class, has_offset) = (opcode & 7, [low, high] != [0, 0]);
+        let class = opcode & 7;
+        let has_offset = [low, high] != [0, 0];
         // Signed loads, moves and division, `bswap` and long jumps came with Linux 6.6.
         let is_version_4 = matches!(class, 4 | 7) && has_offset
             || class == 1 && opcode >> 5 == 4

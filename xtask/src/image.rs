@@ -37,8 +37,8 @@ impl Arch {
     /// Has `cargo` build for this architecture on another.
     fn cross(self, cargo: &mut Command) -> Result<()> {
         let (oci, machine) = self.names();
-        let (target, compiler) =
-            (format!("{machine}-unknown-linux-gnu"), format!("{machine}-linux-gnu-gcc"));
+        let target = format!("{machine}-unknown-linux-gnu");
+        let compiler = format!("{machine}-linux-gnu-gcc");
         if !shell::is_installed(&compiler) {
             let package = format!("gcc-{}-linux-gnu", machine.replace('_', "-"));
             tools::from_debian(&[&package, &format!("libc6-dev-{oci}-cross")])?;
@@ -91,7 +91,8 @@ impl Archive {
     /// Adds a blob, and returns its descriptor.
     fn blob(&mut self, kind: &str, content: impl Into<Vec<u8>>) -> Value {
         let content = content.into();
-        let (digest, size) = (digest(&content), content.len());
+        let digest = digest(&content);
+        let size = content.len();
         self.0.push((format!("blobs/{}", digest.replace(':', "/")), content));
         json!({"mediaType": kind, "digest": digest, "size": size})
     }
@@ -129,8 +130,9 @@ fn digest(content: &[u8]) -> String {
 }
 
 pub fn write(arches: &[Arch], profile: &str, path: &Path) -> Result<()> {
-    let (mut archive, mut images) = (Archive::default(), Vec::new());
-    for arch in [Arch::Amd64, Arch::Arm64].into_iter().filter(|it| arches.contains(it)) {
+    let mut archive = Archive::default();
+    let mut images = Vec::new();
+    for arch in [Arch::Amd64, Arch::Arm64].into_iter().filter(|arch| arches.contains(arch)) {
         images.push(archive.image(arch, program(arch, profile)?)?);
     }
     let index = |entries: &[Value]| {
@@ -147,7 +149,8 @@ pub fn write(arches: &[Arch], profile: &str, path: &Path) -> Result<()> {
 
 #[test]
 fn the_dockerfile_builds_and_runs_the_same_program() {
-    let (text, process) = (include_str!("../../Dockerfile"), process());
+    let text = include_str!("../../Dockerfile");
+    let process = process();
     for line in [
         format!("--package dns-agent --bin dns-agent -- {}\n", STATIC.join(" ")),
         format!(

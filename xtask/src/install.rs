@@ -70,7 +70,8 @@ impl Elsewhere {
             shell::run(Command::new("tar").arg("-xzmf").arg(archive).current_dir(&self.0))?;
             anyhow::Ok(self.0.join(format!("{name}-{VERSION}")))
         };
-        let (common, agent) = (unpack("dns-common")?, unpack("dns-agent")?);
+        let common = unpack("dns-common")?;
+        let agent = unpack("dns-agent")?;
         // No registry has `dns-common`, so the agent's package is pointed at the other one.
         let patch = format!("--config=patch.crates-io.dns-common.path='{}'", common.display());
         relock(&agent, &patch)?;

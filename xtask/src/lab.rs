@@ -87,7 +87,8 @@ pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
         old_kernel::test(agent?, packets?, scenarios?, arguments)?;
     }
     if is_wanted_whole(Suite::Install) {
-        let (elsewhere, built) = (Elsewhere::new()?, programs("scenarios")?);
+        let elsewhere = Elsewhere::new()?;
+        let built = programs("scenarios")?;
         for agent in [elsewhere.install_from_git()?, elsewhere.install_from_packages()?] {
             let installed = [&[("dns-agent".to_owned(), agent)], &built[..]].concat();
             run_as_root(&installed, "scenarios", &[MAIN_JOB.to_owned()])?;

@@ -58,8 +58,8 @@ fn fetch(folder: &Path) -> Result<()> {
 
 /// Busybox, the modules with all that they depend on, and `init`.
 fn initramfs(folder: &Path, init: &str) -> Result<PathBuf> {
-    let (busybox, modules) =
-        (folder.join("bin/busybox"), entry(&folder.join("lib/modules"), "amd64")?);
+    let busybox = folder.join("bin/busybox");
+    let modules = entry(&folder.join("lib/modules"), "amd64")?;
     let release = modules.file_name().unwrap_or_default().to_string_lossy();
     shell::run(Command::new(&busybox).args(["depmod", "-b"]).arg(folder).arg(&*release))?;
     let mut files = Vec::from([
@@ -119,7 +119,7 @@ exec switch_root /host /usr/bin/env 'PATH={}' 'LAB_AGENT={agent}' /bin/sh -c \
     qemu.arg(SECONDS);
     if folder.join("usr/bin").join(QEMU).exists() {
         let libraries =
-            ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|it| folder.join(it));
+            ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|path| folder.join(path));
         qemu.env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
             .env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
         qemu.arg(folder.join("usr/bin").join(QEMU)).arg("-L").arg(folder.join("usr/share/seabios"));

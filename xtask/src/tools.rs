@@ -62,7 +62,8 @@ pub const PEERS: &[Tool] = &[
 ];
 
 pub fn install(tools: &[Tool]) -> Result<()> {
-    let (mut debian, mut conda) = (Vec::new(), Vec::new());
+    let mut debian = Vec::new();
+    let mut conda = Vec::new();
     for (program, source) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
         match source {
             Debian(package) => debian.push(*package),
@@ -122,7 +123,8 @@ fn unpack_program(program: &str, package: &str) -> Result<()> {
     confirm(&format!("download Debian's {package} into {}", root.display()))?;
     shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
     unpack_whole(package, &root)?;
-    let (root, script) = (root.display(), shell::unpacked_programs().join(program));
+    let root = root.display();
+    let script = shell::unpacked_programs().join(program);
     let libraries = format!("{root}/usr/lib/{}-linux-gnu", env::consts::ARCH);
     let variables = format!("LD_LIBRARY_PATH='{libraries}' PATH='{root}/usr/bin:{root}/usr/sbin'");
     fs::create_dir_all(shell::unpacked_programs())?;
@@ -131,8 +133,10 @@ fn unpack_program(program: &str, package: &str) -> Result<()> {
 }
 
 fn from_conda_forge(packages: &[&str]) -> Result<()> {
-    let (list, prefix) = (packages.join(" "), shell::conda_prefix());
-    let installer = ["micromamba", "mamba", "conda"].into_iter().find(|it| shell::is_installed(it));
+    let list = packages.join(" ");
+    let prefix = shell::conda_prefix();
+    let installer =
+        ["micromamba", "mamba", "conda"].into_iter().find(|program| shell::is_installed(program));
     let installer = installer.with_context(|| {
         format!("{list} come from conda-forge: install micromamba, or put those programs on PATH")
     })?;

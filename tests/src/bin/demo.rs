@@ -58,7 +58,8 @@ fn show(agent: &Agent, title: &str, from: &Namespace, questions: &[(&str, Record
     println!("\n{title}");
     let client = Client::new(from);
     for &(name, qtype) in questions {
-        let (before, query) = (tallies(agent), query(name, qtype));
+        let before = tallies(agent);
+        let query = query(name, qtype);
         // After a pause the first packet pays for ARP and cold caches, whoever answers it.
         client.lookup("kube-dns.kube-system.svc.cluster.local");
         let started = Instant::now();
@@ -121,7 +122,8 @@ fn main() {
     }
     println!("Building a node, a pod, two DNS backends and another host in network namespaces.");
     let node = Node::default();
-    let (pod, backends) = (node.pod(), [node.pod(), node.pod()]);
+    let pod = node.pod();
+    let backends = [node.pod(), node.pod()];
     node.proxy_dns_to(&backends.each_ref(), 53);
     let manifest = node.write("shop.yaml", MANIFEST);
     let _servers = backends.each_ref().map(|backend| stand_in(backend, manifest.clone()));
@@ -132,8 +134,9 @@ fn main() {
     );
     let agent = start_agent();
 
-    let (web, db0, outside) =
-        ("web.shop.svc.cluster.local", "db-0.db.shop.svc.cluster.local", ("www.example", A));
+    let web = "web.shop.svc.cluster.local";
+    let db0 = "db-0.db.shop.svc.cluster.local";
+    let outside = ("www.example", A);
     let in_cluster = [
         (web, A),
         (web, AAAA),

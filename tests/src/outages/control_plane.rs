@@ -39,8 +39,12 @@ fn dig_failures(from: &Namespace) -> usize {
 }
 
 pub fn control_plane() -> Report {
-    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
-    let (mut api, pod, upstream) = (ControlPlane::start(&node, 3), node.pod(), node.pod());
+    let node = Node::default();
+    let stubs = Stubs::build();
+    let mut report = Report::default();
+    let mut api = ControlPlane::start(&node, 3);
+    let pod = node.pod();
+    let upstream = node.pod();
     let _internet = Scripted::start(&upstream, 53);
     let hosts = Vec::from_iter(api.servers.iter().map(|server| &server.host));
     api.apply_all(
@@ -77,17 +81,15 @@ pub fn control_plane() -> Report {
     };
 
     for (round, how) in ["black-holed", "stopped"].into_iter().enumerate() {
-        // Only the first server is named. The others are learnt.
-        let (agent, first) = (
-            format!("--kubeconfig {}", api.kubeconfig("agent").display()),
-            api::url(api.address()),
-        );
+        let agent = format!("--kubeconfig {}", api.kubeconfig("agent").display());
+        let first = api::url(api.address());
         let agent = Agent::start(
             &node,
             &format!("{agent} --state-dir {}/state-{round}", node.root.display()),
         );
         assert!(agent.log().contains(&format!("watching the API server {first}")));
-        let (stopped_at, address) = (Instant::now(), format!("10.96.1.{}", round + 1));
+        let stopped_at = Instant::now();
+        let address = format!("10.96.1.{}", round + 1);
         if round == 0 {
             cut_off(&api, true);
         } else {

@@ -10,9 +10,11 @@ use crate::{
 };
 
 pub fn dead_backend() -> Report {
-    let (cluster, stubs, mut report) = (Cluster::start(""), Stubs::build(), Report::default());
-    let (saboteur, lookups) =
-        (Saboteur::new(&cluster.backends[0]), || stubs.tally(&cluster.pod, 200, millis(5)));
+    let cluster = Cluster::start("");
+    let stubs = Stubs::build();
+    let mut report = Report::default();
+    let saboteur = Saboteur::new(&cluster.backends[0]);
+    let lookups = || stubs.tally(&cluster.pod, 200, millis(5));
     saboteur.cause(Fault::Silent);
     report.without("silent", lookups());
 

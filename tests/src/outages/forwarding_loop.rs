@@ -11,8 +11,11 @@ use crate::{
 };
 
 pub fn forwarding_loop() -> Report {
-    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
-    let (pod, upstream) = (node.pod(), node.pod());
+    let node = Node::default();
+    let stubs = Stubs::build();
+    let mut report = Report::default();
+    let pod = node.pod();
+    let upstream = node.pod();
     let _internet = Scripted::start(&upstream, 53);
     let stub = node.write("stub", format!(".:53 {{\nbind 127.0.0.53\nforward . {GATEWAY}\n}}\n"));
     let stub = Process::start(node.command("coredns").arg("-conf").arg(stub));
@@ -48,8 +51,9 @@ pub fn forwarding_loop() -> Report {
 
     node.write("etc/resolv.conf", "nameserver 127.0.0.53\n");
     let agent = Agent::start(&node, &flags);
-    let (gists, times): (Vec<_>, Vec<_>) =
-        (0..20).map(|it| Client::of(&pod, (GATEWAY, 53)).timed(&format!("n{it}.example"))).unzip();
+    let (gists, times): (Vec<_>, Vec<_>) = (0..20)
+        .map(|number| Client::of(&pod, (GATEWAY, 53)).timed(&format!("n{number}.example")))
+        .unzip();
     assert_eq!(
         (gists, loops(&agent), agent.status("/healthz")),
         (vec!["SERVFAIL".to_owned(); 20], 1, Some(200))

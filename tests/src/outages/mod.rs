@@ -36,7 +36,7 @@ impl Stubs {
             self.0
                 .each_ref()
                 .map(|stub| scope.spawn(move || stub.tally(from, count, gap)))
-                .map(|it| it.join().unwrap())
+                .map(|thread| thread.join().unwrap())
         })
     }
 }

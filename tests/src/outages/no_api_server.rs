@@ -16,12 +16,15 @@ use crate::{
 };
 
 pub fn no_api_server() -> Report {
-    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
-    let (mut api, [pod, backend, upstream]) =
-        (ControlPlane::start(&node, 1), [(); 3].map(|()| node.pod()));
+    let node = Node::default();
+    let stubs = Stubs::build();
+    let mut report = Report::default();
+    let mut api = ControlPlane::start(&node, 1);
+    let [pod, backend, upstream] = [(); 3].map(|()| node.pod());
     api.apply(&objects::service("web", &[WEB]));
     api.stop(0);
-    let (internet, api_address) = (Scripted::start(&upstream, 53), api.address());
+    let internet = Scripted::start(&upstream, 53);
+    let api_address = api.address();
     internet.script(move |seen| match seen.query.queries[0].query_type {
         hickory_proto::rr::RecordType::A if seen.name.starts_with(HOST_NAME) => {
             vec![scripted::answer(&seen.query, ResponseCode::NoError, &[api_address], 60)]

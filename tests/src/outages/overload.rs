@@ -14,7 +14,9 @@ const RATE: u32 = 20_000;
 const LENGTH: Duration = Duration::from_secs(12);
 
 pub fn overload() -> Report {
-    let (node, stubs, mut report) = (Node::default(), Stubs::build(), Report::default());
+    let node = Node::default();
+    let stubs = Stubs::build();
+    let mut report = Report::default();
     let [flooder, neighbour, backend, upstream] = [(); 4].map(|()| node.pod());
     let internet = Scripted::start(&upstream, 53);
     node.proxy_dns_to(&[&backend], 53);
@@ -36,7 +38,8 @@ pub fn overload() -> Report {
     });
     drop(server);
 
-    let (_server, spilt_before) = (dnsmasq(), internet.seen(".hang.example.").len());
+    let _server = dnsmasq();
+    let spilt_before = internet.seen(".hang.example.").len();
     let manifest = node.write(
         "dns.json",
         serde_json::json!({"kind": "List", "items": objects::dns_service(&[&backend], 53)})

@@ -18,7 +18,8 @@ fn sent_during<T>(estate: &Estate, work: impl FnOnce() -> T) -> (T, u64) {
     let host = &estate.api.servers[0].host;
     let rule = format!("ip daddr {GATEWAY} tcp sport {PORT} counter");
     host.nft("sent", &format!("chain out {{\ntype filter hook output priority 0\n{rule}\n}}"));
-    let (result, listing) = (work(), host.run("nft list table inet sent"));
+    let result = work();
+    let listing = host.run("nft list table inet sent");
     let bytes = listing.split_once("bytes ").unwrap().1.split_whitespace().next().unwrap();
     (result, bytes.parse().unwrap())
 }
@@ -30,12 +31,14 @@ fn open_watches(estate: &Estate) -> u64 {
     metrics
         .lines()
         .filter(is_watch)
-        .map(|it| it.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
         .sum()
 }
 
 fn churn(estate: &Estate, generation: usize) {
-    estate.api.apply_all(&Vec::from_iter((0..CHANGES).map(|it| estate::slice(it, generation))));
+    estate
+        .api
+        .apply_all(&Vec::from_iter((0..CHANGES).map(|number| estate::slice(number, generation))));
     thread::sleep(millis(500));
 }
 

@@ -10,7 +10,8 @@ use crate::{meter::Spread, peers::Reflector};
 
 fn frames() -> [Vec<u8>; 3] {
     let link = || PacketBuilder::ethernet2([2; 6], [4; 6]);
-    let (v4, payload) = (|| link().ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64), [0; 1000]);
+    let v4 = || link().ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64);
+    let payload = [0; 1000];
     let [mut tcp, mut tcp6, mut udp] = Default::default();
     v4().tcp(40000, 443, 1, 1000).write(&mut tcp, &payload).unwrap();
     link()
@@ -36,7 +37,7 @@ where
     P: for<'a> TestRun<Opts<'a> = TestRunOptions<'a>, Result = TestRunResult>,
 {
     let beyond = |frame: &[u8]| nanoseconds(program, frame) - nanoseconds(empty, frame);
-    let [tcp, tcp6, udp] = frames().map(|it| Spread::of((0..rounds).map(|_| beyond(&it))));
+    let [tcp, tcp6, udp] = frames().map(|frame| Spread::of((0..rounds).map(|_| beyond(&frame))));
     println!(
         "  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}, beyond {:.0}",
         nanoseconds(empty, &frames()[0])
@@ -44,8 +45,8 @@ where
 }
 
 fn programs(rounds: usize) {
-    let (mut datapath, mut object) =
-        (Datapath::load(1, Default::default()).unwrap(), Reflector::object());
+    let mut datapath = Datapath::load(1, Default::default()).unwrap();
+    let mut object = Reflector::object();
     println!(
         "\nNanoseconds for TCP, TCP over IPv6, and UDP to another port, beyond an empty program's"
     );
@@ -62,7 +63,8 @@ fn programs(rounds: usize) {
 pub fn run(rounds: usize) {
     let sketch = Sketch::default();
     programs(rounds);
-    let (plain, sink) = (sketch.node.pod(), sketch.node.pod());
+    let plain = sketch.node.pod();
+    let sink = sketch.node.pod();
     let _agent = sketch.agent(&format!("--nic none --interface {}", sketch.pod.veth));
     let _server = Process::start(sink.command("iperf3").arg("--server"));
     eventually("iperf3 listens", || sink.run("ss -ltn").contains(":5201"));
@@ -75,7 +77,7 @@ pub fn run(rounds: usize) {
     let rounds =
         Vec::from_iter((0..rounds).map(|_| [&plain, &sketch.pod, &sketch.pod, &plain].map(rate)));
     let [plain, hooked] =
-        [0, 1].map(|at| Spread::of(rounds.iter().flat_map(|it| [it[at], it[3 - at]])));
+        [0, 1].map(|at| Spread::of(rounds.iter().flat_map(|round| [round[at], round[3 - at]])));
     println!(
         "\niperf3 in Gb/s\n  through a plain veth {plain:.1}, through a hooked one {hooked:.1}"
     );

@@ -11,7 +11,7 @@ const PITCH: usize = 28;
 pub fn draw(rows: &[Row]) -> String {
     let scale = LONGEST / rows.iter().map(|row| row.cpu.most).fold(0.0, f64::max);
     let bar = |(at, Row { title, cpu }): (usize, &Row)| {
-        let [length, least, most] = [cpu.median, cpu.least, cpu.most].map(|it| it * scale);
+        let [length, least, most] = [cpu.median, cpu.least, cpu.most].map(|micros| micros * scale);
         let colour = if title.starts_with("Reflex") { "#d9480f" } else { "#adb5bd" };
         format!(
             r##"<g transform="translate({LEFT} {})">
@@ -26,8 +26,8 @@ pub fn draw(rows: &[Row]) -> String {
             cpu.median
         )
     };
-    let (height, bars) =
-        (TOP + rows.len() * PITCH + 8, String::from_iter(rows.iter().enumerate().map(bar)));
+    let height = TOP + rows.len() * PITCH + 8;
+    let bars = String::from_iter(rows.iter().enumerate().map(bar));
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13" fill="#212529">
 <rect width="100%" height="100%" fill="#fff"/>

@@ -33,7 +33,8 @@ const REPLACED: usize = 250;
 
 /// The benchmark has a watch of its own, which gets each event when the agent's does.
 pub fn changes(estate: &Estate, agent: &Agent, run: usize) {
-    let (api, client) = (&estate.api, Client::new(&estate.pod));
+    let api = &estate.api;
+    let client = Client::new(&estate.pod);
     let path = estate.watch_path(SLICES, 5 + (CHANGE_GAP * CHANGES as u32).as_secs());
     let (seen, events) = mpsc::channel();
     let cpu_before = agent.cpu_time();
@@ -92,7 +93,8 @@ pub fn pods() {
     holdings("before");
     let mut replace = |_| {
         let old: Pod = pods.pop_front().unwrap();
-        let (object, number) = (objects::pod(&old.veth, &old), old.veth[4..].parse().unwrap());
+        let object = objects::pod(&old.veth, &old);
+        let number = old.veth[4..].parse().unwrap();
         node.unplug(old);
         let new = node.pod_numbered(number);
         let client = Client::new(&new).waiting(millis(1));

@@ -38,7 +38,8 @@ pub fn slice(number: usize, generation: usize) -> Value {
 impl Estate {
     pub fn new() -> Self {
         let node = Node::default();
-        let (api, pod) = (ControlPlane::start(&node, 1), node.pod());
+        let api = ControlPlane::start(&node, 1);
+        let pod = node.pod();
         api.apply_all(&[objects::dns_service(&[], 53).remove(0), objects::pod("client", &pod)]);
         Self { node, api, pod, services: 0 }
     }

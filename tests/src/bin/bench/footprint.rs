@@ -43,7 +43,8 @@ impl fmt::Display for Memory {
 }
 
 pub fn run(rounds: usize) {
-    let (mut estate, bare) = (Estate::new(), Node::default());
+    let mut estate = Estate::new();
+    let bare = Node::default();
     let floor = Reflector::at_tc(&bare);
     println!("\nFrom an API server. Every tenth Service is headless, with 20 endpoints");
     for (run, services) in [100, 1000, 10_000].into_iter().enumerate() {
@@ -80,13 +81,15 @@ fn answers(estate: &Estate, floor: &Reflector, rounds: usize) {
 
 /// A restarted API server has forgotten the changes that a frozen client missed.
 fn relist(estate: &mut Estate, agent: &Process) {
-    let (pod, kubeconfig) = (estate.node.pod(), estate.api.kubeconfig("admin"));
+    let pod = estate.node.pod();
+    let kubeconfig = estate.api.kubeconfig("admin");
     let peer = coredns(&pod, Some(&kubeconfig), estate.pod.address, "");
     let clients = [Client::new(&estate.pod), Client::of(&estate.pod, pod.port(53))];
     let clients = clients.map(|client| client.waiting(millis(200)));
     let await_service = |number| {
-        let is_known =
-            |it: &Client| it.lookup(&service_name(number)) == service_address(number).to_string();
+        let is_known = |client: &Client| {
+            client.lookup(&service_name(number)) == service_address(number).to_string()
+        };
         eventually("both know the Service", || clients.iter().all(is_known));
     };
     await_service(1);

@@ -14,14 +14,18 @@ use crate::meter::summary;
 
 pub fn run() -> Report {
     let cluster = Cluster::start("cache 30");
-    let (agent, plain, mut report) = (cluster.agent(""), cluster.node.pod(), Report::default());
+    let agent = cluster.agent("");
+    let plain = cluster.node.pod();
+    let mut report = Report::default();
     for (who, pod, first, count) in
         [("Reflex", &cluster.pod, 0, 50), ("CoreDNS with `cache 30`", &plain, 100, 3)]
     {
         let client = Client::new(pod);
         let follow = |number| {
-            let (name, address) = (format!("new-{number}"), format!("10.96.9.{}", number + 1));
-            let (service, name) = (objects::service(&name, &[&address]), in_shop(&name));
+            let name = format!("new-{number}");
+            let address = format!("10.96.9.{}", number + 1);
+            let service = objects::service(&name, &[&address]);
+            let name = in_shop(&name);
             let time = |change: &(dyn Fn() + Sync), gist: &str| {
                 assert_ne!(client.lookup(&name), gist);
                 let started = Instant::now();

@@ -41,7 +41,7 @@ impl Case {
         };
         Self {
             question_end: skip_name(&query, HEADER_LEN).unwrap() + QUESTION_TAIL_LEN,
-            fresh_at: query.windows(FRESH.len()).position(|it| it == FRESH.as_bytes()),
+            fresh_at: query.windows(FRESH.len()).position(|window| window == FRESH.as_bytes()),
             code: if addresses.is_empty() { ResponseCode::NXDomain.low() } else { 0 },
             answers: addresses.len(),
             sum: addresses.iter().map(bits).fold(0, u32::wrapping_add),
@@ -50,7 +50,8 @@ impl Case {
     }
 
     fn is_answered_by(&self, query: &[u8], reply: &[u8]) -> Option<bool> {
-        let (mut at, mut sum) = (self.question_end, 0u32);
+        let mut at = self.question_end;
+        let mut sum = 0u32;
         for _ in 0..self.answers {
             at = skip_name(reply, at)? + AFTER_OWNER;
             sum = sum.wrapping_add(u32::from_be_bytes(*reply.get(..at)?.last_chunk()?));
@@ -89,13 +90,16 @@ unsafe impl Send for Slots {}
 impl Slots {
     fn new() -> Self {
         let mut bytes = vec![[0; SLOT]; BATCH];
-        let part =
-            |it: &mut [u8; SLOT]| libc::iovec { iov_base: it.as_mut_ptr().cast(), iov_len: SLOT };
+        let part = |buffer: &mut [u8; SLOT]| libc::iovec {
+            iov_base: buffer.as_mut_ptr().cast(),
+            iov_len: SLOT,
+        };
         let mut parts = Vec::from_iter(bytes.iter_mut().map(part));
         let header = |part: &mut libc::iovec| {
             // SAFETY: all zeros is a header with no address and no parts.
             let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
-            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (part, 1);
+            header.msg_hdr.msg_iov = part;
+            header.msg_hdr.msg_iovlen = 1;
             header
         };
         Self { headers: parts.iter_mut().map(header).collect(), bytes, parts }
@@ -110,7 +114,8 @@ impl Slots {
 
     /// Waits for one datagram, and takes up to `most`. None come if the socket times out.
     fn receive(&mut self, socket: &UdpSocket, most: usize) -> impl ExactSizeIterator<Item = &[u8]> {
-        let (fd, headers) = (socket.as_raw_fd(), self.headers[..most].as_mut_ptr());
+        let fd = socket.as_raw_fd();
+        let headers = self.headers[..most].as_mut_ptr();
         // SAFETY: there are `most` headers, and each describes one of `self.bytes`.
         let count = unsafe {
             libc::recvmmsg(fd, headers, most as u32, libc::MSG_WAITFORONE, std::ptr::null_mut())
@@ -135,7 +140,7 @@ pub struct Generator {
 impl Generator {
     pub fn new(clients: impl IntoIterator<Item = Client>, cases: &[Case]) -> Self {
         Self {
-            sockets: clients.into_iter().map(|it| it.waiting(millis(500)).socket).collect(),
+            sockets: clients.into_iter().map(|client| client.waiting(millis(500)).socket).collect(),
             cases: cases.to_vec(),
             is_reflected: false,
             queries: Slots::new(),
@@ -159,10 +164,12 @@ impl Generator {
         static FRESH_LABELS: AtomicU32 = AtomicU32::new(0);
         let Self { sockets, cases, queries, replies, sent, .. } = self;
         sockets.rotate_left(1);
-        let (first, socket) = (*sent, &sockets[0]);
+        let first = *sent;
+        let socket = &sockets[0];
         let case = |slot: usize| &cases[(first + slot) % cases.len()];
         for slot in 0..count {
-            let (case, query) = (case(slot), &mut queries.bytes[slot]);
+            let case = case(slot);
+            let query = &mut queries.bytes[slot];
             query[..case.query.len()].copy_from_slice(&case.query);
             query[..2].copy_from_slice(&((first + slot) as u16).to_be_bytes());
             if let Some(at) = case.fresh_at {

@@ -43,7 +43,8 @@ fn queries(stage: &Stage) {
     stage.cluster.api.apply_all(&Vec::from_iter(objects));
     let client = Client::new(&stage.cluster.pod);
     eventually("the groups resolve", || {
-        (0..HEADLESS).all(|it| client.lookup(&in_shop(&group(it).0)).split(' ').count() == 16)
+        (0..HEADLESS)
+            .all(|number| client.lookup(&in_shop(&group(number).0)).split(' ').count() == 16)
     });
     let with_cookie = |(name, address): &(String, IpAddr)| {
         let mut query = with_edns(query(name, RecordType::A), 1232);
@@ -61,7 +62,11 @@ fn queries(stage: &Stage) {
             DNS,
             cases(1, |_| (in_shop(&format!("{FRESH}.example.com")), vec![])),
         ),
-        ("16 addresses", DNS, cases(HEADLESS, |it| (in_shop(&group(it).0), group(it).1))),
+        (
+            "16 addresses",
+            DNS,
+            cases(HEADLESS, |number| (in_shop(&group(number).0), group(number).1)),
+        ),
         ("A hot outside name", DNS, cases(SERVICES, outside)),
         ("EDNS with a cookie", DNS, stage.zone.iter().map(with_cookie).collect()),
         ("IPv6", DNS6, stage.hot.clone()),
@@ -74,7 +79,8 @@ fn queries(stage: &Stage) {
 }
 
 fn lookups(stage: &Stage, libc: Libc) {
-    let (stub, name) = (Stub::build(libc), "api.payments.example".to_owned());
+    let stub = Stub::build(libc);
+    let name = "api.payments.example".to_owned();
     let pods = [&*stage.cluster.pod, &*stage.plain];
     for pod in pods {
         pod.write(
@@ -87,8 +93,8 @@ fn lookups(stage: &Stage, libc: Libc) {
     }
     let median = |pod| {
         let lookups = stub.in_turn(pod, &vec![name.clone(); 1000]);
-        assert!(lookups.iter().all(|it| it.addresses == [address_of(&name)]));
-        percentiles(lookups.iter().map(|it| it.took).collect())[0].as_secs_f64() * 1e6
+        assert!(lookups.iter().all(|lookup| lookup.addresses == [address_of(&name)]));
+        percentiles(lookups.iter().map(|lookup| lookup.took).collect())[0].as_secs_f64() * 1e6
     };
     let rounds = stage.kernel_share(|| Vec::from_iter((0..stage.rounds).map(|_| pods.map(median))));
     let [reflex, coredns] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
@@ -97,7 +103,8 @@ fn lookups(stage: &Stage, libc: Libc) {
 }
 
 fn two_cores(stage: &Stage) {
-    let (second, second_floor) = (stage.served_pod(), Reflector::at_tc(&stage.cluster.node));
+    let second = stage.served_pod();
+    let second_floor = Reflector::at_tc(&stage.cluster.node);
     let asking = |pod: &Pod| Generator::new([Client::new(pod)], &stage.hot);
     let mut pairs = [
         [&stage.floor.pod, &second_floor.pod].map(|pod| asking(pod).reflected()),

@@ -10,7 +10,8 @@ use reflex_lab::{
 };
 
 pub fn run() -> Report {
-    let (sketch, mut report) = (Sketch::default(), Report::default());
+    let sketch = Sketch::default();
+    let mut report = Report::default();
     let mut pods = Vec::from_iter((0..47).map(|_| sketch.node.pod()));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGSTOP] {
         let agent = sketch.agent("");

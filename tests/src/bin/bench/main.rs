@@ -69,8 +69,11 @@ fn print(title: &str, Report(lines): Report) {
 fn main() {
     reflex_lab::report_panics_plainly();
     let Arguments { parts, rounds, chart } = Arguments::parse();
-    let (rounds, mut stage) = (rounds.into(), None);
-    for &part in Part::value_variants().iter().filter(|it| parts.is_empty() || parts.contains(it)) {
+    let rounds = rounds.into();
+    let mut stage = None;
+    for &part in
+        Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part))
+    {
         // Its servers would take CPU from the parts that do not need them.
         stage.take_if(|_| !matches!(part, Part::Speed | Part::Kinds | Part::Misses));
         let new_stage = || Stage::new(rounds);

@@ -45,7 +45,8 @@ pub fn percentiles(mut times: Vec<Duration>) -> [Duration; 3] {
 }
 
 pub fn summary(times: Vec<Duration>) -> String {
-    let (count, [median, tail, worst]) = (times.len(), percentiles(times));
+    let count = times.len();
+    let [median, tail, worst] = percentiles(times);
     let tail = if count > 100 { format!("p99 {tail:.1?}, ") } else { String::new() };
     format!("median {median:.1?}, {tail}worst {worst:.1?} of {count}")
 }
@@ -61,14 +62,16 @@ fn busy_during(work: impl FnOnce()) -> Duration {
         // Idle, waiting for a disk, and taken by the hypervisor.
         (millis(10 * (ticks(4) + ticks(5) + ticks(8))), cpus)
     };
-    let (started, (before, cpus)) = (Instant::now(), unused());
+    let started = Instant::now();
+    let (before, cpus) = unused();
     work();
     (started.elapsed() * cpus).saturating_sub(unused().0 - before)
 }
 
 /// Sends batches for a while, and returns how many queries were answered.
 pub fn saturate(generator: &mut Generator) -> usize {
-    let (before, started) = (generator.sent - generator.lost, Instant::now());
+    let before = generator.sent - generator.lost;
+    let started = Instant::now();
     while started.elapsed() < BATCHES_FOR {
         generator.exchange(BATCH);
     }
@@ -97,7 +100,7 @@ impl Turns {
 
     /// Microseconds of CPU per answer, and the median and 99th percentile of latency.
     fn figures(self) -> [f64; 3] {
-        let [median, tail, _] = percentiles(self.latencies).map(|it| it.as_secs_f64());
+        let [median, tail, _] = percentiles(self.latencies).map(|latency| latency.as_secs_f64());
         [self.cpu.as_secs_f64() / self.answers as f64, median, tail].map(|seconds| seconds * 1e6)
     }
 }

@@ -50,7 +50,7 @@ pub fn run(stage: &mut Stage) {
     let cold = [Case::new(&cold, &[[198, 19, 0, 1].into()])];
     let direct = |stage: &Stage| {
         let backends =
-            stage.cluster.backends.iter().map(|it| Client::of(&stage.plain, it.port(53)));
+            stage.cluster.backends.iter().map(|backend| Client::of(&stage.plain, backend.port(53)));
         ("CoreDNS, asked directly", Generator::new(backends, &cold))
     };
     let contenders = vec![direct(stage), ("Reflex", asking(&cold))];

@@ -25,7 +25,8 @@ impl Reflector {
     }
 
     pub fn at_tc(node: &Node) -> Self {
-        let (pod, mut object) = (node.pod(), Self::object());
+        let pod = node.pod();
+        let mut object = Self::object();
         let program: &mut SchedClassifier =
             object.program_mut("reflector").unwrap().try_into().unwrap();
         program.load().unwrap();
@@ -34,7 +35,8 @@ impl Reflector {
     }
 
     pub fn at_xdp(node: &Node) -> Self {
-        let (pod, mut object) = (node.pod(), Self::object());
+        let pod = node.pod();
+        let mut object = Self::object();
         pod.run("ethtool -K eth0 gro on");
         let program: &mut Xdp = object.program_mut("reflector_xdp").unwrap().try_into().unwrap();
         program.load().unwrap();
@@ -64,7 +66,8 @@ impl NodeLocal<'_> {
         command: &str,
         config: impl Fn(IpAddr) -> String,
     ) -> Server {
-        let (node, address) = (self.node, IpAddr::from([169, 254, 20, host]));
+        let node = self.node;
+        let address = IpAddr::from([169, 254, 20, host]);
         let untracked = |hook, end| {
             format!(
                 "chain {hook} {{\ntype filter hook {hook} priority raw\nip {end} 169.254.20.0/24 \
@@ -77,8 +80,8 @@ impl NodeLocal<'_> {
         let line = command.replace("FILE", &file.to_string_lossy());
         let words = Vec::from_iter(line.split(' '));
         let mut process = Process::start(node.command(words[0]).args(&words[1..]));
-        let (client, (name, wanted)) =
-            (Client::of(node, (address, 53)).waiting(millis(200)), &self.zone[0]);
+        let client = Client::of(node, (address, 53)).waiting(millis(200));
+        let (name, wanted) = &self.zone[0];
         eventually(&format!("{title} answers"), || {
             process.assert_running();
             client.lookup(name) == wanted.to_string()
@@ -91,7 +94,7 @@ impl NodeLocal<'_> {
         let first_line = |line| self.node.run(line).lines().next().unwrap().to_owned();
         let number = |line: String| {
             let mut words = line.split([' ', '-']);
-            words.find(|it| it.starts_with(char::is_numeric)).unwrap().to_owned()
+            words.find(|word| word.starts_with(char::is_numeric)).unwrap().to_owned()
         };
         let [coredns, dnsmasq, unbound, knot] =
             ["coredns -version", "dnsmasq --version", "unbound -V", "knotd -V"]

@@ -51,8 +51,8 @@ pub fn run(rounds: usize) {
     // One at a time, which stays within the punt budget.
     let (_, size, sketch, agent) = &nodes[4];
     let count = || ["answer", "punt"].map(|verdict| agent.queries(&[verdict]));
-    let (before, mut all) =
-        (count(), Generator::new([Client::new(&sketch.pod)], &sample(*size, *size)));
+    let before = count();
+    let mut all = Generator::new([Client::new(&sketch.pod)], &sample(*size, *size));
     (0..*size).for_each(|_| all.exchange(1));
     let [answered, punted] = [0, 1].map(|at| count()[at] - before[at]);
     println!(

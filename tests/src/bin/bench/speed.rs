@@ -13,18 +13,19 @@ use crate::{
 };
 
 pub fn run(stage: &Stage, chart: Option<&Path>) {
-    let (node, local) = (&stage.cluster.node, stage.node_local());
-    let (servers, xdp_floor) = (
-        [local.knot(), local.unbound(), local.dnsmasq(), local.coredns()],
-        Reflector::at_xdp(node),
-    );
+    let node = &stage.cluster.node;
+    let local = stage.node_local();
+    let servers = [local.knot(), local.unbound(), local.dnsmasq(), local.coredns()];
+    let xdp_floor = Reflector::at_xdp(node);
     let mut paths = Vec::<(&str, &Namespace, _)>::from([
         ("the floor at tc", &*stage.floor.pod, DNS),
         ("Reflex at tc", &stage.cluster.pod, DNS),
         ("the floor at XDP", &xdp_floor.pod, DNS),
         ("Reflex at XDP", &node.host, DNS),
     ]);
-    paths.extend(servers.iter().map(|it| (it.title.as_str(), &*stage.plain, it.address)));
+    paths.extend(
+        servers.iter().map(|server| (server.title.as_str(), &*stage.plain, server.address)),
+    );
     paths.push(("CoreDNS behind the Service", &stage.plain, DNS));
 
     let contenders = paths.iter().map(|&(title, from, to)| {
@@ -53,6 +54,9 @@ pub fn run(stage: &Stage, chart: Option<&Path>) {
     println!("\nThe same by dnsperf, in thousands of answers a second");
     for (at, (title, ..)) in paths.iter().enumerate() {
         let rate = Spread::of(rounds.iter().map(|round| round[at][0] / 1e3));
-        println!("  {title:<40}{rate:.0}, {} lost", rounds.iter().map(|it| it[at][1]).sum::<f64>());
+        println!(
+            "  {title:<40}{rate:.0}, {} lost",
+            rounds.iter().map(|round| round[at][1]).sum::<f64>()
+        );
     }
 }

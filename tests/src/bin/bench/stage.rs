@@ -62,16 +62,19 @@ impl Stage {
         // With a long TTL, no cache has to ask again while it is being timed.
         let cluster = Cluster::start("cache {\nsuccess 9984 600 600\n}");
         cluster.api.apply_all(&Vec::from_iter((0..SERVICES).map(service)));
-        let (plain, floor) = (cluster.node.pod(), Reflector::at_tc(&cluster.node));
-        let zone = Vec::from_iter((0..SERVICES).map(|it| (service_name(it), service_address(it))));
+        let plain = cluster.node.pod();
+        let floor = Reflector::at_tc(&cluster.node);
+        let zone = Vec::from_iter(
+            (0..SERVICES).map(|number| (service_name(number), service_address(number))),
+        );
         for backend in &cluster.backends {
             let client = Client::of(&plain, backend.port(53));
             eventually("CoreDNS knows every Service", || {
                 zone.iter().all(|(name, address)| client.lookup(name) == address.to_string())
             });
         }
-        let (agent, hot) =
-            (cluster.agent("--nic-rate 0"), (0..SERVICES).map(service_case).collect());
+        let agent = cluster.agent("--nic-rate 0");
+        let hot = (0..SERVICES).map(service_case).collect();
         Self { cluster, agent, floor, plain, zone, hot, rounds }
     }
 
@@ -95,7 +98,9 @@ impl Stage {
     /// Runs `work`, and prints how many of its queries had these labels.
     pub fn share<T>(&self, what: &str, labels: &[&str], work: impl FnOnce() -> T) -> T {
         let count = || [labels, &[]].map(|labels| self.agent.queries(labels) as f64);
-        let (before, result, after) = (count(), work(), count());
+        let before = count();
+        let result = work();
+        let after = count();
         let share = (after[0] - before[0]) / (after[1] - before[1]);
         println!("  {what}: {:.2}% of Reflex's queries", 100.0 * share);
         result

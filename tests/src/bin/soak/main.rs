@@ -37,12 +37,13 @@ struct Arguments {
 
 /// Returns how many lookups were right, and how many got no answer. A wrong one ends the run.
 fn check_lookups(from: &Namespace, truth: &Truth, seed: u64, until: Instant) -> [usize; 2] {
-    let (mut random, mut counts) = (StdRng::seed_from_u64(seed), [0; 2]);
+    let mut random = StdRng::seed_from_u64(seed);
+    let mut counts = [0; 2];
     while Instant::now() < until {
         let client = Client::new(from).waiting(millis(1000));
         for _ in 0..20 {
-            let (service, number) =
-                (random.random_range(0..SERVICES), random.random_range(0..2000));
+            let service = random.random_range(0..SERVICES);
+            let number = random.random_range(0..2000);
             let (name, expected) = match random.random_range(0..3) {
                 0 => (in_shop(&format!("s{service}")), None),
                 1 => (in_shop(&format!("never-{number}")), Some("NXDOMAIN".to_owned())),
@@ -79,7 +80,8 @@ struct Chaos<'a> {
 impl Chaos<'_> {
     fn flip_service(&mut self, service: usize) {
         self.versions[service] = self.versions[service].wrapping_add(1);
-        let (api, version) = (&self.cluster.api, self.versions[service]);
+        let api = &self.cluster.api;
+        let version = self.versions[service];
         let address = truth::address(service, version);
         let object = objects::service(&format!("s{service}"), &[&address]);
         if version % 2 == 1 {
@@ -91,7 +93,8 @@ impl Chaos<'_> {
 
     fn replace_pod(&mut self) {
         let (number, old) = self.pods.pop_front().unwrap();
-        let (Cluster { api, node, .. }, name) = (&self.cluster, format!("pod-{number}"));
+        let Cluster { api, node, .. } = &self.cluster;
+        let name = format!("pod-{number}");
         api.delete(&objects::pod(&name, &old));
         node.unplug(old);
         let new = node.pod_numbered(number);
@@ -100,7 +103,8 @@ impl Chaos<'_> {
     }
 
     fn step(&mut self, may_kill_agent: bool) -> &'static str {
-        let (backend, cluster) = (self.random.random_range(0..2), &mut self.cluster);
+        let backend = self.random.random_range(0..2);
+        let cluster = &mut self.cluster;
         match self.random.random_range(0..200) {
             0..8 => {
                 black_hole(&cluster.backends[backend], true);
@@ -157,13 +161,15 @@ impl Chaos<'_> {
 
 fn main() {
     reflex_lab::report_panics_plainly();
-    let (Arguments { seconds, seed }, truth, cluster) =
-        (Arguments::parse(), Truth::default(), Cluster::start(""));
+    let Arguments { seconds, seed } = Arguments::parse();
+    let truth = Truth::default();
+    let cluster = Cluster::start("");
     let pods =
         VecDeque::from_iter((100..105).map(|number| (number, cluster.node.pod_numbered(number))));
     pods.iter()
         .for_each(|(number, pod)| cluster.api.apply(&objects::pod(&format!("pod-{number}"), pod)));
-    let (agent, sources) = (cluster.agent(""), [(*cluster.pod).clone(), cluster.node.host.clone()]);
+    let agent = cluster.agent("");
+    let sources = [(*cluster.pod).clone(), cluster.node.host.clone()];
     let mut chaos = Chaos {
         cluster,
         agent,
@@ -177,11 +183,13 @@ fn main() {
         chaos.flip_service(service);
     }
 
-    // One agent lasts the whole second half, or a leak would die with each.
-    let (started, length) = (Instant::now(), Duration::from_secs(seconds));
-    let (mut events, mut samples) = (BTreeMap::<_, usize>::new(), Vec::new());
+    let started = Instant::now();
+    let length = Duration::from_secs(seconds);
+    let mut events = BTreeMap::<_, usize>::new();
+    let mut samples = Vec::new();
     let counts = thread::scope(|scope| {
-        let (truth, until) = (&truth, started + length);
+        let truth = &truth;
+        let until = started + length;
         let clients =
             Vec::from_iter((1..).zip(&sources).map(|(own, from)| {
                 scope.spawn(move || check_lookups(from, truth, seed + own, until))
@@ -206,7 +214,8 @@ fn main() {
     let least = |samples: &[[u64; 2]], figure: usize| {
         samples.iter().map(|sample| sample[figure]).min().unwrap()
     };
-    let (early, late) = (&samples[..samples.len() / 4], &samples[samples.len() * 3 / 4..]);
+    let early = &samples[..samples.len() / 4];
+    let late = &samples[samples.len() * 3 / 4..];
     println!(
         "the last agent: {} to {} KiB, {} to {} descriptors",
         least(early, 0),
