@@ -2,9 +2,9 @@
 
 mod admission;
 mod answers;
+mod harness;
 mod mutations;
 mod passes;
-mod rig;
 mod steering;
 mod table;
 mod traces;

@@ -5,7 +5,7 @@ use dns_common::verdict::{Hook, Outcome, Verdict};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_lab::{cases, client::with_edns};
 
-use crate::rig::{Family, Rig, assert_replies};
+use crate::harness::{Family, Harness, assert_is_agents_reply};
 
 fn mutate(bytes: &mut Vec<u8>, random: &mut StdRng) {
     for _ in 0..random.random_range(1..=3) {
@@ -23,7 +23,7 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut StdRng) {
 
 #[test]
 fn a_mutated_frame_gets_the_right_answer_or_none() {
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     let mut random = StdRng::seed_from_u64(2);
     let cases = cases::all();
     let mut verdicts = std::collections::HashMap::<Verdict, u32>::new();
@@ -44,14 +44,14 @@ fn a_mutated_frame_gets_the_right_answer_or_none() {
 
         let parsed =
             Datagram::parse(&frame).and_then(|datagram| Query::parse(&datagram.payload).ok());
-        let own = parsed.and_then(|_| rig.resolve(&frame));
-        let Some(run) = rig.try_run(hook, &frame) else { continue };
-        let verdict = run.outcome.map_or(Verdict::Pass, Outcome::verdict);
+        let own = parsed.and_then(|_| harness.resolve(&frame));
+        let Some(output) = harness.try_run(hook, &frame) else { continue };
+        let verdict = output.outcome.map_or(Verdict::Pass, Outcome::verdict);
         *verdicts.entry(verdict).or_default() += 1;
         if verdict == Verdict::Answer {
             let (query, answer) =
                 own.unwrap_or_else(|| panic!("only the kernel can read {frame:02x?}"));
-            assert_replies(&run.frame, &frame, &query, &answer, None);
+            assert_is_agents_reply(&output.frame, &frame, &query, &answer, None);
         }
     }
     assert!(

@@ -1,4 +1,4 @@
-//! What the kernel leaves alone. The rig checks that a pass changes no byte.
+//! What the kernel leaves alone. The harness checks that a pass changes no byte.
 
 use std::time::Duration;
 
@@ -15,12 +15,12 @@ use hickory_proto::{
         rdata::opt::{ClientSubnet, EdnsOption},
     },
 };
-use reflex_lab::client::{in_shop, query, with_edns};
+use reflex_lab::client::{query, shop_fqdn, with_edns};
 
-use crate::rig::{Family, Rig, every_way};
+use crate::harness::{Family, Harness, hooks_and_families};
 
 fn web() -> Message {
-    query(&in_shop("web"), RecordType::A)
+    query(&shop_fqdn("web"), RecordType::A)
 }
 
 /// A query that would be answered, after `edit`.
@@ -33,7 +33,7 @@ fn edited(edit: fn(&mut Message)) -> Vec<u8> {
 #[test]
 fn messages_that_are_not_plain_lookups_pass() {
     let plain = web().to_vec().unwrap();
-    let spelt = |name: &[u8]| [&plain[..12], name, &[0, 1, 0, 1]].concat();
+    let with_wire_name = |name: &[u8]| [&plain[..12], name, &[0, 1, 0, 1]].concat();
     let label = [&[63][..], &[b'a'; 63]].concat();
     let mut cases = vec![
         ("an update", edited(|query| query.metadata.op_code = OpCode::Update), PassUnsupported),
@@ -94,11 +94,11 @@ fn messages_that_are_not_plain_lookups_pass() {
             }),
             PassUnsupported,
         ),
-        ("a pointer", spelt(b"\x03web\xc0\x0c"), PassMalformed),
-        ("a label of 64", spelt(&[&[64][..], &[b'a'; 64], &[0]].concat()), PassMalformed),
+        ("a pointer", with_wire_name(b"\x03web\xc0\x0c"), PassMalformed),
+        ("a label of 64", with_wire_name(&[&[64][..], &[b'a'; 64], &[0]].concat()), PassMalformed),
         (
             "a name of 256",
-            spelt(&[&label.repeat(3)[..], &[62], &[b'a'; 62], &[0]].concat()),
+            with_wire_name(&[&label.repeat(3)[..], &[62], &[b'a'; 62], &[0]].concat()),
             PassMalformed,
         ),
         ("a byte behind", [&plain[..], &[0]].concat(), PassMalformed),
@@ -108,12 +108,12 @@ fn messages_that_are_not_plain_lookups_pass() {
             (0..whole.len()).map(|len| ("cut short", whole[..len].to_vec(), PassMalformed)),
         );
     }
-    let mut rig = Rig::new();
-    for (hook, family) in every_way() {
-        assert_eq!(rig.run(hook, &family.frame(&edited(|_| {}))).outcome, Some(AnswerRecord));
+    let mut harness = Harness::new();
+    for (hook, family) in hooks_and_families() {
+        assert_eq!(harness.run(hook, &family.frame(&edited(|_| {}))).outcome, Some(AnswerRecord));
         for (what, message, outcome) in &cases {
             assert_eq!(
-                rig.run(hook, &family.frame(message)).outcome,
+                harness.run(hook, &family.frame(message)).outcome,
                 Some(*outcome),
                 "{what}, {} bytes",
                 message.len()
@@ -122,7 +122,7 @@ fn messages_that_are_not_plain_lookups_pass() {
     }
 }
 
-fn behind(ip: IpHeaders) -> Vec<u8> {
+fn frame_with_ip(ip: IpHeaders) -> Vec<u8> {
     let mut frame = Vec::new();
     let link = PacketBuilder::ethernet2(Family::V4.pod().mac, Family::V4.service().mac);
     link.ip(ip).udp(40000, 53).write(&mut frame, &web().to_vec().unwrap()).unwrap();
@@ -133,13 +133,13 @@ fn with_ipv4(edit: fn(&mut Ipv4Header)) -> Vec<u8> {
     let mut header =
         Ipv4Header::new(0, 64, IpNumber::UDP, [10, 244, 0, 2], [10, 96, 0, 10]).unwrap();
     edit(&mut header);
-    behind(IpHeaders::Ipv4(header, Default::default()))
+    frame_with_ip(IpHeaders::Ipv4(header, Default::default()))
 }
 
 fn with_ipv6(extensions: Ipv6Extensions) -> Vec<u8> {
     let [source, destination] = ["fd00:244::2", "fd00:96::a"]
         .map(|address| address.parse::<std::net::Ipv6Addr>().unwrap().octets());
-    behind(IpHeaders::Ipv6(
+    frame_with_ip(IpHeaders::Ipv6(
         Ipv6Header { source, destination, hop_limit: 64, ..Ipv6Header::default() },
         extensions,
     ))
@@ -198,18 +198,18 @@ fn packets_that_are_not_bare_datagrams_pass() {
             Some(PassFromAgent),
         ),
     ];
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     for hook in dns_common::verdict::Hook::ALL {
         for (what, frame, outcome) in &cases {
-            assert_eq!(rig.run(hook, frame).outcome, *outcome, "{what} at {hook:?}");
+            assert_eq!(harness.run(hook, frame).outcome, *outcome, "{what} at {hook:?}");
         }
     }
 }
 
 #[test]
 fn other_servers_ports_and_sources_pass() {
-    let mut rig = Rig::new();
-    for (hook, family) in every_way() {
+    let mut harness = Harness::new();
+    for (hook, family) in hooks_and_families() {
         let pod = family.pod();
         let service = family.service();
         let at = |like: Endpoint, sockets: [&str; 2]| Endpoint {
@@ -217,7 +217,9 @@ fn other_servers_ports_and_sources_pass() {
             ..like
         };
         let mut outcome = |from, to| {
-            rig.run(hook, &frame::build(from, to, 64, &web().to_vec().unwrap()).unwrap()).outcome
+            harness
+                .run(hook, &frame::build(from, to, 64, &web().to_vec().unwrap()).unwrap())
+                .outcome
         };
         assert_eq!(outcome(pod, at(service, ["10.96.0.10:5353", "[fd00:96::a]:5353"])), None);
         assert_eq!(
@@ -239,20 +241,22 @@ fn other_servers_ports_and_sources_pass() {
 
 #[test]
 fn nothing_is_answered_without_a_lease_or_from_a_zone_that_is_not_live() {
-    let mut rig = Rig::new();
-    let expect = |rig: &mut Rig, outcome| {
-        for ((hook, family), name) in every_way().flat_map(|way| [(way, "web"), (way, "gone")]) {
+    let mut harness = Harness::new();
+    let expect = |harness: &mut Harness, outcome| {
+        for ((hook, family), name) in
+            hooks_and_families().flat_map(|way| [(way, "web"), (way, "gone")])
+        {
             assert_eq!(
-                rig.run(hook, &family.query(&query(&in_shop(name), RecordType::A))).outcome,
+                harness.run(hook, &family.query(&query(&shop_fqdn(name), RecordType::A))).outcome,
                 Some(outcome)
             );
         }
     };
-    rig.datapath.controls.set_zone_live(false).unwrap();
-    expect(&mut rig, PuntMiss);
-    rig.datapath.controls.set_zone_live(true).unwrap();
-    rig.datapath.controls.renew_lease(Duration::ZERO).unwrap();
+    harness.datapath.controls.set_zone_live(false).unwrap();
+    expect(&mut harness, PuntMiss);
+    harness.datapath.controls.set_zone_live(true).unwrap();
+    harness.datapath.controls.renew_lease(Duration::ZERO).unwrap();
     // The datapath's clock lags by up to a tick.
     std::thread::sleep(reflex_lab::millis(50));
-    expect(&mut rig, PassLeaseLapsed);
+    expect(&mut harness, PassLeaseLapsed);
 }

@@ -5,9 +5,9 @@ use std::{collections::HashSet, net::SocketAddr};
 use dns_agent::wire::frame::{self, Datagram, Endpoint};
 use dns_common::verdict::{Hook, Outcome};
 use hickory_proto::rr::RecordType::A;
-use reflex_lab::client::{in_shop, query};
+use reflex_lab::client::{query, shop_fqdn};
 
-use crate::rig::{Family, IFINDEX, Rig};
+use crate::harness::{Family, Harness, IFINDEX};
 
 fn backends() -> Vec<SocketAddr> {
     (1..=3)
@@ -16,16 +16,16 @@ fn backends() -> Vec<SocketAddr> {
         .collect()
 }
 
-fn steering_rig() -> Rig {
-    let mut rig = Rig::new();
-    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
-    rig.datapath.controls.set_backends(&backends()).unwrap();
-    rig
+fn steering_harness() -> Harness {
+    let mut harness = Harness::new();
+    harness.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
+    harness.datapath.controls.set_backends(&backends()).unwrap();
+    harness
 }
 
 #[test]
 fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
-    let mut rig = steering_rig();
+    let mut harness = steering_harness();
     for family in Family::BOTH {
         let pod = family.pod();
         let service = family.service();
@@ -35,10 +35,10 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
             query.metadata.id = id;
             let message = query.to_vec().unwrap();
             let visited = [(); 3].map(|()| {
-                let run = rig.run(Hook::Pod, &family.frame(&message));
-                let backend = Datagram::parse(&run.frame).unwrap().to;
+                let output = harness.run(Hook::Pod, &family.frame(&message));
+                let backend = Datagram::parse(&output.frame).unwrap().to;
                 assert_eq!(
-                    (run.outcome, run.frame),
+                    (output.outcome, output.frame),
                     (Some(Outcome::SteerMiss), frame::build(pod, backend, 64, &message).unwrap())
                 );
                 backend.socket
@@ -52,15 +52,18 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
             let reply = |from, message: &[u8]| frame::build(from, pod, 63, message).unwrap();
             let backend = Endpoint { socket: visited[1], ..service };
             assert_eq!(
-                rig.execute("reflex_pod_out", &reply(backend, &message)),
+                harness.execute("reflex_pod_out", &reply(backend, &message)),
                 Some((-1, reply(service, &message)))
             );
             let unrelated = reply(backend, &[&[0xff], &message[1..]].concat());
-            assert_eq!(rig.execute("reflex_pod_out", &unrelated), Some((-1, unrelated.clone())));
-            // Once the pod asks that backend itself, the reply is the backend's own.
-            rig.run(Hook::Pod, &frame::build(pod, backend, 64, &message).unwrap());
             assert_eq!(
-                rig.execute("reflex_pod_out", &reply(backend, &message)),
+                harness.execute("reflex_pod_out", &unrelated),
+                Some((-1, unrelated.clone()))
+            );
+            // Once the pod asks that backend itself, the reply is the backend's own.
+            harness.run(Hook::Pod, &frame::build(pod, backend, 64, &message).unwrap());
+            assert_eq!(
+                harness.execute("reflex_pod_out", &reply(backend, &message)),
                 Some((-1, reply(backend, &message)))
             );
         }
@@ -70,35 +73,36 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
 
 #[test]
 fn it_steers_only_where_and_while_it_may() {
-    let mut rig = steering_rig();
-    let outcome = |rig: &mut Rig, hook, name: &str| {
-        rig.run(hook, &Family::V4.query(&query(name, A))).outcome.unwrap()
+    let mut harness = steering_harness();
+    let outcome = |harness: &mut Harness, hook, name: &str| {
+        harness.run(hook, &Family::V4.query(&query(name, A))).outcome.unwrap()
     };
-    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::AnswerRecord);
-    assert_eq!(outcome(&mut rig, Hook::NicXdp, "a.example"), Outcome::PassMiss);
-    rig.datapath.permissions.describe(IFINDEX, 1500, false).unwrap();
-    assert_eq!(outcome(&mut rig, Hook::Pod, "a.example"), Outcome::PassMiss);
-    rig.datapath.permissions.describe(IFINDEX, 1500, true).unwrap();
-    rig.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
+    assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::AnswerRecord);
+    assert_eq!(outcome(&mut harness, Hook::NicXdp, "a.example"), Outcome::PassMiss);
+    harness.datapath.permissions.describe(IFINDEX, 1500, false).unwrap();
+    assert_eq!(outcome(&mut harness, Hook::Pod, "a.example"), Outcome::PassMiss);
+    harness.datapath.permissions.describe(IFINDEX, 1500, true).unwrap();
+    harness.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
     std::thread::sleep(reflex_lab::millis(50));
-    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::SteerLeaseLapsed);
-    rig.datapath.controls.end_lease().unwrap();
-    assert_eq!(outcome(&mut rig, Hook::Pod, &in_shop("web")), Outcome::PassLeaseLapsed);
+    assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::SteerLeaseLapsed);
+    harness.datapath.controls.end_lease().unwrap();
+    assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::PassLeaseLapsed);
 }
 
 #[test]
 fn a_full_ring_steers_and_does_not_drop() {
-    let mut rig = Rig::new();
-    rig.datapath.controls.set_backends(&backends()).unwrap();
+    let mut harness = Harness::new();
+    harness.datapath.controls.set_backends(&backends()).unwrap();
     let frame = Family::V4.query(&query("a.example", A));
-    let actions = Vec::from_iter((0..40_000).map(|_| rig.execute("reflex_pod", &frame).unwrap().0));
-    let count = |outcome| rig.datapath.counters.get(Hook::Pod, outcome).unwrap() as usize;
+    let actions =
+        Vec::from_iter((0..40_000).map(|_| harness.execute("reflex_pod", &frame).unwrap().0));
+    let count = |outcome| harness.datapath.counters.get(Hook::Pod, outcome).unwrap() as usize;
     let punted = count(Outcome::PuntMiss);
     let steered = count(Outcome::SteerRingFull) + count(Outcome::SteerPuntBudget);
     assert!(punted > 1000 && steered > 1000);
     assert_eq!(actions.iter().filter(|&&action| action == -1).count(), steered);
     assert_eq!(
-        std::iter::from_fn(|| rig.datapath.punts.next().map(drop)).count(),
+        std::iter::from_fn(|| harness.datapath.punts.next().map(drop)).count(),
         40_000 - steered
     );
 }

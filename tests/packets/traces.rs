@@ -8,41 +8,41 @@ use dns_common::{
     verdict::{Hook, Outcome},
 };
 use hickory_proto::{op::Message, rr::RecordType::A};
-use reflex_lab::client::{in_shop, query};
+use reflex_lab::client::{query, shop_fqdn};
 
-use crate::rig::{Family, Rig};
+use crate::harness::{Family, Harness};
 
 #[test]
 fn a_trace_has_the_source_and_the_original_destination() {
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     let backends: [SocketAddr; 2] =
         ["10.244.9.1:5353", "[fd00:9::1]:5353"].map(|backend| backend.parse().unwrap());
-    rig.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
-    rig.datapath.controls.set_backends(&backends).unwrap();
-    rig.datapath.controls.set_tracing(true).unwrap();
-    let mut unsupported = query(&in_shop("web"), A);
+    harness.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
+    harness.datapath.controls.set_backends(&backends).unwrap();
+    harness.datapath.controls.set_tracing(true).unwrap();
+    let mut unsupported = query(&shop_fqdn("web"), A);
     unsupported.metadata.checking_disabled = true;
     for family in Family::BOTH {
         let pod = family.pod().socket;
         let service = family.service().socket;
         // Answering and steering both rewrite the packet's destination. The trace must not follow.
         for (query, outcome, rewritten_destination) in [
-            (query(&in_shop("web"), A), Outcome::AnswerRecord, pod),
+            (query(&shop_fqdn("web"), A), Outcome::AnswerRecord, pod),
             (unsupported.clone(), Outcome::PassUnsupported, service),
             (query("a.example", A), Outcome::SteerMiss, backends[family as usize]),
         ] {
-            let output = rig.run(Hook::Pod, &family.query(&query));
+            let output = harness.run(Hook::Pod, &family.query(&query));
             assert_eq!(output.outcome, Some(outcome));
             assert_eq!(Datagram::parse(&output.frame).unwrap().to.socket, rewritten_destination);
 
-            let item = rig.datapath.traces.next().expect("the query is traced").to_vec();
+            let item = harness.datapath.traces.next().expect("the query is traced").to_vec();
             let (header, message) = item.split_at(size_of::<TraceHeader>());
             let TraceHeader { destination, traced } = bytemuck::pod_read_unaligned(header);
             assert_eq!(traced.source, Address::from(pod.ip()), "{family:?} {outcome:?}");
             assert_eq!(destination, Address::from(service.ip()), "{family:?} {outcome:?}");
             assert_eq!(Outcome::ALL[traced.outcome as usize], outcome);
             assert_eq!(Message::from_vec(message).unwrap().queries, query.queries);
-            assert!(rig.datapath.traces.next().is_none(), "a query is traced once");
+            assert!(harness.datapath.traces.next().is_none(), "a query is traced once");
         }
     }
 }

@@ -2,15 +2,15 @@
 
 use std::io::{Write, stderr};
 
-use crate::rig::Rig;
+use crate::harness::Harness;
 
 #[test]
 fn every_program_leaves_the_verifier_room() {
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     let system = nix::sys::utsname::uname().unwrap();
     let counts = ["reflex_pod", "reflex_pod_out", "reflex_nic", "reflex_nic_tc", "reflex_nic_out"]
         .map(|name| {
-            let programs = &mut rig.datapath.programs;
+            let programs = &mut harness.datapath.programs;
             let info = if name == "reflex_nic" {
                 programs.xdp().map(|program| program.info())
             } else {
@@ -20,7 +20,8 @@ fn every_program_leaves_the_verifier_room() {
             let shown = count.as_ref().map_or_else(ToString::to_string, |count| {
                 format!("{count} instructions to verify")
             });
-            // Past the harness's capture, so that a passing run shows it too.
+            // Write to stderr directly, which libtest does not capture, so that a passing run shows
+            // it too.
             writeln!(stderr(), "Linux {}, {name}: {shown}", system.release().display()).unwrap();
             count.unwrap_or(u32::MAX)
         });

@@ -1,4 +1,4 @@
-//! An API server that is silent, forgetful, strict or gone.
+//! An API server that is silent, has lost its history, denies a permission or is down.
 
 use std::{
     fs,
@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use reflex_lab::{
     agent::Agent,
     api::{self, HOST_NAME, RBAC},
-    client::{Client, Reply, in_shop, query},
+    client::{Client, ReplyExt, query, shop_fqdn},
     cluster::{Cluster, WEB},
     eventually, millis,
     node::DNS,
@@ -23,7 +23,7 @@ use serde_json::json;
 #[test]
 fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     let cluster = Cluster::start("");
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
     thread::sleep(millis(20_000));
     assert!(!agent.log().contains("WARN"));
@@ -34,16 +34,19 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     let proofs = agent.queries(&["proof"]);
     (0..3).for_each(|_| {
         assert_eq!(
-            [client.lookup(&in_shop("unseen")), client.lookup(&in_shop("web"))],
+            [client.lookup(&shop_fqdn("unseen")), client.lookup(&shop_fqdn("web"))],
             ["10.96.0.30", WEB]
         )
     });
-    assert_eq!((agent.queries(&["proof"]), agent.status("/healthz")), (proofs, Some(200)));
+    assert_eq!((agent.queries(&["proof"]), agent.http_status("/healthz")), (proofs, Some(200)));
 
     cluster.api.cut_off_node(false);
     agent.await_zone("live");
-    agent.await_lookup(&["record"], &client, &in_shop("unseen"), "10.96.0.30");
-    assert_eq!(agent.counted_lookup(&["record"], &client, &in_shop("web")), (WEB.to_owned(), 1));
+    agent.await_lookup(&["record"], &client, &shop_fqdn("unseen"), "10.96.0.30");
+    assert_eq!(
+        agent.lookup_and_count(&["record"], &client, &shop_fqdn("web")),
+        (WEB.to_owned(), 1)
+    );
 }
 
 #[test]
@@ -55,14 +58,14 @@ fn a_relist_of_10000_after_410_removes_one_name_and_disturbs_no_other() {
         (0..10_000).map(|number| objects::service(&format!("s{number}"), &[&address(number)])),
     );
     cluster.api.apply_all(&services);
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
     let is_done = AtomicBool::new(false);
     let watcher = Client::new(&cluster.pod);
     thread::scope(|scope| {
         scope.spawn(|| {
             for number in (1..10_000).cycle().take(500_000).take_while(|_| !is_done.load(Relaxed)) {
-                assert_eq!(watcher.lookup(&in_shop(&format!("s{number}"))), address(number));
+                assert_eq!(watcher.lookup(&shop_fqdn(&format!("s{number}"))), address(number));
                 thread::sleep(std::time::Duration::from_micros(200));
             }
         });
@@ -72,7 +75,7 @@ fn a_relist_of_10000_after_410_removes_one_name_and_disturbs_no_other() {
         cluster.api.restart();
         cluster.api.cut_off_node(false);
         agent.await_log("no longer has the changes to services");
-        eventually("the name goes", || client.lookup(&in_shop("s0")) == "NXDOMAIN");
+        eventually("the name goes", || client.lookup(&shop_fqdn("s0")) == "NXDOMAIN");
         agent.await_zone("live");
         is_done.store(true, Relaxed);
     });
@@ -83,7 +86,7 @@ fn a_relist_of_10000_after_410_removes_one_name_and_disturbs_no_other() {
 #[test]
 fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     let mut cluster = Cluster::start("");
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
     let snapshot = cluster.node.root.join("state/snapshot.jsonl");
     let is_saved = |name| fs::read_to_string(&snapshot).is_ok_and(|text| text.contains(name));
@@ -97,21 +100,24 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
     cluster.api.delete(&objects::service("amended", &["10.96.0.32"]));
     eventually("a lost file is written anew", || is_saved("before-kill"));
     drop(agent);
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     cluster.api.apply(&objects::service("before-exit", &["10.96.0.31"]));
-    eventually("the Service resolves", || client.lookup(&in_shop("before-exit")) == "10.96.0.31");
+    eventually("the Service resolves", || client.lookup(&shop_fqdn("before-exit")) == "10.96.0.31");
     agent.terminate();
 
     cluster.api.stop(0);
     cluster.silence_backends(true);
-    let agent = Agent::launch(&cluster.node, &cluster.flags("")).once("/healthz");
+    let agent = Agent::launch(&cluster.node, &cluster.agent_flags("")).wait_until_ok("/healthz");
     agent.await_metric("hooked_interfaces", &["tc"], 1);
     assert_eq!(
-        ["web", "before-kill", "before-exit"].map(|name| client.lookup(&in_shop(name))),
+        ["web", "before-kill", "before-exit"].map(|name| client.lookup(&shop_fqdn(name))),
         [WEB, "10.96.0.30", "10.96.0.31"]
     );
-    assert_eq!(client.ask(&in_shop("web"), A).answers[0].ttl, 2);
-    assert_eq!((agent.metric("zone_state", &["stale"]), agent.status("/readyz")), (1, Some(503)));
+    assert_eq!(client.ask(&shop_fqdn("web"), A).answers[0].ttl, 2);
+    assert_eq!(
+        (agent.metric("zone_state", &["stale"]), agent.http_status("/readyz")),
+        (1, Some(503))
+    );
     agent.terminate();
 
     // The API server's name does not resolve, but the snapshot has its address.
@@ -125,9 +131,10 @@ fn a_restarted_agent_serves_its_snapshot_with_everything_else_down() {
         (good.replacen("\"version\":3", "\"version\":99", 1), "a newer Reflex"),
     ] {
         fs::write(&snapshot, &text).unwrap();
-        let agent = cluster.agent("");
+        let agent = cluster.start_agent("");
         assert!(
-            agent.log().contains(message) && client.lookup(&in_shop("before-kill")) == "10.96.0.30"
+            agent.log().contains(message)
+                && client.lookup(&shop_fqdn("before-kill")) == "10.96.0.30"
         );
         agent.terminate();
         let mut files = fs::read_dir(snapshot.parent().unwrap()).unwrap();
@@ -144,44 +151,48 @@ fn an_unsynced_agent_asks_cluster_dns_and_denies_nothing_itself() {
     cluster.api.cut_off_node(true);
     let agent = Agent::launch(
         &cluster.node,
-        &cluster.flags(&format!("--cluster-dns {DNS} --assume-dns-allowed")),
+        &cluster.agent_flags(&format!("--cluster-dns {DNS} --assume-dns-allowed")),
     )
-    .once("/healthz");
+    .wait_until_ok("/healthz");
     agent.await_metric("hooked_interfaces", &["xdp"], 1);
     let client = Client::new(&cluster.node.host);
     assert_eq!(
-        (client.lookup(&in_shop("web")), agent.queries(&["xdp", "punt"])),
+        (client.lookup(&shop_fqdn("web")), agent.queries(&["xdp", "punt"])),
         (WEB.to_owned(), 1)
     );
-    assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
+    assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
     cluster.silence_backends(true);
-    assert_eq!([client.lookup(&in_shop("gone")), client.lookup("a.example")], ["SERVFAIL"; 2]);
-    assert_eq!((agent.metric("zone_state", &["empty"]), agent.status("/readyz")), (1, Some(503)));
+    assert_eq!([client.lookup(&shop_fqdn("gone")), client.lookup("a.example")], ["SERVFAIL"; 2]);
+    assert_eq!(
+        (agent.metric("zone_state", &["empty"]), agent.http_status("/readyz")),
+        (1, Some(503))
+    );
     cluster.api.cut_off_node(false);
-    agent.once("/readyz");
+    agent.wait_until_ok("/readyz");
 }
 
 #[test]
 fn it_says_which_right_it_lacks_and_picks_up_a_rotated_token() {
     let mut cluster = Cluster::start("");
-    cluster.api.withhold("endpointslices");
+    cluster.api.revoke_permission("endpointslices");
     let servers = format!(
         "--api-server {} --api-server {}",
         api::url(cluster.upstream.address),
         api::url(cluster.api.address())
     );
-    let agent = Agent::launch(&cluster.node, &cluster.flags(&servers));
+    let agent = Agent::launch(&cluster.node, &cluster.agent_flags(&servers));
     agent.await_log("Let the agent's account list and watch endpointslices");
-    assert_eq!(agent.status("/readyz"), Some(503));
+    assert_eq!(agent.http_status("/readyz"), Some(503));
     cluster.api.apply_yaml(RBAC);
-    let agent = agent.once("/readyz");
+    let agent = agent.wait_until_ok("/readyz");
 
     cluster.api.issue_agent_token("second-token");
     cluster.api.restart();
     cluster.coredns.iter().for_each(|server| server.signal(Signal::SIGSTOP));
     cluster.api.apply(&objects::service("new", &["10.96.0.30"]));
     eventually("the new Service resolves", || {
-        Client::new(&cluster.pod).waiting(millis(100)).lookup(&in_shop("new")) == "10.96.0.30"
+        Client::new(&cluster.pod).with_timeout(millis(100)).lookup(&shop_fqdn("new"))
+            == "10.96.0.30"
     });
     agent.terminate();
 }
@@ -206,28 +217,31 @@ fn names_from_slices_that_it_does_not_watch_are_asked_for() {
         big.chain(unlabelled).chain([by_hand, objects::headless("big")]),
     ));
     for backend in &cluster.backends {
-        let client = Client::of(backend, backend.port(53));
+        let client = Client::connect(backend, backend.port(53));
         let names = ["by-hand", "10-244-9-2.web", "10-245-49-7.big"];
         eventually("CoreDNS knows them", || {
-            names.iter().all(|name| client.lookup(&in_shop(name)) != "NXDOMAIN")
+            names.iter().all(|name| client.lookup(&shop_fqdn(name)) != "NXDOMAIN")
         });
     }
     for (endpoints, asked) in [("none", 4), ("headless", 3), ("all", 0)] {
-        let agent = cluster.agent(&format!("--endpoints {endpoints} --listen 127.0.0.1:53"));
+        let agent = cluster.start_agent(&format!("--endpoints {endpoints} --listen 127.0.0.1:53"));
         let client = Client::new(&cluster.pod);
-        let gists = ["by-hand", "10-244-9-2.web", "10-245-49-7.big"]
-            .map(|name| client.lookup(&in_shop(name)));
-        assert_eq!(gists, ["10.244.9.1", "10.244.9.2", "10.245.49.7"]);
-        assert_eq!(client.ask("2.9.244.10.in-addr.arpa", PTR).gist(), in_shop("10-244-9-2.web"));
+        let summaries = ["by-hand", "10-244-9-2.web", "10-245-49-7.big"]
+            .map(|name| client.lookup(&shop_fqdn(name)));
+        assert_eq!(summaries, ["10.244.9.1", "10.244.9.2", "10.245.49.7"]);
+        assert_eq!(
+            client.ask("2.9.244.10.in-addr.arpa", PTR).summary(),
+            shop_fqdn("10-244-9-2.web")
+        );
         assert_eq!(agent.metric("resolver_replies_total", &["backend"]), asked, "{endpoints}");
         // 5,000 addresses are more than any message holds.
-        let all =
-            Client::of(&cluster.node, ([127, 0, 0, 1], 53)).over_tcp(&query(&in_shop("big"), A));
+        let all = Client::connect(&cluster.node, ([127, 0, 0, 1], 53))
+            .exchange_over_tcp(&query(&shop_fqdn("big"), A));
         assert!(all.metadata.truncation && all.answers.len() > 4000, "{endpoints}");
         agent.terminate();
     }
 
-    let agent = Agent::launch(&cluster.node, &cluster.flags("--list-jitter 3600"));
+    let agent = Agent::launch(&cluster.node, &cluster.agent_flags("--list-jitter 3600"));
     agent.await_log("watching the API server");
     thread::sleep(millis(1000));
     assert_eq!(agent.metric("zone_state", &["empty"]), 1, "the first lists wait their turn");

@@ -5,19 +5,19 @@ use std::{fs, path::Path};
 use hickory_proto::rr::RecordType::{A, AAAA, PTR, SRV};
 use reflex_lab::{
     agent::Agent,
-    backend::{await_service, coredns},
+    backend::{await_backend, start_coredns},
     cases,
-    client::{Client, Reply, in_shop},
-    cluster::{Cluster, Sketch, WEB},
+    client::{Client, ReplyExt, shop_fqdn},
+    cluster::{Cluster, ManifestCluster, WEB},
     eventually, millis,
     node::DNS6,
     objects,
     process::Process,
-    scripted::Scripted,
+    scripted::ScriptedServer,
 };
 use serde_json::json;
 
-use crate::misses::assert_resolves;
+use crate::checks::assert_resolves;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dns-agent/tests/fixtures");
 /// CoreDNS 1.8.4 cannot load `kubeadm` or `view`.
@@ -58,7 +58,7 @@ fn run_in_lab(cluster: &Cluster, text: &str) -> Process {
     let variables = [("CLUSTER_DOMAIN", "cluster.local"), ("METRICS_ADDRESS", ":9153")];
     let mut process =
         Process::start(backend.command("coredns").envs(variables).arg("-conf").arg(path));
-    await_service(backend, &mut process);
+    await_backend(backend, &mut process);
     process
 }
 
@@ -73,9 +73,10 @@ fn under_each_corefile_it_answers_as_coredns_does() {
     cluster.api.apply_all(&services.map(|(name, host)| {
         objects::service(name, &[&format!("10.96.0.{host}"), &format!("fd00:96::{host}")])
     }));
-    // With an upstream of its own, a rule that the agent overlooks shows as that one's answer.
-    let own = cluster.node.pod();
-    let _own_internet = Scripted::start(&own, 53);
+    // The agent gets a different upstream from CoreDNS's, so a rule that it overlooks shows up as a
+    // different answer.
+    let own = cluster.node.add_pod();
+    let _own_internet = ScriptedServer::start(&own, 53);
     let in_zone = "web.shop.svc gone.shop.svc shop.svc gateway.edge.svc ledger.billing.svc \
                    app.legacy.svc web.staging.svc pr-7.preview.svc 10-1-2-3.shop.pod \
                    10-1-2-3.none.pod web.apps.example.com.shop.svc example.com.shop.svc \
@@ -92,28 +93,32 @@ fn under_each_corefile_it_answers_as_coredns_does() {
         let text = fixture(file);
         let _server = run_in_lab(&cluster, &fixture(file));
         cluster.api.apply(&corefile(&text));
-        let agent = cluster.agent(&format!("--upstream {} --nic none", own.address));
+        let agent = cluster.start_agent(&format!("--upstream {} --nic none", own.address));
         let client = Client::new(&cluster.pod);
-        let direct = Client::of(&cluster.pod, cluster.backends[0].port(53));
+        let direct = Client::connect(&cluster.pod, cluster.backends[0].port(53));
         for (name, qtype) in
             names.iter().flat_map(|name| [A, AAAA, SRV, PTR].map(|qtype| (name, qtype)))
         {
-            let essence = |client: &Client| {
+            let normalize_reply = |client: &Client| {
                 let mut reply = client.ask(name, qtype);
                 reply.answers.iter_mut().for_each(|record| record.ttl = 0);
-                (reply.code(), cases::text(&reply.answers))
+                (reply.code(), cases::to_zone_text(&reply.answers))
             };
             (0..3).for_each(|_| {
-                assert_eq!(essence(&client), essence(&direct), "{file}: {name} {qtype}")
+                assert_eq!(
+                    normalize_reply(&client),
+                    normalize_reply(&direct),
+                    "{file}: {name} {qtype}"
+                )
             });
         }
-        let steps_aside = ["acl", "autopath", "dns64"].contains(&file);
+        let is_bypassed = ["acl", "autopath", "dns64"].contains(&file);
         assert_eq!(
             (
                 agent.queries(&["steer"]) > 0,
                 agent.queries(&["punt"]) + agent.queries(&["answer"]) == 0
             ),
-            (steps_aside, steps_aside),
+            (is_bypassed, is_bypassed),
             "{file}"
         );
         agent.terminate();
@@ -122,7 +127,7 @@ fn under_each_corefile_it_answers_as_coredns_does() {
 
 #[test]
 fn stock_clusters_keep_the_fast_path_with_no_flags() {
-    let sketch = Sketch::default();
+    let cluster = ManifestCluster::default();
     for (file, service, config_map, ttl) in [
         ("kubeadm", "kube-system/kube-dns", "kube-system/coredns", 30),
         ("eks", "kube-system/kube-dns", "kube-system/coredns", 5),
@@ -142,11 +147,14 @@ fn stock_clusters_keep_the_fast_path_with_no_flags() {
             config_map,
             json!({"Corefile": fixture(file), "NodeHosts": NODE_HOSTS}),
         );
-        sketch.write("dns", &[objects::service(service, &["10.96.0.10"]), map]);
-        let agent = sketch.agent("--nic none");
-        let client = Client::new(&sketch.pod);
+        cluster.write_manifest("dns", &[objects::service(service, &["10.96.0.10"]), map]);
+        let agent = cluster.start_agent("--nic none");
+        let client = Client::new(&cluster.pod);
         assert_eq!(
-            (client.ask(&in_shop("web"), A).answers[0].ttl, client.lookup(&in_shop("example.com"))),
+            (
+                client.ask(&shop_fqdn("web"), A).answers[0].ttl,
+                client.lookup(&shop_fqdn("example.com"))
+            ),
             (ttl, "NXDOMAIN".to_owned()),
             "{file}"
         );
@@ -159,50 +167,50 @@ fn stock_clusters_keep_the_fast_path_with_no_flags() {
 fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
     let cluster = Cluster::start("");
     let api = &cluster.api;
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
-    let goes = |agent: &Agent, name: &str, way: &[&str]| {
+    let await_counted_as = |agent: &Agent, name: &str, way: &[&str]| {
         eventually(&format!("{name} is counted as {way:?}"), || {
-            agent.counted_lookup(way, &client, name).1 > 0
+            agent.lookup_and_count(way, &client, name).1 > 0
         })
     };
-    goes(&agent, "a.example", &["hot"]);
+    await_counted_as(&agent, "a.example", &["hot"]);
     api.apply(&corefile(&fixture("custom-domain")));
-    goes(&agent, "web.shop.svc.k8s.corp.example", &["record"]);
-    goes(&agent, "gone.shop.svc.k8s.corp.example", &["proof"]);
+    await_counted_as(&agent, "web.shop.svc.k8s.corp.example", &["record"]);
+    await_counted_as(&agent, "gone.shop.svc.k8s.corp.example", &["proof"]);
     let punts = agent.queries(&["punt"]);
     assert_eq!(
-        (client.lookup(&in_shop("web")), client.lookup(&in_shop("gone"))),
+        (client.lookup(&shop_fqdn("web")), client.lookup(&shop_fqdn("gone"))),
         (WEB.to_owned(), "NXDOMAIN".to_owned())
     );
     assert_resolves(&client, "a.example");
     assert_eq!(
-        (agent.queries(&["punt"]) - punts, cluster.internet.seen("a.example.").len() > 1),
+        (agent.queries(&["punt"]) - punts, cluster.internet.received("a.example.").len() > 1),
         (3, true),
         "the old zone and the old cache are gone"
     );
 
     api.apply(&corefile(&fixture("aks")));
-    goes(&agent, &in_shop("web"), &["record"]);
+    await_counted_as(&agent, &shop_fqdn("web"), &["record"]);
     let custom = objects::config_map(
         "kube-system/coredns-custom",
         json!({"deny.override": "acl {\nblock net 192.0.2.0/24\n}"}),
     );
     api.apply(&custom);
-    goes(&agent, &in_shop("web"), &["steer"]);
+    await_counted_as(&agent, &shop_fqdn("web"), &["steer"]);
     agent.await_log("deny.override line 1: \"acl\" reads the client's address");
     api.delete(&custom);
-    goes(&agent, &in_shop("gone"), &["proof"]);
+    await_counted_as(&agent, &shop_fqdn("gone"), &["proof"]);
     api.apply(&corefile(&fixture("aks").replace("lameduck 5s\n", "lameduck 5s {\n")));
     agent.await_log("Corefile line 1: this brace is never closed");
-    goes(&agent, &in_shop("web"), &["punt"]);
+    await_counted_as(&agent, &shop_fqdn("web"), &["punt"]);
     agent.terminate();
 
     api.apply(&corefile(&fixture("aks")));
     for (withheld, way) in [("coredns-custom", "steer"), ("coredns", "punt")] {
-        api.withhold(withheld);
-        let agent = cluster.agent("");
-        assert_eq!((client.lookup(&in_shop("web")), agent.queries(&[way])), (WEB.to_owned(), 1));
+        api.revoke_permission(withheld);
+        let agent = cluster.start_agent("");
+        assert_eq!((client.lookup(&shop_fqdn("web")), agent.queries(&[way])), (WEB.to_owned(), 1));
         assert!(agent.log().contains("Let the agent's account list and watch configmaps"));
         agent.terminate();
     }
@@ -210,51 +218,55 @@ fn edits_apply_live_and_what_cannot_be_read_defers_the_zone() {
 
 #[test]
 fn kube_dns_stub_domains_never_reach_the_general_upstream() {
-    let sketch = Sketch::default();
-    let [upstream, corp, listed] = [(); 3].map(|()| sketch.node.pod());
-    let servers = [&upstream, &corp, &listed].map(|pod| Scripted::start(pod, 53));
+    let cluster = ManifestCluster::default();
+    let [upstream, corp, listed] = [(); 3].map(|()| cluster.node.add_pod());
+    let servers = [&upstream, &corp, &listed].map(|pod| ScriptedServer::start(pod, 53));
     let data = json!({"stubDomains": json!({"corp.example": [corp.address]}).to_string(), "upstreamNameservers": json!([listed.address]).to_string()});
-    sketch.write("kube-dns", &[objects::config_map("kube-system/kube-dns", data)]);
-    let agent = sketch.agent(&format!("--upstream {}", upstream.address));
-    let client = Client::new(&sketch.pod);
-    assert_eq!(client.ask(&in_shop("web"), A).answers[0].ttl, 30);
+    cluster.write_manifest("kube-dns", &[objects::config_map("kube-system/kube-dns", data)]);
+    let agent = cluster.start_agent(&format!("--upstream {}", upstream.address));
+    let client = Client::new(&cluster.pod);
+    assert_eq!(client.ask(&shop_fqdn("web"), A).answers[0].ttl, 30);
     ["one.corp.example", "one.example"].into_iter().for_each(|name| assert_resolves(&client, name));
-    sketch.write(
+    cluster.write_manifest(
         "kube-dns",
         &[objects::config_map("kube-system/kube-dns", json!({"stubDomains": "{"}))],
     );
     agent.await_log("keeping its last good settings");
     assert_resolves(&client, "two.corp.example");
-    assert!(sketch.asked("one.corp.example.") > 0 && sketch.asked("two.corp.example.") > 0);
     assert!(
-        servers[0].seen("corp.example.").is_empty() && !servers[0].seen("one.example.").is_empty()
+        cluster.count_backend_queries("one.corp.example.") > 0
+            && cluster.count_backend_queries("two.corp.example.") > 0
+    );
+    assert!(
+        servers[0].received("corp.example.").is_empty()
+            && !servers[0].received("one.example.").is_empty()
     );
     agent.terminate();
 
     let data = json!({"stubDomains": json!({"corp.example": [corp.address]}).to_string(), "upstreamNameservers": json!([listed.address]).to_string()});
-    sketch.write("kube-dns", &[objects::config_map("kube-system/kube-dns", data)]);
-    sketch.write("dns", &objects::dns_service(&[], 53));
-    let _agent = sketch.agent("");
+    cluster.write_manifest("kube-dns", &[objects::config_map("kube-system/kube-dns", data)]);
+    cluster.write_manifest("dns", &objects::dns_service(&[], 53));
+    let _agent = cluster.start_agent("");
     ["three.corp.example", "three.example"]
         .into_iter()
         .for_each(|name| assert_resolves(&client, name));
     assert!(
-        !servers[1].seen("three.corp.example.").is_empty()
-            && !servers[2].seen("three.example.").is_empty()
+        !servers[1].received("three.corp.example.").is_empty()
+            && !servers[2].received("three.example.").is_empty()
     );
 }
 
 #[test]
 fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
     let mut cluster = Cluster::start("cache 30");
-    let agent = cluster.agent("");
-    let client = Client::of(&cluster.pod, (DNS6, 53));
+    let agent = cluster.start_agent("");
+    let client = Client::connect(&cluster.pod, (DNS6, 53));
     let slice =
         |round: u64| objects::slice("db", &[("", [10, 244, 9, (round % 250) as u8 + 1].into())]);
     cluster.api.apply(&objects::headless("db"));
     for round in (0..).take_while(|_| agent.metric("resolver_attempts_total", &["audit"]) < 14) {
         cluster.api.apply(&slice(round));
-        client.lookup(&in_shop("db"));
+        client.lookup(&shop_fqdn("db"));
         std::thread::sleep(millis(3000));
     }
     assert!(!agent.log().contains("disagrees"));
@@ -263,7 +275,12 @@ fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
     let mut restart = |plugins: &str| {
         cluster.coredns.clear();
         let start = |pod| {
-            coredns(pod, Some(&cluster.api.kubeconfig("admin")), cluster.upstream.address, plugins)
+            start_coredns(
+                pod,
+                Some(&cluster.api.kubeconfig("admin")),
+                cluster.upstream.address,
+                plugins,
+            )
         };
         cluster.coredns = cluster.backends.iter().map(start).collect();
     };
@@ -271,25 +288,25 @@ fn the_audit_finds_a_hidden_rule_and_is_not_fooled_by_churn_or_a_cache() {
         "hosts {\n10.9.9.9 web.shop.svc.cluster.local\nfd00::9 \
          web.shop.svc.cluster.local\nfallthrough\n}",
     );
-    eventually("cluster DNS has its way", || client.lookup(&in_shop("web")) == "10.9.9.9");
+    eventually("cluster DNS has its way", || client.lookup(&shop_fqdn("web")) == "10.9.9.9");
     assert!(
         agent.log().contains("disagrees about web.shop.svc.cluster.local.")
             && agent.metric("zone_disputed", &[]) == 1
     );
     restart("");
     agent.await_metric("zone_disputed", &[], 0);
-    agent.await_lookup(&["record"], &client, &in_shop("web"), WEB);
+    agent.await_lookup(&["record"], &client, &shop_fqdn("web"), WEB);
 }
 
 #[test]
 fn one_config_map_switches_the_mode() {
     let cluster = Cluster::start("");
-    let agent = cluster.agent("--mode observe");
+    let agent = cluster.start_agent("--mode observe");
     let client = Client::new(&cluster.pod);
     let counted_as = |reason| {
         eventually(reason, || {
-            let (gist, count) = agent.counted_lookup(&[reason], &client, &in_shop("web"));
-            assert_eq!(gist, WEB);
+            let (summary, count) = agent.lookup_and_count(&[reason], &client, &shop_fqdn("web"));
+            assert_eq!(summary, WEB);
             count > 0
         })
     };
@@ -305,7 +322,7 @@ fn one_config_map_switches_the_mode() {
     cluster.api.apply(&switch("off"));
     agent.await_metric("hooked_interfaces", &[], 0);
     assert!(
-        client.lookup(&in_shop("web")) == WEB
+        client.lookup(&shop_fqdn("web")) == WEB
             && !cluster.node.run("ip link show eth0").contains("xdp")
     );
     cluster.api.apply(&switch("serve"));

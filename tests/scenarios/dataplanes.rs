@@ -1,23 +1,23 @@
-//! Reflex as a guest among CNIs, their programs, and other caches.
+//! Reflex beside CNIs, their eBPF programs, and other node caches.
 
 use aya::{
     Ebpf,
     programs::{LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode, tc::TcAttachOptions},
 };
 use reflex_lab::{
-    backend::black_hole,
-    client::{Client, in_shop},
-    cluster::{Cluster, Sketch, WEB},
+    backend::set_black_hole,
+    client::{Client, shop_fqdn},
+    cluster::{Cluster, ManifestCluster, WEB},
     eventually, millis,
     namespace::Namespace,
     node::{DNS, DNS6, Pod},
     objects,
-    scripted::Scripted,
-    stub::{Libc, Stub},
+    scripted::ScriptedServer,
+    stub::{Libc, StubResolver},
 };
 use serde_json::json;
 
-use crate::misses::assert_resolves;
+use crate::checks::assert_resolves;
 
 fn foreign() -> Ebpf {
     Ebpf::load(aya::include_bytes_aligned!("../bpf/foreign.o")).unwrap()
@@ -42,22 +42,22 @@ pub fn attach_firewall(node: &Namespace, pod: &Pod, order: fn() -> LinkOrder) ->
 fn pods_of_real_cni_plugins_are_found_and_served() {
     let cluster = Cluster::start("");
     let pods = [
-        cluster.node.cni_pod("bridge", 2),
-        cluster.node.cni_pod("bridge", 2),
-        cluster.node.cni_pod("ptp", 3),
-        cluster.node.pod(),
+        cluster.node.add_cni_pod("bridge", 2),
+        cluster.node.add_cni_pod("bridge", 2),
+        cluster.node.add_cni_pod("ptp", 3),
+        cluster.node.add_pod(),
     ];
     cluster.api.apply_all(&Vec::from_iter(pods.iter().map(|pod| objects::pod(&pod.veth, pod))));
     for (misses, stub) in [("punt", Libc::Glibc), ("steer", Libc::Musl)]
-        .map(|(misses, libc)| (misses, Stub::build(libc)))
+        .map(|(misses, libc)| (misses, StubResolver::build(libc)))
     {
-        let agent = cluster.agent(&format!("--misses {misses}"));
+        let agent = cluster.start_agent(&format!("--misses {misses}"));
         for (number, client) in pods
             .iter()
-            .flat_map(|pod| [DNS, DNS6].map(|server| Client::of(pod, (server, 53))))
+            .flat_map(|pod| [DNS, DNS6].map(|server| Client::connect(pod, (server, 53))))
             .enumerate()
         {
-            assert_eq!(client.lookup(&in_shop("web")), WEB);
+            assert_eq!(client.lookup(&shop_fqdn("web")), WEB);
             assert_resolves(&client, &format!("n{number}.example"));
         }
         assert_eq!([agent.queries(&["record"]), agent.queries(&[misses])], [8, 8]);
@@ -68,27 +68,29 @@ fn pods_of_real_cni_plugins_are_found_and_served() {
 
 #[test]
 fn foreign_programs_keep_working_and_stay_attached() {
-    let sketch = Sketch::default();
-    let node = &sketch.node;
-    let late = sketch.node.pod();
-    let _firewall = attach_firewall(node, &sketch.pod, LinkOrder::last);
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    let late = cluster.node.add_pod();
+    let _firewall = attach_firewall(node, &cluster.pod, LinkOrder::last);
     let mut filter = foreign();
     let program: &mut Xdp = filter.program_mut("foreign_xdp").unwrap().try_into().unwrap();
     program.load().unwrap();
     node.enter(|| program.attach("eth0", XdpMode::Driver)).unwrap();
-    let _servers = [7, 8].map(|port| Scripted::start(&sketch.backends[0], port));
+    let _servers = [7, 8].map(|port| ScriptedServer::start(&cluster.backends[0], port));
     let still_filters = |from: &Namespace| {
         assert_eq!(
-            Client::of(from, sketch.backends[0].port(7)).waiting(millis(200)).lookup("a.example"),
+            Client::connect(from, cluster.backends[0].port(7))
+                .with_timeout(millis(200))
+                .lookup("a.example"),
             "no reply"
         );
-        assert_resolves(&Client::of(from, sketch.backends[0].port(8)), "a.example");
+        assert_resolves(&Client::connect(from, cluster.backends[0].port(8)), "a.example");
     };
 
     for misses in ["punt", "steer"] {
-        let agent = sketch.agent(&format!("--misses {misses}"));
-        for from in [&*sketch.pod, &node.host] {
-            assert_eq!(Client::new(from).lookup(&in_shop("web")), WEB);
+        let agent = cluster.start_agent(&format!("--misses {misses}"));
+        for from in [&*cluster.pod, &node.host] {
+            assert_eq!(Client::new(from).lookup(&shop_fqdn("web")), WEB);
             assert_resolves(
                 &Client::new(from),
                 &format!("{misses}-{:x}.example", rand::random::<u32>()),
@@ -109,26 +111,29 @@ fn foreign_programs_keep_working_and_stay_attached() {
         assert_resolves(&Client::new(&late), "late.example");
         agent.terminate();
     }
-    [&*sketch.pod, &node.host].into_iter().for_each(still_filters);
+    [&*cluster.pod, &node.host].into_iter().for_each(still_filters);
 }
 
 #[test]
 fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
-    let sketch = Sketch::default();
-    let node = &sketch.node;
-    let agent = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    let agent = cluster.start_agent("");
     let is_served = |server| {
-        Client::of(&sketch.pod, (server, 53)).waiting(millis(200)).lookup(&in_shop("web")) == WEB
+        Client::connect(&cluster.pod, (server, 53))
+            .with_timeout(millis(200))
+            .lookup(&shop_fqdn("web"))
+            == WEB
     };
     node.nft("proxy", "");
     node.ip(&format!(
         "link add nodelocaldns type bridge\naddress add {DNS}/32 dev nodelocaldns\nlink add \
          kube-ipvs0 type bridge\naddress add {DNS6}/128 dev kube-ipvs0"
     ));
-    let cache = Scripted::on(node, (DNS, 53).into());
+    let cache = ScriptedServer::bind(node, (DNS, 53).into());
     agent.await_log("10.96.0.10 is on \"nodelocaldns\", so another node cache owns it");
     assert_eq!(
-        ([DNS, DNS6].map(is_served), cache.seen("web.shop.svc.cluster.local.").len()),
+        ([DNS, DNS6].map(is_served), cache.received("web.shop.svc.cluster.local.").len()),
         ([false, true], 1)
     );
     node.ip("link delete nodelocaldns");
@@ -137,27 +142,27 @@ fn it_steps_aside_for_another_node_cache_but_not_for_ipvs() {
 
 #[test]
 fn a_host_whose_dns_process_has_stopped_answers_hits_and_still_fails_probes() {
-    let sketch = Sketch::default();
-    let node = &sketch.node;
-    let backend = &sketch.backends[0];
-    let here = sketch.agent("--serve-backends");
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    let backend = &cluster.backends[0];
+    let here = cluster.start_agent("--serve-backends");
     // The other host is a node too. Its kube-proxy has chosen the backend that is about to stop.
     let rule = format!("ip daddr {DNS} udp dport 53 dnat ip to {}", backend.address);
     node.host
         .nft("proxy", &format!("chain output {{\ntype nat hook output priority -100\n{rule}\n}}"));
     let there = reflex_lab::agent::Agent::start(
         &node.host,
-        &sketch.flags("--nic none --listen 127.0.0.1:53"),
+        &cluster.agent_flags("--nic none --listen 127.0.0.1:53"),
     );
-    black_hole(backend, true);
+    set_black_hole(backend, true);
     assert_eq!(
-        node.host.run(&format!("dig +short +tries=1 @{DNS} {}", in_shop("web"))).trim(),
+        node.host.run(&format!("dig +short +tries=1 @{DNS} {}", shop_fqdn("web"))).trim(),
         WEB
     );
     assert_eq!(here.queries(&["xdp", "record"]), 1);
     eventually("the other agent finds it dead", || {
         assert_resolves(
-            &Client::of(&node.host, ([127, 0, 0, 1], 53)),
+            &Client::connect(&node.host, ([127, 0, 0, 1], 53)),
             &format!("n{:x}.example", rand::random::<u32>()),
         );
         there.log().contains(&format!("the backend {} is down", backend.port(53)))
@@ -167,51 +172,56 @@ fn a_host_whose_dns_process_has_stopped_answers_hits_and_still_fails_probes() {
 
 #[test]
 fn an_ipv6_only_cluster_goes_through_every_verdict() {
-    let sketch = Sketch::default();
-    let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
+    let cluster = ManifestCluster::default();
+    let mut dns = objects::dns_service(&cluster.backends.each_ref(), 53);
     dns[0] = objects::service("kube-system/kube-dns", &[&DNS6.to_string()]);
     dns.remove(1);
-    sketch.write("dns", &dns);
-    sketch.write("web", &[objects::service("web", &["fd00:96::20"])]);
-    sketch.pod.ip("address flush dev eth0 to 0.0.0.0/0");
-    sketch
+    cluster.write_manifest("dns", &dns);
+    cluster.write_manifest("web", &[objects::service("web", &["fd00:96::20"])]);
+    cluster.pod.ip("address flush dev eth0 to 0.0.0.0/0");
+    cluster
         .pod
         .write("etc/resolv.conf", format!("nameserver {DNS6}\nsearch shop.svc.cluster.local\n"));
     for (flags, verdict) in [("", "punt"), ("--misses steer", "steer"), ("--mode observe", "pass")]
     {
-        let agent = sketch.agent(flags);
-        assert_resolves(&Client::of(&sketch.pod, (DNS6, 53)), "a.example");
+        let agent = cluster.start_agent(flags);
+        assert_resolves(&Client::connect(&cluster.pod, (DNS6, 53)), "a.example");
         assert_eq!(agent.queries(&[verdict]), 1);
         for libc in [Libc::Glibc, Libc::Musl].into_iter().filter(|_| verdict != "pass") {
-            assert_eq!(Stub::build(libc).addresses(&sketch.pod, "web"), "fd00:96::20");
+            assert_eq!(StubResolver::build(libc).addresses(&cluster.pod, "web"), "fd00:96::20");
         }
         agent.terminate();
     }
     assert!(
-        sketch.servers.iter().flat_map(|server| server.seen("")).all(|seen| seen.source.is_ipv6())
+        cluster
+            .servers
+            .iter()
+            .flat_map(|server| server.received(""))
+            .all(|received| received.source.is_ipv6())
     );
 }
 
 #[test]
 fn a_load_balancer_address_is_served_only_if_it_is_open_to_all() {
-    let sketch = Sketch::default();
-    let mut dns = objects::dns_service(&sketch.backends.each_ref(), 53);
+    let cluster = ManifestCluster::default();
+    let mut dns = objects::dns_service(&cluster.backends.each_ref(), 53);
     dns[0]["status"] = json!({"loadBalancer": {"ingress": [{"ip": "10.200.0.53"}]}});
-    sketch.write("dns", &dns);
-    let _agent = sketch.agent("");
-    let client = Client::of(&sketch.node.host, ([10, 200, 0, 53], 53)).waiting(millis(200));
-    assert_eq!(client.lookup(&in_shop("web")), WEB);
+    cluster.write_manifest("dns", &dns);
+    let _agent = cluster.start_agent("");
+    let client =
+        Client::connect(&cluster.node.host, ([10, 200, 0, 53], 53)).with_timeout(millis(200));
+    assert_eq!(client.lookup(&shop_fqdn("web")), WEB);
     dns[0]["spec"]["loadBalancerSourceRanges"] = json!(["172.16.0.0/12"]);
-    sketch.write("dns", &dns);
-    eventually("kube-proxy's rules decide", || client.lookup(&in_shop("web")) == "no reply");
+    cluster.write_manifest("dns", &dns);
+    eventually("kube-proxy's rules decide", || client.lookup(&shop_fqdn("web")) == "no reply");
 }
 
 #[test]
 fn a_query_from_the_node_itself_takes_the_ordinary_path() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("");
     assert_eq!(
-        (Client::new(&sketch.node).lookup(&in_shop("web")), agent.queries(&[])),
+        (Client::new(&cluster.node).lookup(&shop_fqdn("web")), agent.queries(&[])),
         ("NXDOMAIN".to_owned(), 0)
     );
 }

@@ -14,7 +14,7 @@ use hickory_proto::{
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_lab::{
     cases,
-    client::{Client, Reply, in_shop, query, with_edns},
+    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
     cluster::Cluster,
     eventually, objects,
 };
@@ -24,13 +24,13 @@ const TYPES: [RecordType; 10] = [A, AAAA, SRV, PTR, CNAME, TXT, MX, HTTPS, SOA, 
 const NAMESPACES: [&str; 3] = ["shop", "bank", "a"];
 
 #[derive(Default)]
-struct World {
+struct RandomCluster {
     objects: Vec<Value>,
     services: Vec<String>,
     names: Vec<String>,
 }
 
-impl World {
+impl RandomCluster {
     fn add_service(&mut self, number: u8, random: &mut StdRng) {
         let namespace = NAMESPACES.choose(random).unwrap();
         let key = format!("{namespace}/s{number}");
@@ -106,8 +106,9 @@ impl World {
         self.services.push(name);
     }
 
-    /// What no controller writes, but the API server takes from anyone who may make a Service.
-    fn add_oddities(&mut self) {
+    /// Adds objects that no controller writes, but that the API server accepts from anyone who may
+    /// create a Service.
+    fn add_edge_cases(&mut self) {
         let mut service = objects::headless("odd");
         service["spec"]["selector"] = json!(null);
         let mut slice = objects::slice("odd", &[("one", [10, 245, 0, 2].into())]);
@@ -122,12 +123,12 @@ impl World {
             json!(["192.000.002.0001", "fd00::00001", "::ffff:192.0.02.2"]);
         self.objects.extend([service, slice, stray, objects::headless("bare"), bare, padded]);
         let names = ["odd", "one.odd", "two.odd", "_high._tcp.odd", "bare", "padded"];
-        self.names.extend(names.map(in_shop));
+        self.names.extend(names.map(shop_fqdn));
     }
 }
 
 /// A reply without what may differ: the order of records, the serial, and the TTLs of outside data.
-fn essence(reply: &Message) -> String {
+fn normalize_reply(reply: &Message) -> String {
     let is_from_outside = reply.all_sections().any(|record| {
         record.to_string().contains("example. ")
             || record.data.to_string().ends_with("example.")
@@ -143,7 +144,7 @@ fn essence(reply: &Message) -> String {
                 soa.serial = 0;
             }
         }
-        cases::text(&records)
+        cases::to_zone_text(&records)
     };
     let header = &reply.metadata;
     let edns = reply.edns.as_ref().map(|edns| edns.max_payload());
@@ -164,9 +165,9 @@ fn essence(reply: &Message) -> String {
 fn it_agrees_with_coredns_cold_and_hot() {
     let cluster = Cluster::start("");
     let mut random = StdRng::seed_from_u64(1);
-    let mut world = World::default();
-    (1..=80).for_each(|number| world.add_service(number, &mut random));
-    world.add_oddities();
+    let mut generated = RandomCluster::default();
+    (1..=80).for_each(|number| generated.add_service(number, &mut random));
+    generated.add_edge_cases();
     let fronts = [
         "",
         "svc.",
@@ -183,15 +184,17 @@ fn it_agrees_with_coredns_cold_and_hot() {
         "dns.",
         "1-2-3-4.shop.pod.",
     ];
-    world.names.extend(fronts.map(|front| format!("{front}cluster.local")));
+    generated.names.extend(fronts.map(|front| format!("{front}cluster.local")));
     cluster.api.apply_all(&["bank", "a", "empty"].map(objects::namespace));
-    cluster.api.apply_all(&world.objects);
+    cluster.api.apply_all(&generated.objects);
     cluster.api.apply_all(&[
         objects::headless("last"),
         objects::slice("last", &[("", [10, 245, 0, 1].into())]),
     ]);
-    let peers =
-        cluster.backends.each_ref().map(|backend| Client::of(&cluster.upstream, backend.port(53)));
+    let peers = cluster
+        .backends
+        .each_ref()
+        .map(|backend| Client::connect(&cluster.upstream, backend.port(53)));
     eventually("CoreDNS has caught up", || {
         peers.iter().all(|peer| peer.lookup("last.shop.svc.cluster.local") == "10.245.0.1")
     });
@@ -199,16 +202,18 @@ fn it_agrees_with_coredns_cold_and_hot() {
     let mut differences = Vec::new();
     let mut compared = 0;
     for endpoints in ["headless", "all"] {
-        let agent = cluster.agent(&format!("--endpoints {endpoints}"));
+        let agent = cluster.start_agent(&format!("--endpoints {endpoints}"));
         let client = Client::new(&cluster.pod);
-        for (name, qtype) in world.names.iter().flat_map(|name| TYPES.map(|qtype| (name, qtype))) {
+        for (name, qtype) in
+            generated.names.iter().flat_map(|name| TYPES.map(|qtype| (name, qtype)))
+        {
             if (name.as_str(), qtype) == ("cluster.local", NS) {
                 continue;
             }
             let query = with_edns(query(name, qtype), 1232);
-            let expected = essence(&peers[0].exchange(&query).unwrap());
+            let expected = normalize_reply(&peers[0].exchange(&query).unwrap());
             let mut actual =
-                Vec::from([(); 3].map(|()| essence(&client.exchange(&query).unwrap())));
+                Vec::from([(); 3].map(|()| normalize_reply(&client.exchange(&query).unwrap())));
             actual.retain(|actual| *actual != expected);
             differences.extend(
                 actual.first().map(|actual| {

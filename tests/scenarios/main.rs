@@ -1,13 +1,15 @@
 //! The real agent on the real kernel, in a cluster of namespaces.
 
 mod api_server;
+mod checks;
 mod corefile;
 mod dataplanes;
 mod differential;
 mod doctor;
 mod hooks;
+mod inspection;
 mod listener;
-mod looking;
+
 mod main_job;
 mod misses;
 mod netlink;

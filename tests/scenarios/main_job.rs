@@ -7,33 +7,33 @@ use std::{
 
 use hickory_proto::rr::RecordType::A;
 use reflex_lab::{
-    client::{Client, Reply, in_shop},
+    client::{Client, ReplyExt, shop_fqdn},
     cluster::{Cluster, WEB},
     eventually, millis,
     node::{DNS, DNS6},
     objects,
-    stub::{Libc, Stub},
+    stub::{Libc, StubResolver},
 };
 
 #[test]
 fn services_resolve_in_the_kernel_with_every_backend_silent() {
     let cluster = Cluster::start("");
-    let bridged = cluster.node.bridged_pod();
+    let bridged = cluster.node.add_bridged_pod();
     cluster.api.apply(&objects::pod("bridged", &bridged));
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     cluster.silence_backends(true);
     cluster.api.apply(&objects::service("new", &["10.96.0.77", "fd00:96::77"]));
     let client = Client::new(&cluster.pod);
-    agent.await_lookup(&["record"], &client, &in_shop("new"), "10.96.0.77");
+    agent.await_lookup(&["record"], &client, &shop_fqdn("new"), "10.96.0.77");
     let unanswered = || agent.queries(&[]) - agent.queries(&["answer"]);
     let while_it_was_written = unanswered();
 
-    let stubs = [Libc::Glibc, Libc::Musl].map(Stub::build);
+    let stubs = [Libc::Glibc, Libc::Musl].map(StubResolver::build);
     for (from, hook) in [(&*cluster.pod, "tc"), (&*bridged, "tc"), (&cluster.node.host, "xdp")] {
         let before = agent.queries(&[hook, "answer"]);
         for server in [DNS, DNS6] {
             assert_eq!(
-                from.run(&format!("dig +short +tries=1 @{server} {}", in_shop("new"))),
+                from.run(&format!("dig +short +tries=1 @{server} {}", shop_fqdn("new"))),
                 "10.96.0.77\n"
             );
         }
@@ -50,7 +50,7 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
         .into_iter()
         .chain(hosts)
     {
-        assert_eq!(cluster.node.tracked_flows(source), 0, "from {source}");
+        assert_eq!(cluster.node.count_tracked_flows(source), 0, "from {source}");
     }
     assert!(
         cluster
@@ -60,20 +60,20 @@ fn services_resolve_in_the_kernel_with_every_backend_silent() {
     );
 
     agent.terminate();
-    assert_eq!(client.waiting(millis(300)).lookup(&in_shop("new")), "no reply");
-    assert_eq!(cluster.node.tracked_flows(cluster.pod.address), 1);
+    assert_eq!(client.with_timeout(millis(300)).lookup(&shop_fqdn("new")), "no reply");
+    assert_eq!(cluster.node.count_tracked_flows(cluster.pod.address), 1);
 }
 
 #[test]
 fn names_follow_their_objects() {
     let cluster = Cluster::start("cache 30");
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let api = &cluster.api;
     let client = Client::new(&cluster.pod);
-    let becomes = |name: &str, gist: &str| {
-        eventually(&format!("{name} is {gist}"), || client.lookup(&in_shop(name)) == gist)
+    let becomes = |name: &str, summary: &str| {
+        eventually(&format!("{name} is {summary}"), || client.lookup(&shop_fqdn(name)) == summary)
     };
-    let late = in_shop("late");
+    let late = shop_fqdn("late");
     (0..5).for_each(|_| assert_eq!(client.lookup(&late), "NXDOMAIN"));
     assert_eq!([agent.queries(&["proof"]), agent.queries(&["punt"])], [5, 0]);
     api.apply(&objects::service("late", &["10.96.0.30"]));
@@ -81,13 +81,13 @@ fn names_follow_their_objects() {
     api.delete(&objects::service("late", &["10.96.0.30"]));
     agent.await_lookup(&["proof"], &client, &late, "NXDOMAIN");
 
-    api.apply_all(&[objects::headless("db"), objects::external_name("store", &in_shop("db"))]);
+    api.apply_all(&[objects::headless("db"), objects::external_name("store", &shop_fqdn("db"))]);
     for host in [5, 6] {
         api.apply(&objects::slice("db", &[("db-0", [10, 244, 9, host].into())]));
         for name in ["db", "db-0.db", "store"] {
             let address = format!("10.244.9.{host}");
             becomes(name, &address);
-            let again = agent.counted_lookup(&["punt"], &client, &in_shop(name));
+            let again = agent.lookup_and_count(&["punt"], &client, &shop_fqdn(name));
             assert_eq!(again, (address, 0), "{name} is in the kernel");
         }
     }
@@ -112,13 +112,13 @@ fn no_reply_is_torn_or_misplaced_under_churn() {
         (0..SERVICES)
             .flat_map(|number| [objects::headless(&format!("s{number}")), version(number, 0)]),
     ));
-    let agent = cluster.agent("--nic-rate 0");
+    let agent = cluster.start_agent("--nic-rate 0");
     let is_done = AtomicBool::new(false);
     let check = |client: Client| {
         let mut rounds = std::collections::HashSet::new();
         for service in (0..SERVICES).cycle().take(20_000_000).take_while(|_| !is_done.load(Relaxed))
         {
-            let reply = client.ask(&in_shop(&format!("s{service}")), A);
+            let reply = client.ask(&shop_fqdn(&format!("s{service}")), A);
             let mut addresses = reply.addresses();
             addresses.sort();
             let Some(std::net::IpAddr::V4(first)) = addresses.first() else { panic!("{reply}") };

@@ -1,10 +1,10 @@
-//! No policy is bypassed. The lab has no CNI to enforce one, so silent backends stand in for that:
-//! any reply is then Reflex's.
+//! Reflex must not answer a query that network policy would block. The lab has no CNI to enforce
+//! policy, so the backends are silenced instead: any reply then comes from Reflex.
 
 use hickory_proto::rr::RecordType::A;
 use reflex_lab::{
     agent::Agent,
-    client::{Client, in_shop, query},
+    client::{Client, query, shop_fqdn},
     cluster::{Cluster, WEB},
     eventually, millis,
     namespace::Namespace,
@@ -27,19 +27,19 @@ fn cluster() -> Cluster {
     cluster
 }
 
-/// Waits until just these have their queries taken.
+/// Waits until Reflex serves exactly the clients that `expected` marks.
 #[track_caller]
 fn await_served<const COUNT: usize>(
     agent: &Agent,
     clients: [&Namespace; COUNT],
     expected: [bool; COUNT],
 ) {
-    let clients = clients.map(|from| Client::new(from).waiting(millis(100)));
+    let clients = clients.map(|from| Client::new(from).with_timeout(millis(100)));
     let is_served = |client: &Client| {
         let taken =
             || agent.queries(&["answer"]) + agent.queries(&["punt"]) + agent.queries(&["steer"]);
         let before = taken();
-        let is_answered = client.lookup(&in_shop("web")) == WEB;
+        let is_answered = client.lookup(&shop_fqdn("web")) == WEB;
         client.send(&query("a.example", A));
         (is_answered, taken() > before)
     };
@@ -52,11 +52,11 @@ fn await_served<const COUNT: usize>(
 fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
     let cluster = cluster();
     let api = &cluster.api;
-    let other = cluster.node.bridged_pod();
+    let other = cluster.node.add_bridged_pod();
     let mut labelled = objects::pod("other", &other);
     labelled["metadata"]["labels"] = json!({"tier": "front"});
     api.apply(&labelled);
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let served =
         |expected| await_served(&agent, [&cluster.pod, &other, &cluster.node.host], expected);
     served([true, true, true]);
@@ -74,11 +74,11 @@ fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
     api.apply(&objects::network_policy("dns", json!({"podSelector": {"matchLabels": {"tier": "front"}}, "policyTypes": ["Egress"], "egress": to_dns})));
     served([false, true, true]);
 
-    // Under its neighbour's address the cut-off pod gets nothing, and nor does the neighbour.
+    // Spoofing the neighbour's address does not get the blocked pod's query handled.
     cluster.pod.ip(&format!("address add {}/32 dev eth0", other.address));
     let forged = cluster.pod.enter(|| std::net::UdpSocket::bind((other.address, 0))).unwrap();
     let before = agent.queries(&[]);
-    forged.send_to(&query(&in_shop("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
+    forged.send_to(&query(&shop_fqdn("web"), A).to_vec().unwrap(), (DNS, 53)).unwrap();
     assert_eq!(agent.queries(&[]), before);
     cluster.pod.ip(&format!("address delete {}/32 dev eth0", other.address));
 
@@ -122,10 +122,10 @@ fn custom_kind(group: &str, version: &str, kind: &str, scope: &str) -> Value {
 fn a_policy_of_another_kind_makes_the_pods_that_it_could_select_pass() {
     let cluster = cluster();
     let api = &cluster.api;
-    let other = cluster.node.pod();
+    let other = cluster.node.add_pod();
     api.apply(&objects::namespace("bank"));
     api.apply(&objects::pod("bank/other", &other));
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let served = |agent: &Agent, expected| {
         await_served(agent, [&cluster.pod, &other, &cluster.node.host], expected)
     };
@@ -159,14 +159,14 @@ fn a_policy_of_another_kind_makes_the_pods_that_it_could_select_pass() {
         "bank/deny",
         json!({"podSelector": {}, "policyTypes": ["Egress"]}),
     ));
-    served(&cluster.agent("--assume-dns-allowed"), [true, false, true]);
+    served(&cluster.start_agent("--assume-dns-allowed"), [true, false, true]);
 }
 
 #[test]
 fn policies_that_it_may_not_read_make_every_pod_pass() {
     let cluster = cluster();
-    cluster.api.withhold("networkpolicies");
-    let agent = cluster.agent("");
+    cluster.api.revoke_permission("networkpolicies");
+    let agent = cluster.start_agent("");
     await_served(&agent, [&cluster.pod, &cluster.node.host], [false, false]);
     assert_eq!(agent.metric("passed_pods", &["policy_unread"]), 1);
     cluster.api.apply_yaml(reflex_lab::api::RBAC);
@@ -197,7 +197,7 @@ fn a_kind_that_the_server_fails_to_list_makes_pods_pass_and_disturbs_no_other_wa
     api.apply(&broken);
     eventually("its list fails", || !is_listed("v2"));
 
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     await_served(&agent, [&cluster.pod], [false]);
     assert_eq!(agent.metric("passed_pods", &["policy_unread"]), 1);
     agent.await_log("conversion webhook");

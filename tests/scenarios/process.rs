@@ -1,121 +1,125 @@
-//! Starting, stopping, dying, and being told the wrong thing.
+//! The agent's process: starting, stopping, being killed, and bad configuration.
 
 use hickory_proto::rr::RecordType::A;
 use nix::sys::{ptrace, signal::Signal};
 use reflex_lab::{
     agent::{self, Agent},
-    client::{Client, Reply, in_shop, query},
-    cluster::{Sketch, WEB},
+    client::{Client, ReplyExt, query, shop_fqdn},
+    cluster::{ManifestCluster, WEB},
     eventually,
-    load::stream_around,
+    load::stream_with_event,
     millis, objects,
     scripted::address_of,
 };
 
-use crate::misses::assert_resolves;
+use crate::checks::assert_resolves;
 
 /// Even numbers are hits, and odd ones misses.
 fn mixed(number: usize) -> String {
-    if number.is_multiple_of(2) { in_shop("web") } else { format!("n{number}.example") }
+    if number.is_multiple_of(2) { shop_fqdn("web") } else { format!("n{number}.example") }
 }
 
 #[test]
 fn an_upgrade_under_load_loses_nothing() {
-    let sketch = Sketch::default();
-    let old = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    let old = cluster.start_agent("");
     let mut new = None;
-    let (fates, _) = stream_around(&Client::new(&sketch.pod), 1000, millis(6000), mixed, || {
-        old.terminate();
-        new = Some(sketch.agent(""));
-    });
-    assert_eq!(fates.iter().filter(|fate| fate.code.is_none()).count(), 0);
-    assert_eq!(Client::new(&sketch.pod).lookup(&in_shop("web")), WEB);
+    let (results, _) =
+        stream_with_event(&Client::new(&cluster.pod), 1000, millis(6000), mixed, || {
+            old.terminate();
+            new = Some(cluster.start_agent(""));
+        });
+    assert_eq!(results.iter().filter(|result| result.code.is_none()).count(), 0);
+    assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
 }
 
 #[test]
 fn sigterm_finishes_the_queries_that_it_holds() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("");
-    let client = Client::new(&sketch.pod);
-    sketch.servers.iter().for_each(|server| server.delay(millis(500)));
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("");
+    let client = Client::new(&cluster.pod);
+    cluster.servers.iter().for_each(|server| server.set_delay(millis(500)));
     client.send(&query("slow.example", A));
-    eventually("the agent has asked", || sketch.asked("slow.example.") > 0);
+    eventually("the agent has asked", || cluster.count_backend_queries("slow.example.") > 0);
     agent.terminate();
     assert_eq!(client.receive().unwrap().addresses(), [address_of("slow.example")]);
 }
 
 #[test]
 fn sigkill_loses_only_the_misses_that_it_held() {
-    let sketch = Sketch::default();
-    // Their links take a long time to close, and the first pod's come last.
-    let _pods = Vec::from_iter((0..30).map(|_| sketch.node.pod()));
-    let mut agent = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    // With many pods the links take long to close, and the first pod's close last.
+    let _pods = Vec::from_iter((0..30).map(|_| cluster.node.add_pod()));
+    let mut agent = cluster.start_agent("");
     let mut dead_at = None;
-    let has_sentinel = || sketch.node.run("ss -Hun dst 127.0.0.1").contains("127.0.0.1");
-    let (fates, _) = stream_around(&Client::new(&sketch.pod), 2000, millis(3000), mixed, || {
-        assert!(has_sentinel());
-        agent.signal(Signal::SIGKILL);
-        eventually("its files begin to close", || !has_sentinel());
-        dead_at = Some(std::time::Instant::now());
-    });
+    let has_sentinel = || cluster.node.run("ss -Hun dst 127.0.0.1").contains("127.0.0.1");
+    let (results, _) =
+        stream_with_event(&Client::new(&cluster.pod), 2000, millis(3000), mixed, || {
+            assert!(has_sentinel());
+            agent.signal(Signal::SIGKILL);
+            eventually("its files begin to close", || !has_sentinel());
+            dead_at = Some(std::time::Instant::now());
+        });
     agent.wait();
-    for (number, fate) in fates.iter().enumerate().filter(|(_, fate)| fate.code.is_none()) {
-        assert!(number % 2 == 1 && Some(fate.sent_at) < dead_at, "query {number} was lost");
+    for (number, result) in results.iter().enumerate().filter(|(_, result)| result.code.is_none()) {
+        assert!(number % 2 == 1 && Some(result.sent_at) < dead_at, "query {number} was lost");
     }
 }
 
 #[test]
 fn after_sigstop_the_ordinary_path_takes_over_until_it_resumes() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("");
-    let (fates, at) = stream_around(&Client::new(&sketch.pod), 1000, millis(4500), mixed, || {
-        agent.signal(Signal::SIGSTOP)
-    });
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("");
+    let (results, at) =
+        stream_with_event(&Client::new(&cluster.pod), 1000, millis(4500), mixed, || {
+            agent.signal(Signal::SIGSTOP)
+        });
     // The lease is on the kernel's clock, so this limit does not depend on the machine's speed.
-    let later = Vec::from_iter(fates.iter().filter(|fate| fate.sent_at > at + millis(1000)));
-    assert!(later.len() > 1000 && later.iter().all(|fate| fate.code.is_some()));
-    assert_resolves(&Client::new(&sketch.node.host), "a.example");
+    let later = Vec::from_iter(results.iter().filter(|result| result.sent_at > at + millis(1000)));
+    assert!(later.len() > 1000 && later.iter().all(|result| result.code.is_some()));
+    assert_resolves(&Client::new(&cluster.node.host), "a.example");
     agent.signal(Signal::SIGCONT);
-    eventually("it answers again", || Client::new(&sketch.pod).lookup(&in_shop("web")) == WEB);
+    eventually("it answers again", || Client::new(&cluster.pod).lookup(&shop_fqdn("web")) == WEB);
 }
 
 #[test]
 fn a_stalled_engine_fails_its_health_check_and_leaves_queries_and_metrics_working() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("");
-    let client = Client::new(&sketch.pod);
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("");
+    let client = Client::new(&cluster.pod);
     let engine = agent.thread("engine");
     ptrace::seize(engine, ptrace::Options::empty()).unwrap();
     ptrace::interrupt(engine).unwrap();
-    eventually("it is unhealthy", || agent.status("/healthz") == Some(503));
+    eventually("it is unhealthy", || agent.http_status("/healthz") == Some(503));
     assert_resolves(&client, "a.example");
     let metrics = agent.metrics();
     ptrace::detach(engine, None).unwrap();
     assert!(metrics.contains(r#"verdict="steer",reason="lease_lapsed"} 1"#), "{metrics}");
     assert!(!metrics.contains("reflex_zone_state") && metrics.ends_with("# EOF\n"), "{metrics}");
     agent.await_zone("live");
-    agent.await_lookup(&["record"], &client, &in_shop("web"), WEB);
-    assert_eq!(agent.status("/healthz"), Some(200));
+    agent.await_lookup(&["record"], &client, &shop_fqdn("web"), WEB);
+    assert_eq!(agent.http_status("/healthz"), Some(200));
 }
 
-fn launch_under(sketch: &Sketch, wrapper: &str, flags: &str) -> Agent {
+fn launch_under(cluster: &ManifestCluster, wrapper: &str, flags: &str) -> Agent {
     let mut words = wrapper.split_whitespace();
-    let mut command = sketch.node.command(words.next().unwrap());
+    let mut command = cluster.node.command(words.next().unwrap());
     agent::configure(
         command.args(words).args([&agent::program(), "run"]).args(flags.split_whitespace()),
-        &sketch.node,
+        &cluster.node,
     );
-    Agent::from_command(&sketch.node, &mut command)
+    Agent::from_command(&cluster.node, &mut command)
 }
 
 #[test]
 fn four_capabilities_are_enough() {
-    let sketch = Sketch::default();
-    let bridged = sketch.node.bridged_pod();
+    let cluster = ManifestCluster::default();
+    let bridged = cluster.node.add_bridged_pod();
     let wrapper = "setpriv --bounding-set=-all,+bpf,+perfmon,+net_admin,+net_raw --inh-caps=-all";
-    let agent = launch_under(&sketch, wrapper, &sketch.flags("--misses steer")).once("/readyz");
-    for from in [&*sketch.pod, &*bridged, &sketch.node.host] {
-        assert_eq!(Client::new(from).lookup(&in_shop("web")), WEB);
+    let agent = launch_under(&cluster, wrapper, &cluster.agent_flags("--misses steer"))
+        .wait_until_ok("/readyz");
+    for from in [&*cluster.pod, &*bridged, &cluster.node.host] {
+        assert_eq!(Client::new(from).lookup(&shop_fqdn("web")), WEB);
         assert_resolves(&Client::new(from), "a.example");
     }
     assert_eq!((agent.queries(&["steer"]), agent.queries(&["xdp", "answer"])), (2, 1));
@@ -124,14 +128,14 @@ fn four_capabilities_are_enough() {
 
 #[test]
 fn what_keeps_it_from_starting_is_named_with_its_fix() {
-    let sketch = Sketch::default();
-    let usual = sketch.flags("");
-    let broken = sketch.node.write(
+    let cluster = ManifestCluster::default();
+    let usual = cluster.agent_flags("");
+    let broken = cluster.node.write(
         "broken.yaml",
         "apiVersion: v1\nkind: Service\nmetadata: {name: a}\nspec:\n  clusterIP: 10.96.0\n",
     );
-    let first = sketch.agent("");
-    let elsewhere = format!("--state-dir {}/other", sketch.node.root.display());
+    let first = cluster.start_agent("");
+    let elsewhere = format!("--state-dir {}/other", cluster.node.root.display());
     for (wrapper, flags, expected) in [
         (
             "setpriv --bounding-set=-all --inh-caps=-all",
@@ -164,38 +168,39 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
         ),
         ("env REFLEX_UPSTREAM=dns.example", usual.clone(), "write an IP address"),
     ] {
-        let mut second = launch_under(&sketch, wrapper, &flags);
+        let mut second = launch_under(&cluster, wrapper, &flags);
         assert!(!second.wait().success() && second.log().contains(expected), "{expected}");
     }
-    assert_eq!(Client::new(&sketch.pod).lookup(&in_shop("web")), WEB);
+    assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
 }
 
 #[test]
 fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("--cluster-domain k8s.corp --cluster-ttl 30");
-    let client = Client::new(&sketch.pod);
-    let becomes = |way, gist| agent.await_lookup(&[way], &client, "web.shop.svc.k8s.corp", gist);
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("--cluster-domain k8s.corp --cluster-ttl 30");
+    let client = Client::new(&cluster.pod);
+    let becomes =
+        |way, summary| agent.await_lookup(&[way], &client, "web.shop.svc.k8s.corp", summary);
     assert_eq!(client.ask("web.shop.svc.k8s.corp", A).answers[0].ttl, 30);
-    sketch.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
+    cluster.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
     agent.await_log("web.json:2:");
     assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
     assert_eq!(agent.queries(&["punt"]), 0);
-    sketch.write("web", &[objects::service("web", &["10.96.0.21"])]);
+    cluster.write_manifest("web", &[objects::service("web", &["10.96.0.21"])]);
     becomes("record", "10.96.0.21");
-    std::fs::remove_file(sketch.manifests.join("web.json")).unwrap();
+    std::fs::remove_file(cluster.manifests.join("web.json")).unwrap();
     becomes("proof", "NXDOMAIN");
     assert_eq!(agent.queries(&["proof"]), 1);
 }
 
 #[test]
 fn names_from_the_wire_stay_text() {
-    let sketch = Sketch::default();
-    let agent = sketch.agent("--log info,dns_agent=debug");
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("--log info,dns_agent=debug");
     let mut query = query("a.example", A);
     query.queries[0].name =
         hickory_proto::rr::Name::from_labels([&b"\x1b[2J\n\"x"[..], b"example"]).unwrap();
-    assert_eq!(Client::new(&sketch.pod).exchange(&query).unwrap().answers.len(), 1);
+    assert_eq!(Client::new(&cluster.pod).exchange(&query).unwrap().answers.len(), 1);
     agent.await_log(r"\027\0912j\010\034x.example. A");
     assert!(!agent.log().contains('\x1b') && !agent.metrics().contains("example"));
 }

@@ -12,9 +12,9 @@ use aya::programs::{
 };
 use hickory_proto::rr::RecordType::A;
 use reflex_lab::{
-    agent::Outcome,
+    agent::CommandOutput,
     api::RBAC,
-    client::{Client, Reply, in_shop, query},
+    client::{Client, ReplyExt, query, shop_fqdn},
     cluster::{Cluster, WEB},
     container::Container,
     eventually, millis,
@@ -25,7 +25,7 @@ use reflex_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::looking::assert_says;
+use crate::checks::assert_contains;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 
@@ -33,7 +33,7 @@ fn documents(text: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(text).unwrap()
 }
 
-/// With none of Reflex's objects in it.
+/// A cluster with none of Reflex's objects in it.
 fn bare_cluster() -> Cluster {
     let cluster = Cluster::start("");
     documents(RBAC).iter().for_each(|object| cluster.api.delete(object));
@@ -41,7 +41,7 @@ fn bare_cluster() -> Cluster {
 }
 
 /// Runs `kubectl` or `helm` as the cluster's administrator.
-fn admin(cluster: &Cluster, line: &str, input: &str) -> String {
+fn run_as_admin(cluster: &Cluster, line: &str, input: &str) -> String {
     let home = cluster.node.root.display();
     let kubeconfig = cluster.api.kubeconfig("admin");
     cluster
@@ -52,20 +52,20 @@ fn admin(cluster: &Cluster, line: &str, input: &str) -> String {
 fn helm_install(cluster: &Cluster, namespace: &str, values: Value) {
     let release = format!("reflex {DEPLOY}/chart -n {namespace} -f -");
     let values = values.to_string();
-    let rendered = admin(cluster, &format!("helm template {release}"), &values);
-    admin(cluster, "kubectl apply --dry-run=server --validate=strict -f -", &rendered);
-    admin(cluster, &format!("helm upgrade --install {release}"), &values);
+    let rendered = run_as_admin(cluster, &format!("helm template {release}"), &values);
+    run_as_admin(cluster, "kubectl apply --dry-run=server --validate=strict -f -", &rendered);
+    run_as_admin(cluster, &format!("helm upgrade --install {release}"), &values);
 }
 
 #[track_caller]
 fn assert_kernel_answers(cluster: &Cluster, container: &Container) {
     let before = container.queries(&["tc", "answer"]);
-    assert_eq!(cluster.pod.run(&format!("dig +short +tries=1 {}", in_shop("web"))).trim(), WEB);
+    assert_eq!(cluster.pod.run(&format!("dig +short +tries=1 {}", shop_fqdn("web"))).trim(), WEB);
     assert_eq!(container.queries(&["tc", "answer"]), before + 1);
 }
 
 #[track_caller]
-fn assert_no_trace(cluster: &Cluster) {
+fn assert_uninstalled(cluster: &Cluster) {
     let attached = cluster.node.run("ip -details link") + &cluster.node.run("tc qdisc");
     assert!(!attached.contains("xdp") && !attached.contains("clsact"), "{attached}");
     for (interface, side) in [&cluster.pod.veth, "eth0"]
@@ -75,20 +75,20 @@ fn assert_no_trace(cluster: &Cluster) {
         let query = || SchedClassifier::query_tcx(interface, side).unwrap().1.len();
         assert_eq!(cluster.node.enter(query), 0, "on {interface}");
     }
-    let left = admin(
+    let left = run_as_admin(
         cluster,
         "kubectl get daemonsets,serviceaccounts,clusterroles,clusterrolebindings -A -o name",
         "",
     );
     assert!(!left.contains("reflex"), "{left}");
-    assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
+    assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
 }
 
 #[test]
 fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing() {
     let cluster = bare_cluster();
     let file = format!("-f {DEPLOY}/reflex.yaml");
-    admin(&cluster, &format!("kubectl apply --validate=strict {file}"), "");
+    run_as_admin(&cluster, &format!("kubectl apply --validate=strict {file}"), "");
     let start = || Container::start(&cluster.node, &cluster.api, "kube-system");
     let old = start();
     assert_eq!(old.files, ["usr/local/bin/dns-agent"]);
@@ -103,7 +103,7 @@ fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing(
             for number in (0..100_000).take_while(|_| !is_done.load(Relaxed)) {
                 let name = format!("n{number}.example");
                 assert_eq!(client.lookup(&name), address_of(&name).to_string());
-                assert_eq!(client.lookup(&in_shop("web")), WEB);
+                assert_eq!(client.lookup(&shop_fqdn("web")), WEB);
                 thread::sleep(millis(1));
             }
         });
@@ -116,9 +116,9 @@ fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing(
     });
     assert!(new.log().contains("loaded the snapshot"));
 
-    admin(&cluster, &format!("kubectl delete {file}"), "");
+    run_as_admin(&cluster, &format!("kubectl delete {file}"), "");
     new.terminate();
-    assert_no_trace(&cluster);
+    assert_uninstalled(&cluster);
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
         Container::start(&cluster.node, &cluster.api, "shop")
     };
     let observing = install("observe");
-    assert_eq!(Client::new(&cluster.pod).lookup(&in_shop("web")), WEB);
+    assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
     assert_eq!([["observed_hit"], ["answer"]].map(|labels| observing.queries(&labels)), [1, 0]);
     observing.terminate();
 
@@ -150,20 +150,20 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
         assert!(!cluster.api.allows("system:serviceaccount:shop:reflex", right), "{forbidden}");
     }
 
-    admin(&cluster, "kubectl -n shop create configmap reflex --from-literal mode=off", "");
+    run_as_admin(&cluster, "kubectl -n shop create configmap reflex --from-literal mode=off", "");
     serving.await_metric("hooked_interfaces", &[], 0);
     for (command, mode) in [
         ("rollback reflex".to_owned(), "observe"),
         (format!("upgrade reflex {DEPLOY}/chart --reuse-values --set mode=serve"), "serve"),
     ] {
-        admin(&cluster, &format!("helm {command} -n shop"), "");
-        let daemon_set = admin(&cluster, "kubectl -n shop get daemonset reflex -o yaml", "");
-        assert_says(&daemon_set, &[&format!("REFLEX_MODE value: {mode}"), "PERFMON"]);
+        run_as_admin(&cluster, &format!("helm {command} -n shop"), "");
+        let daemon_set = run_as_admin(&cluster, "kubectl -n shop get daemonset reflex -o yaml", "");
+        assert_contains(&daemon_set, &[&format!("REFLEX_MODE value: {mode}"), "PERFMON"]);
     }
 
-    admin(&cluster, "helm uninstall reflex -n shop", "");
+    run_as_admin(&cluster, "helm uninstall reflex -n shop", "");
     serving.terminate();
-    assert_no_trace(&cluster);
+    assert_uninstalled(&cluster);
 }
 
 #[test]
@@ -185,13 +185,13 @@ fn the_chart_runs_as_the_only_dns() {
         .nft("own", &format!("chain own {{\ntype nat hook prerouting priority -101\n{rule}\n}}"));
 
     let container = Container::start(&cluster.node, &cluster.api, "kube-system");
-    let client = Client::of(&cluster.pod, (ADDRESS, 53));
+    let client = Client::connect(&cluster.pod, (ADDRESS, 53));
     for (name, wanted) in [
-        (in_shop("web"), WEB.to_owned()),
+        (shop_fqdn("web"), WEB.to_owned()),
         ("a.example".to_owned(), address_of("a.example").to_string()),
     ] {
         assert_eq!(
-            [client.lookup(&name), client.over_tcp(&query(&name, A)).gist()],
+            [client.lookup(&name), client.exchange_over_tcp(&query(&name, A)).summary()],
             [wanted.as_str(); 2]
         );
     }
@@ -201,9 +201,9 @@ fn the_chart_runs_as_the_only_dns() {
 
 #[test]
 fn the_chart_knows_every_flag_and_names_a_bad_value() {
-    let desk = Namespace::default();
+    let workstation = Namespace::default();
     let template = |set: &str| {
-        Outcome::of(desk.command("helm").args([
+        CommandOutput::capture(workstation.command("helm").args([
             "template",
             &format!("{DEPLOY}/chart"),
             "--set",
@@ -216,11 +216,11 @@ fn the_chart_knows_every_flag_and_names_a_bad_value() {
         ("image.repo=x", "repo"),
         ("onlyDns.enabled=true", "the kubelet's clusterDNS"),
     ] {
-        assert_says(&template(set).failed(), &[named]);
+        assert_contains(&template(set).expect_failure(), &[named]);
     }
-    assert!(template("mode=false").succeeded().contains(r#"value: "off""#));
+    assert!(template("mode=false").expect_success().contains(r#"value: "off""#));
     let monitoring =
-        documents(&template("monitoring.podMonitor=true,monitoring.alerts=true").succeeded());
+        documents(&template("monitoring.podMonitor=true,monitoring.alerts=true").expect_success());
     let of_kind = |kind| &monitoring.iter().find(|object| object["kind"] == kind).unwrap()["spec"];
     assert_eq!(
         *of_kind("PrometheusRule"),
@@ -243,7 +243,7 @@ fn the_chart_knows_every_flag_and_names_a_bad_value() {
 #[test]
 fn the_alerts_pass_their_tests_and_all_that_is_charted_or_listed_exists() {
     let cluster = Cluster::start("");
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
     cluster.node.run(&format!("promtool test rules {DEPLOY}/alerts.test.yaml"));
     let dashboard: Value =

@@ -5,20 +5,20 @@ use std::io::ErrorKind;
 use hickory_proto::rr::RecordType::A;
 use nix::sys::signal::Signal;
 use reflex_lab::{
-    backend::{Fault, Saboteur, black_hole},
-    client::{Client, in_shop, query},
-    cluster::{Cluster, Sketch},
+    backend::{Fault, FaultInjector, set_black_hole},
+    client::{Client, query, shop_fqdn},
+    cluster::{Cluster, ManifestCluster},
     eventually, millis,
     node::{DNS, DNS6},
-    stub::{Libc, Stub},
+    stub::{Libc, StubResolver},
 };
 
-use crate::misses::assert_resolves;
+use crate::checks::assert_resolves;
 
 #[test]
 fn coredns_sees_the_pod_and_a_silent_backend_leaves_the_list() {
     let cluster = Cluster::start("log");
-    let agent = cluster.agent("--misses steer");
+    let agent = cluster.start_agent("--misses steer");
     let client = Client::new(&cluster.pod);
     (0..40).for_each(|number| assert_resolves(&client, &format!("n{number}.example")));
     assert_eq!((agent.queries(&["steer", "miss"]), agent.queries(&["punt"])), (40, 0));
@@ -27,14 +27,14 @@ fn coredns_sees_the_pod_and_a_silent_backend_leaves_the_list() {
         .iter()
         .for_each(|server| server.await_log(&format!("[INFO] {}:", cluster.pod.address)));
 
-    black_hole(&cluster.backends[0], true);
-    let impatient = Client::new(&cluster.pod).waiting(millis(50));
+    set_black_hole(&cluster.backends[0], true);
+    let impatient = Client::new(&cluster.pod).with_timeout(millis(50));
     eventually("the backend is found out", || {
         impatient.lookup("any.example");
         agent.metric("backend_up", &[&cluster.backends[0].port(53).to_string()]) == 0
     });
     (0..40).for_each(|number| assert_resolves(&client, &format!("n{number}.later.example")));
-    black_hole(&cluster.backends[0], false);
+    set_black_hole(&cluster.backends[0], false);
     eventually("it gets queries again", || {
         assert_resolves(&client, "again.example");
         cluster.coredns[0].log().lines().any(|line| line.contains("again.example"))
@@ -43,16 +43,16 @@ fn coredns_sees_the_pod_and_a_silent_backend_leaves_the_list() {
 
 #[test]
 fn with_the_agent_frozen_a_retry_reaches_the_other_backend() {
-    let sketch = Sketch::default();
-    let glibc = Stub::build(Libc::Glibc);
-    black_hole(&sketch.backends[0], true);
-    assert!(glibc.tally(&sketch.pod, 100, millis(2)).failed > 20);
-    let agent = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    let glibc = StubResolver::build(Libc::Glibc);
+    set_black_hole(&cluster.backends[0], true);
+    assert!(glibc.measure_lookups(&cluster.pod, 100, millis(2)).failed > 20);
+    let agent = cluster.start_agent("");
     agent.signal(Signal::SIGSTOP);
-    let client = Client::new(&sketch.pod).waiting(millis(100));
+    let client = Client::new(&cluster.pod).with_timeout(millis(100));
     // Only a backend denies `web`.
-    eventually("the lease lapses", || client.lookup(&in_shop("web")) == "NXDOMAIN");
-    assert_eq!(glibc.tally(&sketch.pod, 100, millis(2)).failed, 0);
+    eventually("the lease lapses", || client.lookup(&shop_fqdn("web")) == "NXDOMAIN");
+    assert_eq!(glibc.measure_lookups(&cluster.pod, 100, millis(2)).failed, 0);
     agent.signal(Signal::SIGCONT);
     assert!(agent.queries(&["steer", "lease_lapsed"]) >= 200);
     agent.await_log("the lease lapsed");
@@ -60,12 +60,12 @@ fn with_the_agent_frozen_a_retry_reaches_the_other_backend() {
 
 #[test]
 fn a_closed_port_is_an_error_and_not_a_timeout() {
-    let sketch = Sketch::default();
-    let saboteurs = sketch.backends.each_ref().map(Saboteur::new);
-    let agent = sketch.agent("--misses steer");
-    saboteurs.iter().for_each(|saboteur| saboteur.cause(Fault::Closed));
+    let cluster = ManifestCluster::default();
+    let injectors = cluster.backends.each_ref().map(FaultInjector::new);
+    let agent = cluster.start_agent("--misses steer");
+    injectors.iter().for_each(|injector| injector.inject(Fault::Closed));
     for server in [DNS, DNS6] {
-        let client = Client::of(&sketch.pod, (server, 53));
+        let client = Client::connect(&cluster.pod, (server, 53));
         client.send(&query("a.example", A));
         assert_eq!(
             client.socket.recv(&mut [0; 512]).unwrap_err().kind(),
@@ -77,13 +77,13 @@ fn a_closed_port_is_an_error_and_not_a_timeout() {
 
 #[test]
 fn it_passes_for_a_backend_and_beside_a_foreign_filter() {
-    let sketch = Sketch::default();
-    sketch.node.run(&format!("tc qdisc add dev {} clsact", sketch.pod.veth));
-    sketch
+    let cluster = ManifestCluster::default();
+    cluster.node.run(&format!("tc qdisc add dev {} clsact", cluster.pod.veth));
+    cluster
         .node
-        .run(&format!("tc filter add dev {} egress u32 match u8 0 0 flowid 1:1", sketch.pod.veth));
-    let agent = sketch.agent("--misses steer");
-    assert_resolves(&Client::new(&sketch.pod), "a.example");
-    Client::new(&sketch.backends[0]).send(&query("b.example", A));
+        .run(&format!("tc filter add dev {} egress u32 match u8 0 0 flowid 1:1", cluster.pod.veth));
+    let agent = cluster.start_agent("--misses steer");
+    assert_resolves(&Client::new(&cluster.pod), "a.example");
+    Client::new(&cluster.backends[0]).send(&query("b.example", A));
     assert_eq!((agent.queries(&["pass", "miss"]), agent.queries(&["steer"])), (2, 0));
 }

@@ -9,20 +9,20 @@ use nix::{
 };
 use reflex_lab::{
     agent,
-    client::{Client, in_shop, query},
-    cluster::{Cluster, Sketch, WEB},
+    client::{Client, query, shop_fqdn},
+    cluster::{Cluster, ManifestCluster, WEB},
     eventually,
     process::{self, Process},
 };
 use serde_json::Value;
 
-use crate::looking::{assert_says, lines};
+use crate::checks::{assert_contains, parse_json_lines};
 
 #[test]
 fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     let cluster = Cluster::start("");
     let node = &cluster.node;
-    let agent = cluster.agent("--listen 127.0.0.1:53");
+    let agent = cluster.start_agent("--listen 127.0.0.1:53");
     let is_tracing = || {
         let shown = |id| node.run(&format!("bpftool map show id {id}"));
         let state = agent.maps().into_keys().find(|&id| shown(id).contains("reflex_state"));
@@ -42,25 +42,25 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     });
     assert!(is_tracing());
     let pod = Client::new(&cluster.pod);
-    let mut signed = query(&in_shop("web"), RecordType::A);
+    let mut signed = query(&shop_fqdn("web"), RecordType::A);
     let mut odd = query("a", RecordType::TXT);
     signed.metadata.checking_disabled = true;
     odd.queries[0].name = Name::from_labels([&b"\x1b[2J\n"[..], b"example"]).unwrap();
-    pod.lookup(&in_shop("WEB"));
-    pod.lookup(&in_shop("gone"));
+    pod.lookup(&shop_fqdn("WEB"));
+    pod.lookup(&shop_fqdn("gone"));
     [signed, odd].iter().for_each(|query| drop(pod.exchange(query).unwrap()));
-    Client::new(&node.host).lookup(&in_shop("web"));
-    Client::of(node, ([127, 0, 0, 1], 53)).lookup(&in_shop("web"));
+    Client::new(&node.host).lookup(&shop_fqdn("web"));
+    Client::connect(node, ([127, 0, 0, 1], 53)).lookup(&shop_fqdn("web"));
     let [all, denied, from_host] = traces.map(|mut trace| {
         assert!(trace.wait().success());
         trace.log()
     });
-    let gist = |trace: &Value| {
+    let summary = |trace: &Value| {
         ["pod", "hook", "verdict", "reason", "rcode", "name"]
             .map(|key| trace[key].as_str().unwrap_or("-"))
             .join(" ")
     };
-    let mut seen = Vec::from_iter(lines(&all)[1..].iter().map(gist));
+    let mut seen = Vec::from_iter(parse_json_lines(&all)[1..].iter().map(summary));
     seen.sort();
     assert_eq!(
         seen,
@@ -73,45 +73,45 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
             r"shop/client tc punt backend NOERROR \027\0912j\010.example.",
         ]
     );
-    assert_says(&denied, &["shop/client answer proof NXDOMAIN"]);
-    assert_says(&from_host, &["192.168.50.2 answer record NOERROR"]);
+    assert_contains(&denied, &["shop/client answer proof NXDOMAIN"]);
+    assert_contains(&from_host, &["192.168.50.2 answer record NOERROR"]);
     eventually("tracing is off", || !is_tracing());
 }
 
 #[test]
 fn a_frozen_reader_costs_no_query_and_learns_what_it_missed() {
     const QUERIES: u64 = 20_000;
-    let sketch = Sketch::default();
-    let _agent = sketch.agent("");
-    let client = Client::new(&sketch.pod);
-    let trace = Process::start(&mut agent::command(&sketch.node, "trace --json"));
+    let cluster = ManifestCluster::default();
+    let _agent = cluster.start_agent("");
+    let client = Client::new(&cluster.pod);
+    let trace = Process::start(&mut agent::command(&cluster.node, "trace --json"));
     trace.await_log("\n");
     trace.signal(Signal::SIGSTOP);
-    (0..QUERIES).for_each(|_| assert_eq!(client.lookup(&in_shop("web")), WEB));
+    (0..QUERIES).for_each(|_| assert_eq!(client.lookup(&shop_fqdn("web")), WEB));
     trace.signal(Signal::SIGCONT);
     eventually("every query is shown or counted", || {
-        let items = lines(trace.log().rsplit_once('\n').unwrap().0);
+        let items = parse_json_lines(trace.log().rsplit_once('\n').unwrap().0);
         items.iter().map(|item| item["missed"].as_u64().unwrap_or(1)).sum::<u64>() == QUERIES
     });
 }
 
 #[test]
 fn top_draws_in_a_terminal_and_prints_without_one() {
-    let sketch = Sketch::default();
-    let _agent = sketch.agent("");
-    let client = Client::new(&sketch.pod);
+    let cluster = ManifestCluster::default();
+    let _agent = cluster.start_agent("");
+    let client = Client::new(&cluster.pod);
     let terminal =
         openpty(&Winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
-    let mut live = sketch.node.command("setsid");
+    let mut live = cluster.node.command("setsid");
     live.args(["--ctty", "--wait", &agent::program(), "top", "--state-dir"])
-        .arg(sketch.node.root.join("state"));
+        .arg(cluster.node.root.join("state"));
     let mut live = process::spawn(
         live.stdin(terminal.slave.try_clone().unwrap())
             .stdout(terminal.slave)
             .stderr(Stdio::null()),
     );
-    let [mut once, json] =
-        ["top", "top --json"].map(|words| Process::start(&mut agent::command(&sketch.node, words)));
+    let [mut once, json] = ["top", "top --json"]
+        .map(|words| Process::start(&mut agent::command(&cluster.node, words)));
     nix::fcntl::fcntl(
         &terminal.master,
         nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK),
@@ -124,17 +124,18 @@ fn top_draws_in_a_terminal_and_prints_without_one() {
         String::from_utf8_lossy(&screen).contains(text)
     };
     eventually("all three show the name", || {
-        ["web", "web", "gone"].iter().for_each(|name| drop(client.lookup(&in_shop(name))));
-        has_drawn(&in_shop("gone")) && json.log().contains("gone") && once.log().contains("gone")
+        ["web", "web", "gone"].iter().for_each(|name| drop(client.lookup(&shop_fqdn(name))));
+        has_drawn(&shop_fqdn("gone")) && json.log().contains("gone") && once.log().contains("gone")
     });
     assert!(has_drawn("BACKEND") && once.wait().success());
-    assert_says(
+    assert_contains(
         &once.log(),
-        &["100.0% in the kernel", &sketch.pod.address.to_string(), "BACKEND POOL"],
+        &["100.0% in the kernel", &cluster.pod.address.to_string(), "BACKEND POOL"],
     );
     assert_eq!(
-        lines(json.log().lines().find(|line| line.contains("gone")).unwrap())[0]["names"][0]["name"],
-        in_shop("web")
+        parse_json_lines(json.log().lines().find(|line| line.contains("gone")).unwrap())[0]["names"]
+            [0]["name"],
+        shop_fqdn("web")
     );
     std::io::Write::write_all(&mut master, b"q").unwrap();
     assert!(live.wait().unwrap().success());

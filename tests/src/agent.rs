@@ -42,13 +42,14 @@ pub fn program() -> String {
         .expect("LAB_AGENT must name the dns-agent program: `cargo xtask` sets it")
 }
 
-/// What every agent in the lab is told. It goes by variables, which leaves the flags to the tests.
+/// Sets the options that every agent in the lab has. They are environment variables, so that a test
+/// can override them with flags.
 pub fn configure(command: &mut Command, node: &Namespace) {
     command.env("REFLEX_STATE_DIR", node.root.join("state")).env("REFLEX_NODE_NAME", node::NAME);
     command.env("REFLEX_LIST_JITTER", "0").env("REFLEX_NIC", "eth0");
 }
 
-/// The program, with the words of any command line.
+/// A command that runs the agent's program on the node with these arguments.
 pub fn command(node: &Namespace, words: &str) -> Command {
     let mut command = node.command(program());
     configure(command.args(words.split_whitespace()), node);
@@ -56,36 +57,40 @@ pub fn command(node: &Namespace, words: &str) -> Command {
 }
 
 /// Runs a command that ends by itself, such as `status`.
-pub fn look(node: &Namespace, words: &str) -> Outcome {
-    Outcome::of(&mut command(node, words))
+pub fn run_command(node: &Namespace, words: &str) -> CommandOutput {
+    CommandOutput::capture(&mut command(node, words))
 }
 
 /// Whether a command succeeded, and all that it printed.
-pub struct Outcome(bool, String);
+pub struct CommandOutput {
+    is_success: bool,
+    text: String,
+}
 
-impl Outcome {
-    pub fn of(command: &mut Command) -> Self {
+impl CommandOutput {
+    pub fn capture(command: &mut Command) -> Self {
         let output = process::output(command);
-        Self(
-            output.status.success(),
-            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-        )
+        Self {
+            is_success: output.status.success(),
+            text: String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        }
     }
 
     #[track_caller]
-    pub fn succeeded(self) -> String {
-        assert!(self.0, "it failed: {}", self.1);
-        self.1
+    pub fn expect_success(self) -> String {
+        assert!(self.is_success, "it failed: {}", self.text);
+        self.text
     }
 
     #[track_caller]
-    pub fn failed(self) -> String {
-        assert!(!self.0, "it succeeded: {}", self.1);
-        self.1
+    pub fn expect_failure(self) -> String {
+        assert!(!self.is_success, "it succeeded: {}", self.text);
+        self.text
     }
 }
 
 impl Agent {
+    /// Starts the agent without waiting for it.
     pub fn launch(node: &Namespace, flags: &str) -> Self {
         Self::from_command(node, &mut command(node, &format!("run {flags}")))
     }
@@ -98,14 +103,14 @@ impl Agent {
         }
     }
 
-    /// Waits until it is ready.
+    /// Starts the agent and waits until it is ready.
     #[track_caller]
     pub fn start(node: &Namespace, flags: &str) -> Self {
-        Self::launch(node, flags).once("/readyz")
+        Self::launch(node, flags).wait_until_ok("/readyz")
     }
 
     #[track_caller]
-    pub fn once(mut self, route: &str) -> Self {
+    pub fn wait_until_ok(mut self, route: &str) -> Self {
         self.await_route(route);
         self
     }
@@ -114,7 +119,7 @@ impl Agent {
     pub fn await_route(&mut self, route: &str) {
         eventually(&format!("{route} says 200"), || {
             self.process.assert_running();
-            self.status(route) == Some(200)
+            self.http_status(route) == Some(200)
         });
     }
 
@@ -126,7 +131,7 @@ impl Agent {
         stream.read_to_string(&mut response).ok().map(|_| response)
     }
 
-    pub fn status(&self, route: &str) -> Option<u16> {
+    pub fn http_status(&self, route: &str) -> Option<u16> {
         self.get(route)?.split(' ').nth(1)?.parse().ok()
     }
 
@@ -147,24 +152,27 @@ impl Agent {
         matching.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
     }
 
-    /// The kernel's count for some of a hook, a verdict and a reason.
+    /// How many queries the kernel has counted with these labels: any of a hook, a verdict and a
+    /// reason.
     pub fn queries(&self, values: &[&str]) -> u64 {
         self.metric("queries_total", values)
     }
 
-    /// The gist of the reply, and how many queries the kernel counts under these labels meanwhile.
-    pub fn counted_lookup(&self, labels: &[&str], client: &Client, name: &str) -> (String, u64) {
+    /// Looks up a name. Returns the reply's summary, and how many queries the kernel counted with
+    /// these labels meanwhile.
+    pub fn lookup_and_count(&self, labels: &[&str], client: &Client, name: &str) -> (String, u64) {
         let before = self.queries(labels);
-        let gist = client.lookup(name);
-        (gist, self.queries(labels) - before)
+        let summary = client.lookup(name);
+        (summary, self.queries(labels) - before)
     }
 
-    /// Waits for a change to be in the maps. The right reply alone does not show that: while a
-    /// name is being written, the kernel leaves it to the agent. So count verdicts only from here.
+    /// Waits until a lookup gives this reply and is counted with these labels. The reply alone does
+    /// not show that a change is in the maps, because the kernel punts a name while it is being
+    /// written.
     #[track_caller]
-    pub fn await_lookup(&self, labels: &[&str], client: &Client, name: &str, gist: &str) {
-        eventually(&format!("{name} is {gist}, and counted as {labels:?}"), || {
-            self.counted_lookup(labels, client, name) == (gist.to_owned(), 1)
+    pub fn await_lookup(&self, labels: &[&str], client: &Client, name: &str, summary: &str) {
+        eventually(&format!("{name} is {summary}, and counted as {labels:?}"), || {
+            self.lookup_and_count(labels, client, name) == (summary.to_owned(), 1)
         });
     }
 
@@ -180,7 +188,7 @@ impl Agent {
         self.await_metric("zone_state", &[state], 1)
     }
 
-    /// It must end cleanly.
+    /// Sends SIGTERM and asserts that the agent exits successfully.
     #[track_caller]
     pub fn terminate(mut self) {
         self.stop();

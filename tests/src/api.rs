@@ -31,10 +31,11 @@ pub struct ControlPlane {
     pub servers: Vec<ApiServer>,
     _etcd: Process,
     node: Namespace,
-    /// Where the lab's own requests come from, so that the node can be cut off alone.
-    desk: Namespace,
+    /// The namespace that the lab's own requests come from, so that they still work while the node
+    /// is cut off.
+    admin_host: Namespace,
     runtime: Runtime,
-    /// Of the last server, which is the one to leave running.
+    /// A client of the last server, which tests leave running.
     client: kube::Client,
 }
 
@@ -45,7 +46,7 @@ pub fn url(host: impl std::fmt::Display) -> String {
 impl ControlPlane {
     pub fn start(node: &Node, servers: usize) -> Self {
         let servers =
-            Vec::from_iter((0..servers).map(|_| ApiServer { host: node.pod(), process: None }));
+            Vec::from_iter((0..servers).map(|_| ApiServer { host: node.add_pod(), process: None }));
         let names = servers
             .iter()
             .map(|server| server.host.address.to_string())
@@ -68,7 +69,7 @@ impl ControlPlane {
             servers,
             _etcd: etcd,
             node: (**node).clone(),
-            desk: node.host.clone(),
+            admin_host: node.host.clone(),
             runtime,
             client,
         };
@@ -134,17 +135,17 @@ impl ControlPlane {
             )
         };
         eventually("the API server answers", || {
-            self.desk.enter(|| self.runtime.block_on(read())).is_ok()
+            self.admin_host.enter(|| self.runtime.block_on(read())).is_ok()
         });
     }
 
     /// Drops the agent's packets to the first server, and nobody else's.
-    pub fn cut_off_node(&self, is_on: bool) {
+    pub fn cut_off_node(&self, is_enabled: bool) {
         let chain = format!(
             "chain cut {{\ntype filter hook input priority 0\nip saddr {GATEWAY} tcp dport {PORT} \
              drop\n}}"
         );
-        self.servers[0].host.nft("cut", if is_on { &chain } else { "" });
+        self.servers[0].host.nft("cut", if is_enabled { &chain } else { "" });
     }
 
     pub fn restart(&mut self) {
@@ -157,7 +158,7 @@ impl ControlPlane {
         self.servers[0].host.address
     }
 
-    /// For `admin` or `agent`, and the first server.
+    /// Writes a kubeconfig for the first server. `user` is `admin` or `agent`.
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
         kubeconfig(&self.node, user, &url(self.address()))
     }
@@ -178,12 +179,12 @@ impl ControlPlane {
                 http::Request::builder().method(method).uri(path).header("content-type", kind);
             self.client.request_text(request.body(body.into_bytes()).unwrap())
         };
-        self.desk.enter(|| {
+        self.admin_host.enter(|| {
             self.runtime.block_on(futures::stream::iter(requests).map(send).buffered(16).collect())
         })
     }
 
-    /// Hands over a response in parts, each up to a line's end, as they arrive.
+    /// Calls `take` with each line of a response as it arrives.
     pub fn stream(&self, path: &str, kind: &str, mut take: impl FnMut(&[u8]) + Send) {
         use futures::AsyncBufReadExt;
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
@@ -196,12 +197,12 @@ impl ControlPlane {
                 take(&std::mem::take(&mut part));
             }
         };
-        self.desk.enter(|| runtime.block_on(read));
+        self.admin_host.enter(|| runtime.block_on(read));
     }
 
-    /// Costs the server less than `apply`, but the object must exist.
+    /// Replaces an object that exists. This costs the server less than `apply`.
     pub fn replace(&self, object: &Value) {
-        self.request(Method::PUT, &path(object), &object.to_string()).unwrap();
+        self.request(Method::PUT, &object_path(object), &object.to_string()).unwrap();
     }
 
     pub fn apply(&self, object: &Value) {
@@ -213,7 +214,7 @@ impl ControlPlane {
         let patch = |object, part| {
             (
                 Method::PATCH,
-                format!("{}{part}?fieldManager=lab&force=true", path(object)),
+                format!("{}{part}?fieldManager=lab&force=true", object_path(object)),
                 object.to_string(),
             )
         };
@@ -240,27 +241,28 @@ impl ControlPlane {
         serde_json::from_str::<Value>(&verdict).unwrap()["status"]["allowed"] == true
     }
 
-    /// Leaves the agent all its rights but that to one resource, or to the ConfigMap of this name.
-    pub fn withhold(&self, word: &str) {
+    /// Removes from the agent's ClusterRole one resource, or the ConfigMap of this name, and waits
+    /// for that to take effect.
+    pub fn revoke_permission(&self, resource: &str) {
         let mut objects = serde_saphyr::from_multiple::<Value>(RBAC).unwrap();
         let role = objects.iter_mut().find(|object| object["kind"] == "ClusterRole").unwrap();
         let take = |rule: &mut Value| {
-            let mut right = json!({"verb": "list", "group": rule["apiGroups"][0], "resource": rule["resources"][0]});
+            let mut permission = json!({"verb": "list", "group": rule["apiGroups"][0], "resource": rule["resources"][0]});
             let (list, field) = match rule.get("resourceNames") {
                 Some(_) => ("resourceNames", "name"),
                 None => ("resources", "resource"),
             };
-            let entry = rule[list].as_array_mut()?.iter_mut().find(|entry| *entry == word)?;
-            right[field] = std::mem::replace(entry, json!("nothing"));
-            Some(right)
+            let entry = rule[list].as_array_mut()?.iter_mut().find(|entry| *entry == resource)?;
+            permission[field] = std::mem::replace(entry, json!("nothing"));
+            Some(permission)
         };
-        let right = role["rules"].as_array_mut().unwrap().iter_mut().find_map(take).unwrap();
+        let permission = role["rules"].as_array_mut().unwrap().iter_mut().find_map(take).unwrap();
         self.apply(role);
-        eventually(&format!("{word} is withheld"), || !self.allows(AGENT, right.clone()));
+        eventually(&format!("{resource} is withheld"), || !self.allows(AGENT, permission.clone()));
     }
 
     pub fn delete(&self, object: &Value) {
-        self.request(Method::DELETE, &path(object), r#"{"gracePeriodSeconds": 0}"#).unwrap();
+        self.request(Method::DELETE, &object_path(object), r#"{"gracePeriodSeconds": 0}"#).unwrap();
     }
 }
 
@@ -272,7 +274,7 @@ fn admin_client(node: &Namespace, runtime: &Runtime, server: IpAddr) -> kube::Cl
     })
 }
 
-fn path(object: &Value) -> String {
+fn object_path(object: &Value) -> String {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let root = if text("/apiVersion") == "v1" { "api" } else { "apis" };
     let scope = Some(text("/metadata/namespace"))

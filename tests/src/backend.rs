@@ -10,7 +10,7 @@ use crate::{
     namespace::Namespace,
     node::Pod,
     process::Process,
-    scripted::{Scripted, address_of, internet, reply_to},
+    scripted::{ScriptedServer, address_of, answer_as_internet, reply_to},
 };
 
 const FAULTY_PORT: u16 = 5300;
@@ -24,43 +24,46 @@ pub enum Fault {
     Closed,
     /// Answers REFUSED.
     Refusing,
-    /// Takes a second over each answer.
+    /// Answers after one second.
     Slow,
 }
 
 /// Drops every packet to and from a namespace, or stops doing so.
-pub fn black_hole(namespace: &Namespace, is_on: bool) {
+pub fn set_black_hole(namespace: &Namespace, is_enabled: bool) {
     let chain = |hook| {
         format!(
             "chain {hook} {{\ntype filter hook {hook} priority 0\nmeta l4proto {{ udp, tcp }} \
              drop\n}}\n"
         )
     };
-    namespace.nft("fault", &if is_on { chain("input") + &chain("output") } else { String::new() });
+    namespace
+        .nft("fault", &if is_enabled { chain("input") + &chain("output") } else { String::new() });
 }
 
 /// Makes the server on port 53 of a pod fail.
-pub struct Saboteur {
+pub struct FaultInjector {
     pod: Namespace,
-    stand_in: Scripted,
+    faulty_server: ScriptedServer,
 }
 
-impl Saboteur {
+impl FaultInjector {
     pub fn new(pod: &Pod) -> Self {
-        Self { pod: (**pod).clone(), stand_in: Scripted::start(pod, FAULTY_PORT) }
+        Self { pod: (**pod).clone(), faulty_server: ScriptedServer::start(pod, FAULTY_PORT) }
     }
 
-    pub fn cause(&self, fault: Fault) {
-        self.stand_in.delay(millis(if fault == Fault::Slow { 1000 } else { 0 }));
-        self.stand_in.script(move |seen| {
+    pub fn inject(&self, fault: Fault) {
+        self.faulty_server.set_delay(millis(if fault == Fault::Slow { 1000 } else { 0 }));
+        self.faulty_server.set_script(move |received| {
             if fault == Fault::Slow {
-                internet(seen)
+                answer_as_internet(received)
             } else {
-                vec![reply_to(&seen.query, ResponseCode::Refused)]
+                vec![reply_to(&received.query, ResponseCode::Refused)]
             }
         });
         let chain = match fault {
-            Fault::None | Fault::Silent => return black_hole(&self.pod, fault == Fault::Silent),
+            Fault::None | Fault::Silent => {
+                return set_black_hole(&self.pod, fault == Fault::Silent);
+            }
             Fault::Closed => "type filter hook input priority 0\nudp dport 53 reject".to_owned(),
             Fault::Refusing | Fault::Slow => format!(
                 "type nat hook prerouting priority -100\nudp dport 53 redirect to :{FAULTY_PORT}"
@@ -70,8 +73,14 @@ impl Saboteur {
     }
 }
 
-/// CoreDNS with the cluster's zone, if there is an API server, and `upstream` for the rest.
-pub fn coredns(pod: &Pod, kubeconfig: Option<&Path>, upstream: IpAddr, plugins: &str) -> Process {
+/// Starts CoreDNS. It serves the cluster zone if it is given a kubeconfig, and forwards all else to
+/// `upstream`.
+pub fn start_coredns(
+    pod: &Pod,
+    kubeconfig: Option<&Path>,
+    upstream: IpAddr,
+    plugins: &str,
+) -> Process {
     let zone = kubeconfig.map(|path| {
         format!(
             "kubernetes cluster.local in-addr.arpa ip6.arpa {{\nkubeconfig {} lab\nfallthrough \
@@ -87,16 +96,16 @@ pub fn coredns(pod: &Pod, kubeconfig: Option<&Path>, upstream: IpAddr, plugins: 
 }
 
 /// Waits until the server in a pod resolves outside names.
-pub fn await_service(pod: &Pod, process: &mut Process) {
-    let client = Client::of(pod, pod.port(53)).waiting(millis(200));
+pub fn await_backend(pod: &Pod, process: &mut Process) {
+    let client = Client::connect(pod, pod.port(53)).with_timeout(millis(200));
     eventually("the backend answers", || {
         process.assert_running();
         client.lookup("ready.example") == address_of("ready.example").to_string()
     });
 }
 
-/// A forwarder with dnsmasq's usual 150 slots.
-pub fn dnsmasq(namespace: &Namespace, address: IpAddr, upstream: IpAddr) -> Process {
+/// Starts dnsmasq as a forwarder, with its default limit of 150 concurrent queries.
+pub fn start_dnsmasq(namespace: &Namespace, address: IpAddr, upstream: IpAddr) -> Process {
     let flags = format!(
         "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces \
          --listen-address={address} --server={upstream}"

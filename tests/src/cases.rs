@@ -1,4 +1,5 @@
-//! The one table of right answers, for every path that can answer.
+//! Parses `cases/zone.txt`, the table of expected answers that every answering path is tested
+//! against.
 
 use std::{path::Path, time::Instant};
 
@@ -16,26 +17,30 @@ use hickory_proto::{
     rr::{Record, RecordType},
 };
 
-use crate::client::{self, Reply};
+use crate::client::{self, ReplyExt};
 
 pub const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/cases/cluster.yaml");
 const SOA: &str =
     "cluster.local. 5 in soa ns.dns.cluster.local. hostmaster.cluster.local. 1 7200 1800 86400 5";
 
+/// Which part answers a case.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Who {
-    Record,
-    Proof,
-    Used,
+pub enum Answerer {
+    /// The kernel, from a record that is loaded before any query.
+    KernelRecord,
+    /// The kernel, because the name is provably absent.
+    KernelProof,
+    /// The agent for the first query, and the kernel from then on.
+    AgentThenKernel,
     Agent,
-    Asked,
+    ClusterDns,
 }
 
 #[derive(Debug)]
 pub struct Case {
     pub name: String,
     pub qtype: RecordType,
-    pub who: Who,
+    pub answerer: Answerer,
     code: String,
     answers: Vec<String>,
     additionals: Vec<String>,
@@ -47,26 +52,29 @@ pub fn all() -> Vec<Case> {
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with(';'))
     {
-        let spell = |word: &str| {
+        let expand_zone = |word: &str| {
             word.strip_suffix('Z').map_or(word.to_owned(), |front| format!("{front}cluster.local."))
         };
-        let words = Vec::from_iter(line.split_whitespace().map(spell));
+        let words = Vec::from_iter(line.split_whitespace().map(expand_zone));
         match cases.last_mut() {
             Some(case) if words[0] == "+" => case.additionals.push(words[1..].join(" ")),
             Some(case) if line.starts_with(' ') => case.answers.push(words.join(" ")),
             _ => {
-                let who = [Who::Record, Who::Proof, Who::Used, Who::Agent, Who::Asked];
-                let who = who
-                    .into_iter()
-                    .find(|who| format!("{who:?}").eq_ignore_ascii_case(&words[2]))
-                    .unwrap();
+                let answerer = match words[2].as_str() {
+                    "record" => Answerer::KernelRecord,
+                    "proof" => Answerer::KernelProof,
+                    "on-demand" => Answerer::AgentThenKernel,
+                    "agent" => Answerer::Agent,
+                    "cluster-dns" => Answerer::ClusterDns,
+                    other => panic!("zone.txt names the unknown answerer {other:?}"),
+                };
                 let name = words[0].clone();
                 let qtype = words[1].parse().unwrap();
                 let code = words.get(3).cloned().unwrap_or_default();
                 cases.push(Case {
                     name,
                     qtype,
-                    who,
+                    answerer,
                     code,
                     answers: Vec::new(),
                     additionals: Vec::new(),
@@ -83,8 +91,8 @@ fn sorted(lines: impl IntoIterator<Item = String>) -> Vec<String> {
     lines
 }
 
-/// Records as zone text, in an order of their own.
-pub fn text(records: &[Record]) -> Vec<String> {
+/// Records as sorted lines of zone text.
+pub fn to_zone_text(records: &[Record]) -> Vec<String> {
     sorted(records.iter().map(Record::to_string))
 }
 
@@ -116,10 +124,10 @@ impl Case {
             "{case}"
         );
         assert_eq!(format!("{:?}", reply.code()).to_uppercase(), self.code, "{case}");
-        assert_eq!(text(&reply.answers), sorted(self.answers.clone()), "{case}");
-        assert_eq!(text(&reply.additionals), sorted(self.additionals.clone()), "{case}");
+        assert_eq!(to_zone_text(&reply.answers), sorted(self.answers.clone()), "{case}");
+        assert_eq!(to_zone_text(&reply.additionals), sorted(self.additionals.clone()), "{case}");
         assert_eq!(
-            text(&reply.authorities).concat().to_lowercase(),
+            to_zone_text(&reply.authorities).concat().to_lowercase(),
             if self.answers.is_empty() { SOA } else { "" },
             "{case}"
         );
@@ -127,11 +135,11 @@ impl Case {
 }
 
 /// A resolver whose zone is live with the table's objects, and the scopes that those fill.
-pub fn resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
-    resolver_of(&manifests::load(Path::new(MANIFEST)).unwrap(), endpoints)
+pub fn build_resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
+    build_resolver_from(&manifests::load(Path::new(MANIFEST)).unwrap(), endpoints)
 }
 
-pub fn resolver_of(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
+pub fn build_resolver_from(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
     let zone = Zone::new(Settings {
         domain: "cluster.local".parse().unwrap(),
         ttl: 5,
@@ -151,8 +159,8 @@ pub fn resolver_of(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, V
     (resolver, scopes)
 }
 
-/// What the resolver does about a query, with no time passing.
-pub fn effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<resolver::Effect<()>> {
+/// Gives the resolver a query, and returns its effects without advancing time.
+pub fn collect_effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<resolver::Effect<()>> {
     let query = dns_agent::wire::Query::parse(&query.to_vec().into()).unwrap();
     let now = Instant::now();
     resolver.ask(resolver::Client { query, origin: resolver::Origin::Pod(1), channel: () }, now);
@@ -166,17 +174,19 @@ mod tests {
     use super::*;
 
     fn reply(resolver: &mut Resolver<()>, query: &Message) -> Option<Message> {
-        effects(resolver, &query.to_vec().unwrap()).into_iter().find_map(|effect| match effect {
-            Effect::Reply { client, answer, ttl, .. } => {
-                Message::from_vec(&answer.render(&client.query, 512, ttl, 1)).ok()
+        collect_effects(resolver, &query.to_vec().unwrap()).into_iter().find_map(|effect| {
+            match effect {
+                Effect::Reply { client, answer, ttl, .. } => {
+                    Message::from_vec(&answer.render(&client.query, 512, ttl, 1)).ok()
+                }
+                _ => None,
             }
-            _ => None,
         })
     }
 
     #[test]
     fn the_zone_logic_gives_each_answer_of_the_table() {
-        let (mut resolver, _) = resolver(Endpoints::Headless);
+        let (mut resolver, _) = build_resolver(Endpoints::Headless);
         resolver.set_backends(
             &[std::net::SocketAddr::from(([10, 0, 0, 1], 53)).into()],
             &[],
@@ -186,24 +196,24 @@ mod tests {
             let query = case.query();
             match reply(&mut resolver, &query) {
                 Some(reply) => case.check(&query, &reply),
-                None => assert_eq!(case.who, Who::Asked, "{case:?}"),
+                None => assert_eq!(case.answerer, Answerer::ClusterDns, "{case:?}"),
             }
         }
     }
 
     #[test]
     fn as_the_only_dns_it_decides_every_cluster_name() {
-        let (mut resolver, _) = resolver(Endpoints::All);
-        let mut gist =
-            |name, qtype| reply(&mut resolver, &client::query(name, qtype)).unwrap().gist();
+        let (mut resolver, _) = build_resolver(Endpoints::All);
+        let mut summary =
+            |name, qtype| reply(&mut resolver, &client::query(name, qtype)).unwrap().summary();
         assert_eq!(
-            gist("1.7.244.10.in-addr.arpa", RecordType::PTR),
+            summary("1.7.244.10.in-addr.arpa", RecordType::PTR),
             "db-0.db.shop.svc.cluster.local."
         );
-        assert_eq!(gist("10-244-1-5.web.shop.svc.cluster.local", RecordType::A), "NXDOMAIN");
-        assert_eq!(gist("gone.shop.svc.cluster.local", RecordType::TXT), "NXDOMAIN");
-        assert_eq!(gist("web.shop.svc.cluster.local", RecordType::ANY), "NODATA");
-        assert_eq!(gist("pay.shop.svc.cluster.local", RecordType::A), "pay.example.");
-        assert_eq!(gist("example.com", RecordType::A), "SERVFAIL");
+        assert_eq!(summary("10-244-1-5.web.shop.svc.cluster.local", RecordType::A), "NXDOMAIN");
+        assert_eq!(summary("gone.shop.svc.cluster.local", RecordType::TXT), "NXDOMAIN");
+        assert_eq!(summary("web.shop.svc.cluster.local", RecordType::ANY), "NODATA");
+        assert_eq!(summary("pay.shop.svc.cluster.local", RecordType::A), "pay.example.");
+        assert_eq!(summary("example.com", RecordType::A), "SERVFAIL");
     }
 }

@@ -15,7 +15,7 @@ use crate::{namespace::Namespace, node::DNS};
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 
-/// The name keeps its spelling.
+/// Builds a recursive query with a random ID. The name keeps its case.
 pub fn query(name: &str, qtype: RecordType) -> Message {
     let mut name = Name::from_ascii(name).unwrap();
     name.set_fqdn(true);
@@ -31,18 +31,20 @@ pub fn with_edns(mut query: Message, size: u16) -> Message {
 }
 
 /// The full name of a Service in the namespace `shop`.
-pub fn in_shop(service: &str) -> String {
+pub fn shop_fqdn(service: &str) -> String {
     format!("{service}.shop.svc.cluster.local.")
 }
 
-pub trait Reply {
+/// Shorthands for reading a reply.
+pub trait ReplyExt {
     fn code(&self) -> ResponseCode;
     fn addresses(&self) -> Vec<IpAddr>;
-    /// The addresses in order, or else the response code.
-    fn gist(&self) -> String;
+    /// The reply as one line: its sorted addresses, else its other answers, else `NODATA` or the
+    /// response code.
+    fn summary(&self) -> String;
 }
 
-impl Reply for Message {
+impl ReplyExt for Message {
     fn code(&self) -> ResponseCode {
         self.metadata.response_code
     }
@@ -51,7 +53,7 @@ impl Reply for Message {
         self.answers.iter().filter_map(|record| record.data.ip_addr()).collect()
     }
 
-    fn gist(&self) -> String {
+    fn summary(&self) -> String {
         let mut addresses = self.addresses();
         addresses.sort();
         match self.code() {
@@ -67,28 +69,29 @@ impl Reply for Message {
     }
 }
 
-/// Its socket is connected, so it takes replies only from the address that it asked.
+/// A UDP client. Its socket is connected, so it accepts replies only from the address that it
+/// asked.
 pub struct Client {
     pub socket: UdpSocket,
     namespace: Namespace,
 }
 
 impl Client {
-    /// Of the DNS Service.
+    /// A client of the DNS Service's IPv4 address.
     pub fn new(namespace: &Namespace) -> Self {
-        Self::of(namespace, (DNS, 53))
+        Self::connect(namespace, (DNS, 53))
     }
 
-    pub fn of(namespace: &Namespace, server: impl Into<SocketAddr>) -> Self {
+    pub fn connect(namespace: &Namespace, server: impl Into<SocketAddr>) -> Self {
         let server = server.into();
         let socket = namespace
             .enter(|| UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }))
             .unwrap();
         socket.connect(server).unwrap();
-        Self { socket, namespace: namespace.clone() }.waiting(TIMEOUT)
+        Self { socket, namespace: namespace.clone() }.with_timeout(TIMEOUT)
     }
 
-    pub fn waiting(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: Duration) -> Self {
         self.socket.set_read_timeout(Some(timeout)).unwrap();
         self
     }
@@ -115,18 +118,18 @@ impl Client {
         self.exchange(&query(name, qtype)).unwrap_or_else(|| panic!("no reply to {name} {qtype}"))
     }
 
-    /// The gist of the reply to a query for A records.
+    /// Asks for A records, and returns the reply's summary or `no reply`.
     pub fn lookup(&self, name: &str) -> String {
         self.exchange(&query(name, RecordType::A))
-            .map_or_else(|| "no reply".to_owned(), |reply| reply.gist())
+            .map_or_else(|| "no reply".to_owned(), |reply| reply.summary())
     }
 
-    pub fn timed(&self, name: &str) -> (String, Duration) {
+    pub fn timed_lookup(&self, name: &str) -> (String, Duration) {
         let started = Instant::now();
         (self.lookup(name), started.elapsed())
     }
 
-    pub fn over_tcp(&self, query: &Message) -> Message {
+    pub fn exchange_over_tcp(&self, query: &Message) -> Message {
         let server = self.socket.peer_addr().unwrap();
         let mut stream =
             self.namespace.enter(|| TcpStream::connect_timeout(&server, TIMEOUT)).unwrap();

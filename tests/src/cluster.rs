@@ -7,17 +7,17 @@ use serde_json::{Value, json};
 use crate::{
     agent::Agent,
     api::ControlPlane,
-    backend::{await_service, black_hole, coredns},
+    backend::{await_backend, set_black_hole, start_coredns},
     node::{Node, Pod},
     objects,
     process::Process,
-    scripted::Scripted,
+    scripted::ScriptedServer,
 };
 
-/// The address of the Service `web`, which both have.
+/// The address of the Service `web`, which both clusters have.
 pub const WEB: &str = "10.96.0.20";
 
-/// With a real API server and CoreDNS.
+/// A cluster with a real API server and CoreDNS backends.
 pub struct Cluster {
     pub node: Node,
     pub api: ControlPlane,
@@ -25,85 +25,88 @@ pub struct Cluster {
     pub backends: [Pod; 2],
     pub coredns: Vec<Process>,
     pub upstream: Pod,
-    pub internet: Scripted,
+    pub internet: ScriptedServer,
 }
 
 impl Cluster {
-    /// `plugins` go into the Corefile.
+    /// Starts the cluster, with `plugins` added to the Corefile.
     pub fn start(plugins: &str) -> Self {
         let node = Node::default();
         let api = ControlPlane::start(&node, 1);
-        let pod = node.pod();
-        let backends = [node.pod(), node.pod()];
-        let upstream = node.pod();
-        let internet = Scripted::start(&upstream, 53);
+        let pod = node.add_pod();
+        let backends = [node.add_pod(), node.add_pod()];
+        let upstream = node.add_pod();
+        let internet = ScriptedServer::start(&upstream, 53);
         api.apply_all(&objects::dns_service(&backends.each_ref(), 53));
         api.apply_all(&[objects::service("web", &[WEB]), objects::pod("client", &pod)]);
         let kubeconfig = api.kubeconfig("admin");
         let mut coredns = Vec::from_iter(
-            backends.iter().map(|pod| coredns(pod, Some(&kubeconfig), upstream.address, plugins)),
+            backends
+                .iter()
+                .map(|pod| start_coredns(pod, Some(&kubeconfig), upstream.address, plugins)),
         );
-        backends.iter().zip(&mut coredns).for_each(|(pod, process)| await_service(pod, process));
+        backends.iter().zip(&mut coredns).for_each(|(pod, process)| await_backend(pod, process));
         node.proxy_dns_to(&backends.each_ref(), 53);
         Self { node, api, pod, backends, coredns, upstream, internet }
     }
 
-    pub fn flags(&self, more: &str) -> String {
+    pub fn agent_flags(&self, more: &str) -> String {
         format!("--kubeconfig {} {more}", self.api.kubeconfig("agent").display())
     }
 
     #[track_caller]
-    pub fn agent(&self, flags: &str) -> Agent {
-        Agent::start(&self.node, &self.flags(flags))
+    pub fn start_agent(&self, flags: &str) -> Agent {
+        Agent::start(&self.node, &self.agent_flags(flags))
     }
 
-    pub fn silence_backends(&self, is_on: bool) {
-        self.backends.iter().for_each(|backend| black_hole(backend, is_on));
+    pub fn silence_backends(&self, is_enabled: bool) {
+        self.backends.iter().for_each(|backend| set_black_hole(backend, is_enabled));
     }
 }
 
-/// With manifests and scripted backends, for what does not depend on either being real.
-pub struct Sketch {
+/// A cluster with manifest files in place of an API server, and scripted backends in place of
+/// CoreDNS. The backends answer NXDOMAIN for cluster names.
+pub struct ManifestCluster {
     pub node: Node,
     pub pod: Pod,
     pub backends: [Pod; 2],
-    pub servers: [Scripted; 2],
+    pub servers: [ScriptedServer; 2],
     pub manifests: PathBuf,
 }
 
-impl Default for Sketch {
+impl Default for ManifestCluster {
     fn default() -> Self {
         let node = Node::default();
-        let pod = node.pod();
-        let backends = [node.pod(), node.pod()];
-        let servers = backends.each_ref().map(|backend| Scripted::start(backend, 53));
+        let pod = node.add_pod();
+        let backends = [node.add_pod(), node.add_pod()];
+        let servers = backends.each_ref().map(|backend| ScriptedServer::start(backend, 53));
         node.proxy_dns_to(&backends.each_ref(), 53);
-        let sketch = Self { manifests: node.root.join("manifests"), node, pod, backends, servers };
-        sketch.write("dns", &objects::dns_service(&sketch.backends.each_ref(), 53));
-        sketch.write("web", &[objects::service("web", &[WEB])]);
-        sketch
+        let cluster = Self { manifests: node.root.join("manifests"), node, pod, backends, servers };
+        cluster.write_manifest("dns", &objects::dns_service(&cluster.backends.each_ref(), 53));
+        cluster.write_manifest("web", &[objects::service("web", &[WEB])]);
+        cluster
     }
 }
 
-impl Sketch {
-    pub fn write(&self, file: &str, objects: &[Value]) {
+impl ManifestCluster {
+    pub fn write_manifest(&self, file: &str, objects: &[Value]) {
         self.node.write(
             &format!("manifests/{file}.json"),
             json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
         );
     }
 
-    pub fn flags(&self, more: &str) -> String {
+    pub fn agent_flags(&self, more: &str) -> String {
         format!("--manifests {} {more}", self.manifests.display())
     }
 
     #[track_caller]
-    pub fn agent(&self, flags: &str) -> Agent {
-        Agent::start(&self.node, &self.flags(flags))
+    pub fn start_agent(&self, flags: &str) -> Agent {
+        Agent::start(&self.node, &self.agent_flags(flags))
     }
 
     /// How many queries for names with this ending have reached the backends.
-    pub fn asked(&self, ending: &str) -> usize {
-        self.servers.iter().map(|server| server.seen(ending).len()).sum()
+    pub fn count_backend_queries(&self, ending: &str) -> usize {
+        self.servers.iter().map(|server| server.received(ending).len()).sum()
     }
 }

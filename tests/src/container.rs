@@ -8,22 +8,23 @@ use serde_json::{Value, json};
 use crate::{
     agent::Agent,
     api::{ControlPlane, HOST_NAME, PORT},
-    namespace::{Namespace, scratch_folder},
+    namespace::Namespace,
     node::{self, GATEWAY},
+    scratch::create_scratch_folder,
 };
 
 const SECRETS: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-/// Of those that a privileged container has, all that could matter here.
+/// The capabilities of a privileged container that could matter to the agent.
 const PRIVILEGED: [&str; 7] =
     ["BPF", "DAC_OVERRIDE", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "PERFMON", "SYS_ADMIN"];
 
 pub struct Container {
     agent: Agent,
     node: Namespace,
-    /// `runc` with its options, and the container's name.
+    /// The global options for `runc`.
     runc: String,
     name: String,
-    /// What the image holds.
+    /// The paths of the files in the image.
     pub files: Vec<String>,
 }
 
@@ -44,18 +45,18 @@ fn items(value: &Value) -> &[Value] {
 }
 
 /// `umoci` checks the digests, and makes a bundle from the image's own configuration.
-fn unpack(node: &Namespace, image: &str) -> PathBuf {
+fn unpack_image(node: &Namespace, image: &str) -> PathBuf {
     let archive = std::env::var("LAB_IMAGE")
         .expect("LAB_IMAGE must name the image: `cargo xtask test` sets it");
-    let layout = scratch_folder();
-    let bundle = scratch_folder();
+    let layout = create_scratch_folder();
+    let bundle = create_scratch_folder();
     let tag = image.rsplit(':').next().unwrap();
     node.run(&format!("tar -xf {archive} -C {}", layout.display()));
     node.run(&format!("umoci unpack --image {}:{tag} {}", layout.display(), bundle.display()));
     bundle
 }
 
-fn environment(container: &Value) -> BTreeMap<String, String> {
+fn build_environment(container: &Value) -> BTreeMap<String, String> {
     let mut variables = BTreeMap::from([
         ("KUBERNETES_SERVICE_HOST".to_owned(), HOST_NAME.to_owned()),
         ("KUBERNETES_SERVICE_PORT".to_owned(), PORT.to_string()),
@@ -76,7 +77,7 @@ fn environment(container: &Value) -> BTreeMap<String, String> {
 }
 
 /// The pod's own volumes, and what a kubelet adds to them.
-fn mounts(node: &Namespace, api: &ControlPlane, namespace: &str, pod: &Value) -> Vec<Value> {
+fn build_mounts(node: &Namespace, api: &ControlPlane, namespace: &str, pod: &Value) -> Vec<Value> {
     let account = format!(
         "/api/v1/namespaces/{namespace}/serviceaccounts/{}",
         text(&pod["serviceAccountName"])
@@ -114,7 +115,7 @@ impl Container {
         let pod = &set["spec"]["template"]["spec"];
         let container = &pod["containers"][0];
         let name = format!("reflex-lab-{:x}", rand::random::<u32>());
-        let bundle = unpack(node, text(&container["image"]));
+        let bundle = unpack_image(node, text(&container["image"]));
         let security = &container["securityContext"];
         let listing =
             node.run(&format!("find {}/rootfs ! -type d -printf %P\\n", bundle.display()));
@@ -124,7 +125,7 @@ impl Container {
         let process = &mut config["process"];
         process["args"] =
             [&items(&process["args"])[..1], items(&container["args"])].concat().into();
-        let variables = environment(container)
+        let variables = build_environment(container)
             .into_iter()
             .map(|(name, value)| format!("{name}={value}").into());
         process["env"].as_array_mut().unwrap().extend(variables);
@@ -137,8 +138,9 @@ impl Container {
         process["terminal"] = false.into();
         process["rlimits"] = Value::Null;
         config["root"]["readonly"] = security["readOnlyRootFilesystem"].clone();
-        config["mounts"].as_array_mut().unwrap().extend(mounts(node, api, namespace, pod));
-        // It stays in the namespace of `runc`, which is the node's.
+        config["mounts"].as_array_mut().unwrap().extend(build_mounts(node, api, namespace, pod));
+        // Without a network namespace of its own, the container stays in that of `runc`, which is
+        // the node's.
         assert_eq!(pod["hostNetwork"], true);
         config["linux"]["namespaces"]
             .as_array_mut()
@@ -169,12 +171,12 @@ impl Container {
         started
     }
 
-    /// As `kubectl exec` would.
+    /// Runs a command in the container, as `kubectl exec` would.
     pub fn exec(&self, line: &str) -> String {
         self.node.run(&format!("runc {} exec {} {line}", self.runc, self.name))
     }
 
-    /// It must end cleanly.
+    /// Sends SIGTERM and asserts that the agent exits successfully.
     pub fn terminate(mut self) {
         self.agent.stop();
     }

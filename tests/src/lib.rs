@@ -1,7 +1,7 @@
 //! A cluster in network namespaces, for Reflex's tests, demo and benchmark.
 //!
 //! The namespaces have no names and no route out, and files live in a private tmpfs, so nothing
-//! outlasts the process. Whatever goes wrong here panics, with the cause.
+//! outlasts the process. Every failure panics with its cause.
 
 pub mod agent;
 pub mod api;
@@ -16,6 +16,7 @@ pub mod node;
 pub mod objects;
 pub mod outages;
 pub mod process;
+pub mod scratch;
 pub mod scripted;
 pub mod stub;
 
@@ -25,14 +26,14 @@ use std::{
 };
 
 /// Far longer than anything should take: tests assert outcomes, not speed.
-const PATIENCE: Duration = Duration::from_secs(90);
+const WAIT_LIMIT: Duration = Duration::from_secs(90);
 
 /// Waits for a condition, and returns how long that took.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) -> Duration {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < WAIT_LIMIT, "gave up waiting until {what}");
         sleep(
             (started.elapsed() / 20).clamp(Duration::from_micros(200), Duration::from_millis(50)),
         );
@@ -44,7 +45,8 @@ pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// For programs: a failure is one line, without Rust's trimmings.
+/// Prints a panic as one line, without its location or a backtrace hint. For the demo, benchmark
+/// and soak.
 pub fn report_panics_plainly() {
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("error: {}", panic.payload_as_str().unwrap_or("a check failed"))

@@ -10,12 +10,12 @@ use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 
 use crate::client::Client;
 
-/// For the replies that are still out when the last query has left: as long as libc waits.
+/// How long to wait for replies after the last query. It is libc's default timeout.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// What became of one query of a stream.
+/// When one query of a stream was sent, and its reply's code if a reply came.
 #[derive(Clone, Copy)]
-pub struct Fate {
+pub struct QueryResult {
     pub sent_at: Instant,
     pub code: Option<ResponseCode>,
 }
@@ -36,51 +36,51 @@ pub fn stream(
     rate: u32,
     length: Duration,
     name_of: impl Fn(usize) -> String,
-) -> Vec<Fate> {
+) -> Vec<QueryResult> {
     let socket = &client.socket;
     let started = Instant::now();
     setsockopt(socket, RcvBufForce, &(16 << 20)).unwrap();
     socket.set_nonblocking(true).unwrap();
-    let mut fates = Vec::<Fate>::new();
+    let mut results = Vec::<QueryResult>::new();
     let mut buffer = [0; 1500];
     let due_after = |time: Duration| (time.as_secs_f64() * f64::from(rate)) as usize;
     let mut answered = 0;
     while answered < due_after(length) && started.elapsed() < length + GRACE {
-        while fates.len() < due_after(started.elapsed().min(length)) {
-            let query = encode(fates.len() as u16, &name_of(fates.len()));
-            fates.push(Fate { sent_at: Instant::now(), code: None });
+        while results.len() < due_after(started.elapsed().min(length)) {
+            let query = encode(results.len() as u16, &name_of(results.len()));
+            results.push(QueryResult { sent_at: Instant::now(), code: None });
             let _ = socket.send(&query);
         }
         while socket.recv(&mut buffer).is_ok() {
             // IDs wrap, so a reply counts for the latest query with its ID that still lacks one.
-            let with_id = fates
+            let with_id = results
                 .iter_mut()
                 .skip(u16::from_be_bytes([buffer[0], buffer[1]]).into())
                 .step_by(1 << 16);
-            if let Some(fate) = with_id.rev().find(|fate| fate.code.is_none()) {
-                fate.code = Some(ResponseCode::from_low(buffer[3] & 0xf));
+            if let Some(result) = with_id.rev().find(|result| result.code.is_none()) {
+                result.code = Some(ResponseCode::from_low(buffer[3] & 0xf));
                 answered += 1;
             }
         }
         thread::sleep(Duration::from_micros(500));
     }
     socket.set_nonblocking(false).unwrap();
-    fates
+    results
 }
 
 /// Runs a stream, and `event` a third of the way through it. Returns also when `event` began.
-pub fn stream_around(
+pub fn stream_with_event(
     client: &Client,
     rate: u32,
     length: Duration,
     name_of: impl Fn(usize) -> String + Send,
     event: impl FnOnce(),
-) -> (Vec<Fate>, Instant) {
+) -> (Vec<QueryResult>, Instant) {
     thread::scope(|scope| {
-        let fates = scope.spawn(move || stream(client, rate, length, name_of));
+        let results = scope.spawn(move || stream(client, rate, length, name_of));
         thread::sleep(length / 3);
         let at = Instant::now();
         event();
-        (fates.join().unwrap(), at)
+        (results.join().unwrap(), at)
     })
 }

@@ -1,17 +1,13 @@
 //! A network namespace with its own `/etc/resolv.conf` and `/run`.
 
 use std::{
-    cell::OnceCell,
     ffi::{CString, OsStr},
     fs::{self, File},
     io::Write,
     os::{fd::AsRawFd, unix::process::CommandExt},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::Arc,
     thread,
 };
 
@@ -21,38 +17,21 @@ use nix::{
     sys::{prctl::set_pdeathsig, signal::Signal},
 };
 
-const SCRATCH: &str = "/dev/shm";
-const NOTHING: Option<&str> = None;
+use crate::{process, scratch::create_scratch_folder};
 
-/// A new folder that only this thread, and what it starts, can see.
-///
-/// The first call also takes the thread off the machine's own network for good.
-pub fn scratch_folder() -> PathBuf {
-    static FOLDERS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static ISOLATED: OnceCell<()> = const { OnceCell::new() });
-    ISOLATED.with(|isolated| {
-        isolated.get_or_init(|| {
-            unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET)
-                .expect("the lab needs root: run it with `cargo xtask`");
-            mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NOTHING).unwrap();
-            mount(Some("lab"), SCRATCH, Some("tmpfs"), MsFlags::empty(), NOTHING).unwrap();
-        });
-    });
-    let folder = Path::new(SCRATCH).join(FOLDERS.fetch_add(1, Ordering::Relaxed).to_string());
-    fs::create_dir(&folder).unwrap();
-    folder
-}
+const NOTHING: Option<&str> = None;
 
 #[derive(Clone)]
 pub struct Namespace {
     file: Arc<File>,
-    /// Programs here see its `etc` over the machine's, and its `run` in place of the machine's.
+    /// The namespace's files. Programs in it see `etc` overlaid on `/etc`, and `run` in place of
+    /// `/run`.
     pub root: PathBuf,
 }
 
 impl Default for Namespace {
     fn default() -> Self {
-        let root = scratch_folder();
+        let root = create_scratch_folder();
         let create = || {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
             File::open("/proc/thread-self/ns/net").unwrap()
@@ -68,7 +47,7 @@ impl Default for Namespace {
 }
 
 impl Namespace {
-    /// By which other programs can name it.
+    /// A path by which other programs can open the namespace.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
@@ -80,7 +59,7 @@ impl Namespace {
         path
     }
 
-    /// Sockets that `work` opens stay in the namespace.
+    /// Runs `work` on a thread inside the namespace. Sockets that it opens stay in the namespace.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let inside = || {
             setns(&self.file, CloneFlags::CLONE_NEWNET).unwrap();
@@ -95,7 +74,8 @@ impl Namespace {
             .unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
     }
 
-    /// The program dies with the thread that starts it.
+    /// A command that runs in the namespace. The program is killed when the thread that starts it
+    /// ends.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let file = self.file.clone();
         let root = self.root.display();
@@ -113,12 +93,14 @@ impl Namespace {
             mount(Some(c"etc"), c"/etc", Some(c"overlay"), MsFlags::MS_RDONLY, Some(&*layers))?;
             Ok(mount(Some(&*run), c"/run", NOTHING, MsFlags::MS_BIND, NOTHING)?)
         };
-        // SAFETY: between fork and exec it makes system calls and allocates nothing.
+        // SAFETY: the closure only makes system calls. It neither allocates nor locks, so it is
+        // safe between fork and exec.
         unsafe { command.pre_exec(prepare) };
         command
     }
 
-    /// Runs a line of words, which must succeed, and returns what it prints.
+    /// Runs a command line that is split at whitespace, asserts that it succeeds, and returns its
+    /// standard output.
     pub fn run(&self, line: &str) -> String {
         self.run_with(line, "")
     }
@@ -126,7 +108,7 @@ impl Namespace {
     pub fn run_with(&self, line: &str, input: &str) -> String {
         let mut words = line.split_whitespace();
         let mut command = self.command(words.next().unwrap());
-        let mut child = crate::process::spawn(
+        let mut child = process::spawn(
             command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
         );
         let mut stdin = child.stdin.take().unwrap();
@@ -140,7 +122,7 @@ impl Namespace {
         out
     }
 
-    /// One `ip` command to a line.
+    /// Runs `ip` commands, one on each line.
     pub fn ip(&self, commands: &str) {
         self.run_with("ip -batch -", &format!("{commands}\n"));
     }

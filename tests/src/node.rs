@@ -31,7 +31,7 @@ pub struct Node {
 
 pub struct Pod {
     namespace: Namespace,
-    /// The node's end.
+    /// The name of the node's end of the pod's veth.
     pub veth: String,
     pub address: IpAddr,
     pub address6: IpAddr,
@@ -112,13 +112,13 @@ impl Node {
         self.last_pod.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    /// Wired as Calico does it, with a route to each pod.
-    pub fn pod(&self) -> Pod {
-        self.pod_numbered(self.next_number())
+    /// Adds a pod that is wired as Calico does it, with a route to each pod.
+    pub fn add_pod(&self) -> Pod {
+        self.add_numbered_pod(self.next_number())
     }
 
-    pub fn pod_numbered(&self, number: u8) -> Pod {
-        let pod = self.plug(0, number);
+    pub fn add_numbered_pod(&self, number: u8) -> Pod {
+        let pod = self.connect_pod(0, number);
         let Pod { veth, address, address6, .. } = &pod;
         self.ip(&format!(
             "address add {GATEWAY}/32 dev {veth}
@@ -136,9 +136,9 @@ impl Node {
         pod
     }
 
-    /// Wired as Flannel does it.
-    pub fn bridged_pod(&self) -> Pod {
-        let pod = self.plug(1, self.next_number());
+    /// Adds a pod that is wired as Flannel does it, on a bridge.
+    pub fn add_bridged_pod(&self) -> Pod {
+        let pod = self.connect_pod(1, self.next_number());
         let Pod { veth, address, address6, .. } = &pod;
         self.ip(&format!("link set {veth} master cni0 up"));
         pod.ip(&format!(
@@ -150,7 +150,7 @@ impl Node {
         pod
     }
 
-    fn plug(&self, subnet: u8, number: u8) -> Pod {
+    fn connect_pod(&self, subnet: u8, number: u8) -> Pod {
         let namespace = Namespace::default();
         let veth = format!("veth{number}");
         self.ip(&format!("link add {veth} type veth peer name eth0 netns {}", namespace.path()));
@@ -161,8 +161,8 @@ impl Node {
         Pod { namespace, veth, address: [10, 244, subnet, number].into(), address6 }
     }
 
-    /// Wired by a real CNI plugin, `bridge` or `ptp`, in 10.244.`subnet`.0/24.
-    pub fn cni_pod(&self, plugin: &str, subnet: u8) -> Pod {
+    /// Adds a pod that is wired by a real CNI plugin, `bridge` or `ptp`, in 10.244.`subnet`.0/24.
+    pub fn add_cni_pod(&self, plugin: &str, subnet: u8) -> Pod {
         let folder = ["/opt/cni/bin", "/usr/lib/cni"]
             .into_iter()
             .find(|folder| std::path::Path::new(folder).join(plugin).exists());
@@ -207,11 +207,12 @@ impl Node {
         }
     }
 
-    pub fn unplug(&self, pod: Pod) {
+    pub fn remove_pod(&self, pod: Pod) {
         self.ip(&format!("link delete {}", pod.veth));
     }
 
-    /// Rules of kube-proxy's shape: each new flow to the DNS Service gets a backend at random.
+    /// Installs DNAT rules like kube-proxy's: each new flow to the DNS Service goes to a random
+    /// backend.
     pub fn proxy_dns_to(&self, backends: &[&Pod], port: u16) {
         let rule = |family, service, address_of: fn(&Pod) -> IpAddr| {
             let choices = Vec::from_iter(
@@ -231,7 +232,7 @@ impl Node {
     }
 
     /// The UDP flows from `source` that conntrack knows.
-    pub fn tracked_flows(&self, source: IpAddr) -> usize {
+    pub fn count_tracked_flows(&self, source: IpAddr) -> usize {
         self.run(&format!("conntrack -L -p udp -s {source}")).lines().count()
     }
 }

@@ -45,7 +45,8 @@ pub fn external_name(name: &str, target: &str) -> Value {
     service_with(name, json!({"type": "ExternalName", "externalName": target}))
 }
 
-/// As the controller writes one for a headless Service. An empty hostname is left out.
+/// An EndpointSlice as the controller writes it for a headless Service. An empty hostname is left
+/// out.
 pub fn slice(service: &str, endpoints: &[(&str, IpAddr)]) -> Value {
     let family =
         if endpoints.iter().any(|(_, address)| address.is_ipv6()) { "IPv6" } else { "IPv4" };

@@ -16,7 +16,7 @@ use nix::{
     unistd::Pid,
 };
 
-use crate::{eventually, namespace::scratch_folder};
+use crate::{eventually, scratch::create_scratch_folder};
 
 pub fn spawn(command: &mut Command) -> Child {
     command.spawn().unwrap_or_else(|error| match (error.kind(), command.get_program().display()) {
@@ -39,7 +39,7 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let log = scratch_folder().join("log");
+        let log = create_scratch_folder().join("log");
         let file = File::create(&log).unwrap();
         let child = spawn(command.stdout(file.try_clone().unwrap()).stderr(file));
         Self { child, name: command.get_program().display().to_string(), log }
@@ -93,7 +93,7 @@ impl Process {
         descriptors.filter_map(size).collect()
     }
 
-    /// Of all its threads, those that have ended included.
+    /// The CPU time of all its threads, including those that have ended.
     pub fn cpu_time(&self) -> Duration {
         clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()
     }

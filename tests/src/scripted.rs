@@ -1,4 +1,5 @@
-//! A DNS server that does as a test says. It stands in for the Internet, and for faults.
+//! A DNS server whose replies a test scripts. It stands in for the Internet and for faulty
+//! backends.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -22,7 +23,7 @@ use crate::{
 pub const TTL: u32 = 60;
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct ReceivedQuery {
     pub name: String,
     pub source: SocketAddr,
     pub is_tcp: bool,
@@ -30,18 +31,18 @@ pub struct Seen {
     pub query: Message,
 }
 
-type Script = Box<dyn FnMut(&Seen) -> Vec<Message> + Send>;
+type Script = Box<dyn FnMut(&ReceivedQuery) -> Vec<Message> + Send>;
 
-struct State {
+struct ServerState {
     script: Script,
     delay: Duration,
-    seen: Vec<Seen>,
+    received: Vec<ReceivedQuery>,
 }
 
-/// It stops soon after it is dropped.
-pub struct Scripted(Arc<Mutex<State>>);
+/// A server on UDP and TCP that records each query. Its threads end soon after it is dropped.
+pub struct ScriptedServer(Arc<Mutex<ServerState>>);
 
-/// The address that `internet` gives a name.
+/// The address that `answer_as_internet` gives a name.
 pub fn address_of(name: &str) -> IpAddr {
     let mut hasher = DefaultHasher::new();
     name.trim_end_matches('.').to_lowercase().hash(&mut hasher);
@@ -57,7 +58,7 @@ pub fn reply_to(query: &Message, code: ResponseCode) -> Message {
     reply
 }
 
-/// Without addresses, a denial with an SOA.
+/// Builds a reply with these addresses. Without any, it is a negative reply with an SOA.
 pub fn answer(query: &Message, code: ResponseCode, addresses: &[IpAddr], ttl: u32) -> Message {
     let mut reply = reply_to(query, code);
     let name = &query.queries[0].name;
@@ -71,13 +72,13 @@ pub fn answer(query: &Message, code: ResponseCode, addresses: &[IpAddr], ttl: u3
     reply
 }
 
-/// Every name under `example` has one IPv4 address, except that:
+/// The default script. Every name under `example` has one IPv4 address, except that:
 ///
 /// - those under `hang.example` are never answered, and those that begin with `missing` are absent;
 /// - `many-N.example` has N addresses, and `alias.example` is a CNAME for `many-3.example`.
-pub fn internet(seen: &Seen) -> Vec<Message> {
-    let query = &seen.query;
-    let name = seen.name.as_str();
+pub fn answer_as_internet(received: &ReceivedQuery) -> Vec<Message> {
+    let query = &received.query;
+    let name = received.name.as_str();
     let many = name.strip_prefix("many-").and_then(|rest| rest.split('.').next()?.parse().ok());
     let some = |count: u8| Vec::from_iter((1..=count).map(|host| IpAddr::from([198, 19, 0, host])));
     let mut reply = match many {
@@ -105,25 +106,25 @@ pub fn internet(seen: &Seen) -> Vec<Message> {
         Some(count) => answer(query, ResponseCode::NoError, &some(count), TTL),
         None => answer(query, ResponseCode::NoError, &[address_of(name)], TTL),
     };
-    if !seen.is_tcp && reply.to_vec().unwrap().len() > query.max_payload().into() {
+    if !received.is_tcp && reply.to_vec().unwrap().len() > query.max_payload().into() {
         reply = reply.truncate();
     }
     vec![reply]
 }
 
-impl Scripted {
-    /// Serves `internet` on every address of the namespace.
+impl ScriptedServer {
+    /// Serves `answer_as_internet` on every address of the namespace.
     pub fn start(namespace: &Namespace, port: u16) -> Self {
-        Self::on(namespace, (std::net::Ipv6Addr::UNSPECIFIED, port).into())
+        Self::bind(namespace, (std::net::Ipv6Addr::UNSPECIFIED, port).into())
     }
 
-    pub fn on(namespace: &Namespace, address: SocketAddr) -> Self {
+    pub fn bind(namespace: &Namespace, address: SocketAddr) -> Self {
         let (udp, tcp) = namespace
             .enter(|| (UdpSocket::bind(address).unwrap(), TcpListener::bind(address).unwrap()));
-        let state = Arc::new(Mutex::new(State {
-            script: Box::new(internet),
+        let state = Arc::new(Mutex::new(ServerState {
+            script: Box::new(answer_as_internet),
             delay: Duration::ZERO,
-            seen: Vec::new(),
+            received: Vec::new(),
         }));
         let for_udp = Arc::downgrade(&state);
         let for_tcp = Arc::downgrade(&state);
@@ -132,30 +133,30 @@ impl Scripted {
         Self(state)
     }
 
-    /// Each message that `script` returns is sent.
-    pub fn script(&self, script: impl FnMut(&Seen) -> Vec<Message> + Send + 'static) {
+    /// Replaces the script. Every message that it returns for a query is sent.
+    pub fn set_script(&self, script: impl FnMut(&ReceivedQuery) -> Vec<Message> + Send + 'static) {
         self.0.lock().unwrap().script = Box::new(script);
     }
 
-    pub fn delay(&self, delay: Duration) {
+    pub fn set_delay(&self, delay: Duration) {
         self.0.lock().unwrap().delay = delay;
     }
 
     /// The queries so far for names with this ending.
-    pub fn seen(&self, ending: &str) -> Vec<Seen> {
+    pub fn received(&self, ending: &str) -> Vec<ReceivedQuery> {
         self.0
             .lock()
             .unwrap()
-            .seen
+            .received
             .iter()
-            .filter(|seen| seen.name.ends_with(ending))
+            .filter(|received| received.name.ends_with(ending))
             .cloned()
             .collect()
     }
 }
 
 fn respond(
-    state: &Weak<Mutex<State>>,
+    state: &Weak<Mutex<ServerState>>,
     bytes: &[u8],
     source: SocketAddr,
     is_tcp: bool,
@@ -164,14 +165,14 @@ fn respond(
     let query = Message::from_vec(bytes).ok()?;
     let name = query.queries.first()?.name.to_ascii().to_lowercase();
     let source = (source.ip().to_canonical(), source.port()).into();
-    let seen = Seen { name, source, is_tcp, at: Instant::now(), query };
+    let received = ReceivedQuery { name, source, is_tcp, at: Instant::now(), query };
     let mut state = state.lock().unwrap();
-    let replies = (state.script)(&seen).iter().map(|reply| reply.to_vec().unwrap()).collect();
-    state.seen.push(seen);
+    let replies = (state.script)(&received).iter().map(|reply| reply.to_vec().unwrap()).collect();
+    state.received.push(received);
     Some((replies, state.delay))
 }
 
-fn serve_udp(socket: &Arc<UdpSocket>, state: &Weak<Mutex<State>>) {
+fn serve_udp(socket: &Arc<UdpSocket>, state: &Weak<Mutex<ServerState>>) {
     nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::RcvBufForce, &(8 << 20))
         .unwrap();
     socket.set_read_timeout(Some(millis(200))).unwrap();
@@ -190,7 +191,7 @@ fn serve_udp(socket: &Arc<UdpSocket>, state: &Weak<Mutex<State>>) {
     }
 }
 
-fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<State>>) {
+fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<ServerState>>) {
     socket2::SockRef::from(listener).set_read_timeout(Some(millis(200))).unwrap();
     while state.strong_count() > 0 {
         let Ok((mut stream, source)) = listener.accept() else { continue };

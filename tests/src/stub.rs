@@ -13,14 +13,14 @@ pub enum Libc {
 pub struct Lookup {
     pub name: String,
     pub took: Duration,
-    /// Sorted. Empty if it failed.
+    /// The sorted addresses. Empty if the lookup failed.
     pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone)]
-pub struct Stub(PathBuf);
+pub struct StubResolver(PathBuf);
 
-impl Stub {
+impl StubResolver {
     pub fn build(libc: Libc) -> Self {
         let builder = Namespace::default();
         let source = builder.write("lookups.c", include_str!("../c/lookups.c"));
@@ -35,12 +35,17 @@ impl Stub {
     }
 
     /// Starts a lookup every `gap`, whether or not the last has ended.
-    pub fn look_up(&self, from: &Namespace, names: &[String], gap: Duration) -> Vec<Lookup> {
+    pub fn look_up_concurrently(
+        &self,
+        from: &Namespace,
+        names: &[String],
+        gap: Duration,
+    ) -> Vec<Lookup> {
         self.run(from, names, &gap.as_micros().to_string())
     }
 
     /// Starts each lookup when the last has ended.
-    pub fn in_turn(&self, from: &Namespace, names: &[String]) -> Vec<Lookup> {
+    pub fn look_up_serially(&self, from: &Namespace, names: &[String]) -> Vec<Lookup> {
         self.run(from, names, "")
     }
 
@@ -60,14 +65,14 @@ impl Stub {
     }
 
     pub fn addresses(&self, from: &Namespace, name: &str) -> String {
-        let lookup = self.look_up(from, &[name.to_owned()], Duration::ZERO).remove(0);
+        let lookup = self.look_up_concurrently(from, &[name.to_owned()], Duration::ZERO).remove(0);
         Vec::from_iter(lookup.addresses.iter().map(IpAddr::to_string)).join(" ")
     }
 
     /// Looks up outside names that no cache has seen.
-    pub fn tally(&self, from: &Namespace, count: usize, gap: Duration) -> Tally {
-        let lookups = self.look_up(from, &new_names(count), gap);
-        Tally::of(
+    pub fn measure_lookups(&self, from: &Namespace, count: usize, gap: Duration) -> LookupStats {
+        let lookups = self.look_up_concurrently(from, &generate_names(count), gap);
+        LookupStats::of(
             lookups
                 .iter()
                 .map(|lookup| (lookup.addresses == [address_of(&lookup.name)], lookup.took)),
@@ -75,20 +80,20 @@ impl Stub {
     }
 }
 
-pub fn new_names(count: usize) -> Vec<String> {
+pub fn generate_names(count: usize) -> Vec<String> {
     let batch: u32 = rand::random();
     (0..count).map(|number| format!("host-{batch:x}-{number}.example.")).collect()
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct LookupStats {
     pub lookups: usize,
     pub failed: usize,
     pub worst: Duration,
 }
 
-impl Tally {
-    /// From whether each lookup succeeded, and how long it took.
+impl LookupStats {
+    /// Sums up lookups, given whether each succeeded and how long it took.
     pub fn of(results: impl IntoIterator<Item = (bool, Duration)>) -> Self {
         let add = |sum: Self, (is_good, took): (bool, Duration)| Self {
             lookups: sum.lookups + 1,
@@ -99,7 +104,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for LookupStats {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter
             .pad(&format!("{} of {} fail, worst {:.1?}", self.failed, self.lookups, self.worst))

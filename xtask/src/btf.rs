@@ -1,6 +1,7 @@
 //! Makes `bpftool` print a record's name as text.
 //!
-//! It does that for arrays of C's `char`, which rustc cannot express, so `i8` is marked as one.
+//! `bpftool` prints only arrays of C's `char` as text. rustc cannot emit that type, so this marks
+//! `i8` as `char` in the object's BTF.
 
 use anyhow::{Context, Result};
 use object::{Object, ObjectSection};

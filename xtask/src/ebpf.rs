@@ -29,20 +29,20 @@ const FLAGS: &[&str] = &[
 pub fn build() -> Result<()> {
     install_rust_src()?;
     install_linker()?;
-    shell::run(&mut cargo("build")?)?;
-    let mut datapath = stripped("reflex")?;
+    shell::run(&mut cargo_for_bpf("build")?)?;
+    let mut datapath = strip_object("reflex")?;
     btf::mark_i8_as_char(&mut datapath)?;
     let root = shell::workspace();
     fs::write(root.join("dns-agent/bpf/reflex.o"), datapath)?;
     for program in ["foreign", "reflector"] {
-        fs::write(root.join(format!("tests/bpf/{program}.o")), stripped(program)?)?;
+        fs::write(root.join(format!("tests/bpf/{program}.o")), strip_object(program)?)?;
     }
-    Ok(fs::write(root.join(DIGEST), digest()?)?)
+    Ok(fs::write(root.join(DIGEST), hash_sources()?)?)
 }
 
 pub fn check() -> Result<()> {
     ensure!(
-        fs::read_to_string(shell::workspace().join(DIGEST))? == digest()?,
+        fs::read_to_string(shell::workspace().join(DIGEST))? == hash_sources()?,
         "the eBPF objects are older than their sources: run `cargo xtask build-ebpf` and commit \
          them"
     );
@@ -51,10 +51,10 @@ pub fn check() -> Result<()> {
 
 pub fn lint() -> Result<()> {
     install_rust_src()?;
-    shell::run(cargo("clippy")?.args(["--", "-D", "warnings"]))
+    shell::run(cargo_for_bpf("clippy")?.args(["--", "-D", "warnings"]))
 }
 
-fn cargo(action: &str) -> Result<Command> {
+fn cargo_for_bpf(action: &str) -> Result<Command> {
     let mut flags = Vec::from_iter(FLAGS.iter().map(ToString::to_string));
     // BTF names the source of each line. Keep the builder's folders out of it.
     let mut folders = vec![(shell::workspace().to_owned(), "reflex"), (shell::sysroot()?, "rust")];
@@ -75,7 +75,7 @@ fn cargo(action: &str) -> Result<Command> {
 }
 
 /// A built object without its DWARF, which is most of its size and of no use to the kernel.
-fn stripped(program: &str) -> Result<Vec<u8>> {
+fn strip_object(program: &str) -> Result<Vec<u8>> {
     let built = shell::target().join(TARGET).join("bpf").join(program);
     let mut objcopy = Command::new(Path::new(LLVM).join("bin/llvm-objcopy"));
     if shell::is_installed("llvm-objcopy") {
@@ -97,7 +97,7 @@ fn install_linker() -> Result<()> {
     let has_linker = shell::is_installed("bpf-linker");
     let has_llvm = Path::new(LLVM).join("include").exists();
     if !(has_llvm || has_linker && shell::is_installed("llvm-objcopy")) {
-        tools::from_debian(&["llvm-22-dev"])?;
+        tools::install_from_debian(&["llvm-22-dev"])?;
     }
     if has_linker {
         return Ok(());
@@ -108,7 +108,7 @@ fn install_linker() -> Result<()> {
     shell::run(shell::cargo().env("LLVM_PREFIX", LLVM).env("PATH", path).args(install))
 }
 
-fn digest() -> Result<String> {
+fn hash_sources() -> Result<String> {
     let mut hash = Sha256::new_with_prefix(FLAGS.join(" "));
     let mut pending = Vec::from_iter(SOURCES.iter().map(PathBuf::from));
     while let Some(relative) = pending.pop() {

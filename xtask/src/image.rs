@@ -1,4 +1,4 @@
-//! Writes an OCI image archive that holds one static program. It takes no container engine.
+//! Writes an OCI image archive that holds one static program, without a container engine.
 
 use std::{fs, io::Write, path::Path, process::Command};
 
@@ -13,8 +13,8 @@ const FOLDER: &str = "usr/local/bin";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-/// glibc, and not musl, whose allocator would slow every miss. Since 2.34 it resolves names
-/// without loading a library.
+/// Links glibc statically. musl's allocator would slow every miss, and since 2.34 glibc resolves
+/// names without loading a library.
 const STATIC: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Cstrip=symbols"];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -26,7 +26,7 @@ pub enum Arch {
 impl Arch {
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
 
-    /// As OCI and as Rust name it.
+    /// The architecture's name in OCI, and its name in Rust.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Amd64 => ("amd64", "x86_64"),
@@ -34,14 +34,14 @@ impl Arch {
         }
     }
 
-    /// Has `cargo` build for this architecture on another.
-    fn cross(self, cargo: &mut Command) -> Result<()> {
+    /// Installs a cross-compiler for this architecture, and makes `cargo` use it.
+    fn configure_cross_build(self, cargo: &mut Command) -> Result<()> {
         let (oci, machine) = self.names();
         let target = format!("{machine}-unknown-linux-gnu");
         let compiler = format!("{machine}-linux-gnu-gcc");
         if !shell::is_installed(&compiler) {
             let package = format!("gcc-{}-linux-gnu", machine.replace('_', "-"));
-            tools::from_debian(&[&package, &format!("libc6-dev-{oci}-cross")])?;
+            tools::install_from_debian(&[&package, &format!("libc6-dev-{oci}-cross")])?;
         }
         if !shell::sysroot()?.join("lib/rustlib").join(&target).exists() {
             tools::confirm(&format!("add the target {target} with rustup"))?;
@@ -53,23 +53,24 @@ impl Arch {
     }
 }
 
-fn program(arch: Arch, profile: &str) -> Result<Vec<u8>> {
+fn build_agent(arch: Arch, profile: &str) -> Result<Vec<u8>> {
     let mut cargo = shell::cargo();
     cargo.args(["rustc", "--package", "dns-agent", "--bin", "dns-agent", "--profile", profile]);
     if arch != Arch::HOST {
-        arch.cross(&mut cargo)?;
+        arch.configure_cross_build(&mut cargo)?;
     }
-    let built = shell::executables(&mut cargo, &STATIC)?;
-    Ok(fs::read(shell::path_of(&built, "dns-agent")?)?)
+    let built = shell::build_executables(&mut cargo, &STATIC)?;
+    Ok(fs::read(shell::find_executable(&built, "dns-agent")?)?)
 }
 
-/// Owner and time are fixed, so that the same program makes the same image.
+/// The files of a tar archive. Owner and time are fixed, so that the same program gives the same
+/// image.
 #[derive(Default)]
 struct Archive(Vec<(String, Vec<u8>)>);
 
 impl Archive {
     /// A path that ends with a slash is a folder.
-    fn bytes(&self, mode: u32) -> Result<Vec<u8>> {
+    fn to_tar(&self, mode: u32) -> Result<Vec<u8>> {
         let mut archive = tar::Builder::new(Vec::new());
         for (path, content) in &self.0 {
             let mut header = tar::Header::new_ustar();
@@ -89,7 +90,7 @@ impl Archive {
     }
 
     /// Adds a blob, and returns its descriptor.
-    fn blob(&mut self, kind: &str, content: impl Into<Vec<u8>>) -> Value {
+    fn add_blob(&mut self, kind: &str, content: impl Into<Vec<u8>>) -> Value {
         let content = content.into();
         let digest = digest(&content);
         let size = content.len();
@@ -97,31 +98,31 @@ impl Archive {
         json!({"mediaType": kind, "digest": digest, "size": size})
     }
 
-    fn image(&mut self, arch: Arch, program: Vec<u8>) -> Result<Value> {
+    fn add_image(&mut self, arch: Arch, program: Vec<u8>) -> Result<Value> {
         let folders =
             ["usr/", "usr/local/", "usr/local/bin/"].map(|path| (path.to_owned(), Vec::new()));
         let layer = Self([&folders[..], &[(format!("{FOLDER}/dns-agent"), program)]].concat())
-            .bytes(0o755)?;
+            .to_tar(0o755)?;
         let mut packed = GzEncoder::new(Vec::new(), Compression::default());
         packed.write_all(&layer)?;
         let architecture = arch.names().0;
         let config = json!({
             "architecture": architecture, "os": "linux",
-            "config": process(),
+            "config": process_config(),
             "rootfs": {"type": "layers", "diff_ids": [digest(&layer)]},
         });
         let manifest = json!({
             "schemaVersion": 2, "mediaType": MANIFEST,
-            "config": self.blob("application/vnd.oci.image.config.v1+json", config.to_string()),
-            "layers": [self.blob("application/vnd.oci.image.layer.v1.tar+gzip", packed.finish()?)],
+            "config": self.add_blob("application/vnd.oci.image.config.v1+json", config.to_string()),
+            "layers": [self.add_blob("application/vnd.oci.image.layer.v1.tar+gzip", packed.finish()?)],
         });
-        let mut descriptor = self.blob(MANIFEST, manifest.to_string());
+        let mut descriptor = self.add_blob(MANIFEST, manifest.to_string());
         descriptor["platform"] = json!({"architecture": architecture, "os": "linux"});
         Ok(descriptor)
     }
 }
 
-fn process() -> Value {
+fn process_config() -> Value {
     json!({"Env": [format!("PATH=/{FOLDER}")], "Entrypoint": [format!("/{FOLDER}/dns-agent")], "Cmd": ["run"]})
 }
 
@@ -133,24 +134,27 @@ pub fn write(arches: &[Arch], profile: &str, path: &Path) -> Result<()> {
     let mut archive = Archive::default();
     let mut images = Vec::new();
     for arch in [Arch::Amd64, Arch::Arm64].into_iter().filter(|arch| arches.contains(arch)) {
-        images.push(archive.image(arch, program(arch, profile)?)?);
+        images.push(archive.add_image(arch, build_agent(arch, profile)?)?);
     }
     let index = |entries: &[Value]| {
         json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries}).to_string()
     };
-    let mut tagged =
-        if let [only] = &images[..] { only.clone() } else { archive.blob(INDEX, index(&images)) };
+    let mut tagged = if let [only] = &images[..] {
+        only.clone()
+    } else {
+        archive.add_blob(INDEX, index(&images))
+    };
     tagged["annotations"] = json!({"org.opencontainers.image.ref.name": VERSION});
     archive.0.push(("index.json".to_owned(), index(&[tagged]).into()));
     archive.0.push(("oci-layout".to_owned(), br#"{"imageLayoutVersion":"1.0.0"}"#.into()));
-    fs::write(path, archive.bytes(0o644)?)
+    fs::write(path, archive.to_tar(0o644)?)
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[test]
 fn the_dockerfile_builds_and_runs_the_same_program() {
     let text = include_str!("../../Dockerfile");
-    let process = process();
+    let process = process_config();
     for line in [
         format!("--package dns-agent --bin dns-agent -- {}\n", STATIC.join(" ")),
         format!(

@@ -11,7 +11,8 @@ use anyhow::Result;
 use crate::shell;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// A package has no profiles. With the workspace's, what it depends on is not built again.
+/// The workspace's dev profile. A published package has none, so without this its dependencies
+/// would be built again.
 const PROFILE: [&str; 3] = [
     "--config=profile.dev.opt-level=1",
     "--config=profile.dev.debug='line-tables-only'",
@@ -19,15 +20,15 @@ const PROFILE: [&str; 3] = [
 ];
 
 /// A folder outside the checkout, which is removed when this is dropped.
-pub struct Elsewhere(PathBuf);
+pub struct InstallFolder(PathBuf);
 
-impl Drop for Elsewhere {
+impl Drop for InstallFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }
 }
 
-impl Elsewhere {
+impl InstallFolder {
     pub fn new() -> Result<Self> {
         let path = env::temp_dir().join(format!("reflex-install-{}", process::id()));
         fs::create_dir(&path)?;
@@ -44,7 +45,8 @@ impl Elsewhere {
         Ok(self.0.join(root).join("bin/dns-agent"))
     }
 
-    /// The repository holds the working tree as it is, committed or not.
+    /// Installs from a temporary git repository that holds the working tree, including uncommitted
+    /// changes.
     pub fn install_from_git(&self) -> Result<PathBuf> {
         let repository = shell::target().join("install.git");
         let git = |words: &str| {
@@ -74,11 +76,11 @@ impl Elsewhere {
         let agent = unpack("dns-agent")?;
         // No registry has `dns-common`, so the agent's package is pointed at the other one.
         let patch = format!("--config=patch.crates-io.dns-common.path='{}'", common.display());
-        relock(&agent, &patch)?;
+        update_lockfile(&agent, &patch)?;
         self.install("from-packages", &["--path", &agent.to_string_lossy(), &patch])
     }
 }
 
-fn relock(package: &Path, patch: &str) -> Result<()> {
+fn update_lockfile(package: &Path, patch: &str) -> Result<()> {
     shell::run(shell::cargo().current_dir(package).args(["update", "-q", "dns-common", patch]))
 }

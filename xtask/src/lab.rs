@@ -6,17 +6,17 @@ use anyhow::Result;
 
 use crate::{
     image::{self, Arch},
-    install::Elsewhere,
+    install::InstallFolder,
     old_kernel,
-    shell::{self, path_of},
+    shell::{self, find_executable},
     tools,
 };
 
 pub const FEATURE: &str = "reflex-lab/privileged";
-const MAIN_JOB: &str = "main_job::services_resolve_in_the_kernel";
+const INSTALL_SCENARIO: &str = "main_job::services_resolve_in_the_kernel";
 
 fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
-    shell::executables(shell::cargo().args(arguments), &[])
+    shell::build_executables(shell::cargo().args(arguments), &[])
 }
 
 fn test_image() -> PathBuf {
@@ -24,9 +24,14 @@ fn test_image() -> PathBuf {
 }
 
 fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String]) -> Result<()> {
-    let agent = format!("LAB_AGENT={}", path_of(built, "dns-agent")?.display());
+    let agent = format!("LAB_AGENT={}", find_executable(built, "dns-agent")?.display());
     let image = format!("LAB_IMAGE={}", test_image().display());
-    shell::run(shell::as_root()?.args([agent, image]).arg(path_of(built, program)?).args(arguments))
+    shell::run(
+        shell::as_root()?
+            .args([agent, image])
+            .arg(find_executable(built, program)?)
+            .args(arguments),
+    )
 }
 
 pub fn run(
@@ -49,7 +54,7 @@ pub enum Suite {
     Packets,
     /// The real agent among real servers.
     Scenarios,
-    /// The main job, by agents that `cargo install` has built from git and from the packages.
+    /// One scenario, with agents that `cargo install` has built from git and from the packages.
     Install,
     /// The packets and some scenarios on Linux 6.1, which has no tcx, under QEMU.
     OldKernel,
@@ -57,8 +62,10 @@ pub enum Suite {
 
 pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
     let is_wanted = |suite| only.is_none_or(|only| only == suite);
-    // These two have their own choice of tests.
-    let is_wanted_whole = |suite| only == Some(suite) || only.is_none() && arguments.is_empty();
+    // The old-kernel and install suites choose their own tests, so a filter skips them unless they
+    // are named.
+    let is_wanted_unfiltered =
+        |suite| only == Some(suite) || only.is_none() && arguments.is_empty();
     if [Suite::Scenarios, Suite::Install, Suite::OldKernel].into_iter().any(is_wanted) {
         tools::install(tools::LAB)?;
     }
@@ -80,18 +87,18 @@ pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
             run_as_root(&programs(name)?, name, arguments)?;
         }
     }
-    if is_wanted_whole(Suite::OldKernel) {
+    if is_wanted_unfiltered(Suite::OldKernel) {
         let built = [programs("packets")?, programs("scenarios")?].concat();
         let [agent, packets, scenarios] =
-            ["dns-agent", "packets", "scenarios"].map(|name| path_of(&built, name));
+            ["dns-agent", "packets", "scenarios"].map(|name| find_executable(&built, name));
         old_kernel::test(agent?, packets?, scenarios?, arguments)?;
     }
-    if is_wanted_whole(Suite::Install) {
-        let elsewhere = Elsewhere::new()?;
+    if is_wanted_unfiltered(Suite::Install) {
+        let folder = InstallFolder::new()?;
         let built = programs("scenarios")?;
-        for agent in [elsewhere.install_from_git()?, elsewhere.install_from_packages()?] {
+        for agent in [folder.install_from_git()?, folder.install_from_packages()?] {
             let installed = [&[("dns-agent".to_owned(), agent)], &built[..]].concat();
-            run_as_root(&installed, "scenarios", &[MAIN_JOB.to_owned()])?;
+            run_as_root(&installed, "scenarios", &[INSTALL_SCENARIO.to_owned()])?;
         }
     }
     Ok(())

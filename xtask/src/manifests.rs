@@ -13,8 +13,8 @@ const FILES: [(&str, &[&str]); 2] =
 
 fn render(options: &[&str]) -> Result<String> {
     let template = ["template", "reflex", "deploy/chart", "--namespace", "kube-system"];
-    let text = shell::output(shell::tool("helm").args(template).args(options))?;
-    // Versions of Helm differ in these.
+    let text = shell::capture_output(shell::tool("helm").args(template).args(options))?;
+    // Drop blank lines and source comments, because they differ between versions of Helm.
     let lines =
         text.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:"));
     Ok(lines.fold(HEAD.to_owned(), |text, line| text + line + "\n"))

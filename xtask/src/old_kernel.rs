@@ -15,14 +15,15 @@ use crate::{shell, tools};
 const MODULES: &str = "crc32c_generic virtio_pci 9pnet_virtio 9p overlay veth bridge sch_ingress \
                        cls_bpf cls_u32 nf_tables nft_chain_nat nft_nat nft_numgen nft_redir \
                        nft_reject_inet nf_conntrack_netlink udp_diag";
-/// Emulation makes each load of the programs slow, so these are the tests that depend on the kernel.
+/// Only the tests that depend on the kernel's version, because loading the programs is slow under
+/// emulation.
 const PACKETS: &str = "verifier:: each_case mutated each_retry";
 const SCENARIOS: &str = "netlink::";
 const PASSED: &str = "all tests have passed";
 const QEMU: &str = "qemu-system-x86_64";
 const SECONDS: &str = "900";
 
-fn entry(folder: &Path, part_of_name: &str) -> Result<PathBuf> {
+fn find_entry(folder: &Path, part_of_name: &str) -> Result<PathBuf> {
     let mut paths = fs::read_dir(folder)?.filter_map(|entry| Some(entry.ok()?.path()));
     let found = paths.find(|path| {
         path.file_name().is_some_and(|name| name.to_string_lossy().contains(part_of_name))
@@ -32,14 +33,14 @@ fn entry(folder: &Path, part_of_name: &str) -> Result<PathBuf> {
     })
 }
 
-fn fetch(folder: &Path) -> Result<()> {
+fn download_packages(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     tools::confirm(&format!(
         "download Debian's kernel, QEMU and busybox into {}",
         folder.display()
     ))?;
     shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
-    let names = shell::output(Command::new("apt-cache").args([
+    let names = shell::capture_output(Command::new("apt-cache").args([
         "search",
         "--names-only",
         r"^linux-image-6\.1\.0-[0-9]+-amd64$",
@@ -51,15 +52,15 @@ fn fetch(folder: &Path) -> Result<()> {
     let kernel = newest.context("apt knows no Linux 6.1: this suite needs Debian 12's packages")?;
     // Installing Debian 12's QEMU would remove a newer `qemu-utils`.
     if !shell::is_installed(QEMU) {
-        tools::unpack_whole("qemu-system-x86", folder)?;
+        tools::unpack_with_dependencies("qemu-system-x86", folder)?;
     }
     tools::unpack(&[kernel, "busybox-static"], folder)
 }
 
-/// Busybox, the modules with all that they depend on, and `init`.
-fn initramfs(folder: &Path, init: &str) -> Result<PathBuf> {
+/// Packs busybox, `init`, and the modules with their dependencies.
+fn build_initramfs(folder: &Path, init: &str) -> Result<PathBuf> {
     let busybox = folder.join("bin/busybox");
-    let modules = entry(&folder.join("lib/modules"), "amd64")?;
+    let modules = find_entry(&folder.join("lib/modules"), "amd64")?;
     let release = modules.file_name().unwrap_or_default().to_string_lossy();
     shell::run(Command::new(&busybox).args(["depmod", "-b"]).arg(folder).arg(&*release))?;
     let mut files = Vec::from([
@@ -100,7 +101,7 @@ pub fn test(agent: &Path, packets: &Path, scenarios: &Path, only: &[String]) -> 
         .map(|usual| if only.is_empty() { usual.to_owned() } else { only.join(" ") });
     let folder = shell::target().join("old-kernel");
     if !folder.join("bin/busybox").exists() {
-        fetch(&folder)?;
+        download_packages(&folder)?;
     }
     let [agent, packets, scenarios] = [agent, packets, scenarios].map(Path::display);
     let init = format!(
@@ -153,9 +154,9 @@ exec switch_root /host /usr/bin/env 'PATH={}' 'LAB_AGENT={agent}' /bin/sh -c \
         "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
     ]);
     qemu.arg("-kernel")
-        .arg(entry(&folder.join("boot"), "vmlinuz")?)
+        .arg(find_entry(&folder.join("boot"), "vmlinuz")?)
         .arg("-initrd")
-        .arg(initramfs(&folder, &init)?);
+        .arg(build_initramfs(&folder, &init)?);
     let mut machine = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let mut has_passed = false;
     for line in BufReader::new(machine.stdout.take().context("QEMU has no output")?).split(b'\n') {

@@ -28,7 +28,7 @@ pub fn unpacked_programs() -> PathBuf {
     target().join("unpacked/bin")
 }
 
-/// The user's `PATH`, and then the places that it often lacks.
+/// The user's `PATH`, followed by the `sbin` folders and those that the tasks install tools into.
 pub fn search_path() -> OsString {
     let own = env::var_os("PATH").unwrap_or_default();
     let more =
@@ -42,7 +42,8 @@ pub fn is_installed(program: &str) -> bool {
 
 pub fn cargo() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // Build scripts watch these, so xtask's own would cause rebuilds.
+    // Cargo sets these variables for xtask itself. Build scripts watch them, so passing them on
+    // would cause rebuilds.
     for (name, _) in env::vars_os() {
         let is_own = |prefix| name.as_encoded_bytes().starts_with(prefix);
         if is_own(b"CARGO_PKG_") || is_own(b"CARGO_MANIFEST_") {
@@ -54,9 +55,12 @@ pub fn cargo() -> Command {
 }
 
 /// Runs a cargo command that builds, and returns each executable with its target's name.
-pub fn executables(cargo: &mut Command, for_rustc: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+pub fn build_executables(
+    cargo: &mut Command,
+    for_rustc: &[&str],
+) -> Result<Vec<(String, PathBuf)>> {
     cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
-    let messages = output(cargo.args(for_rustc.first().map(|_| "--")).args(for_rustc))?;
+    let messages = capture_output(cargo.args(for_rustc.first().map(|_| "--")).args(for_rustc))?;
     let executable = |line: &str| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
         let name = message["target"]["name"].as_str()?.to_owned();
@@ -65,13 +69,13 @@ pub fn executables(cargo: &mut Command, for_rustc: &[&str]) -> Result<Vec<(Strin
     Ok(messages.lines().filter_map(executable).collect())
 }
 
-pub fn path_of<'a>(built: &'a [(String, PathBuf)], name: &str) -> Result<&'a PathBuf> {
+pub fn find_executable<'a>(built: &'a [(String, PathBuf)], name: &str) -> Result<&'a PathBuf> {
     let found = built.iter().find(|(target, _)| target == name);
     found.map(|(_, path)| path).with_context(|| format!("cargo built no `{name}`"))
 }
 
 pub fn sysroot() -> Result<PathBuf> {
-    Ok(output(Command::new("rustc").arg("--print=sysroot"))?.trim().into())
+    Ok(capture_output(Command::new("rustc").arg("--print=sysroot"))?.trim().into())
 }
 
 /// A program on the search path, run in the workspace.
@@ -81,7 +85,8 @@ pub fn tool(program: &str) -> Command {
     command
 }
 
-/// `env`, run as root with the search path. Add variables, and then the program.
+/// An `env` command that runs as root with the search path. The caller adds variables, and then the
+/// program.
 pub fn as_root() -> Result<Command> {
     let mut command = if fs::metadata("/proc/self")?.uid() == 0 {
         Command::new("env")
@@ -98,10 +103,10 @@ pub fn as_root() -> Result<Command> {
 }
 
 pub fn run(command: &mut Command) -> Result<()> {
-    output(command.stdout(Stdio::inherit())).map(drop)
+    capture_output(command.stdout(Stdio::inherit())).map(drop)
 }
 
-pub fn output(command: &mut Command) -> Result<String> {
+pub fn capture_output(command: &mut Command) -> Result<String> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let words = words.map(|word| word.to_string_lossy()).filter(|word| !word.starts_with("PATH="));
     let shown = Vec::from_iter(words).join(" ");

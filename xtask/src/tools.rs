@@ -12,16 +12,16 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell;
 
-pub enum Source {
+pub enum Package {
     Debian(&'static str),
     /// A Debian package that would start a service if it were installed.
     Unpacked(&'static str),
     CondaForge(&'static str),
 }
 
-use Source::{CondaForge, Debian, Unpacked};
+use Package::{CondaForge, Debian, Unpacked};
 
-pub type Tool = (&'static str, Source);
+pub type Tool = (&'static str, Package);
 
 pub const DEMO: &[Tool] = &[("ip", Debian("iproute2")), ("nft", Debian("nftables"))];
 
@@ -64,23 +64,23 @@ pub const PEERS: &[Tool] = &[
 pub fn install(tools: &[Tool]) -> Result<()> {
     let mut debian = Vec::new();
     let mut conda = Vec::new();
-    for (program, source) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
-        match source {
+    for (program, origin) in tools.iter().filter(|(program, _)| !shell::is_installed(program)) {
+        match origin {
             Debian(package) => debian.push(*package),
             Unpacked(package) => unpack_program(program, package)?,
             CondaForge(package) => conda.push(*package),
         }
     }
     if !debian.is_empty() {
-        from_debian(&debian)?;
+        install_from_debian(&debian)?;
     }
     if !conda.is_empty() {
-        from_conda_forge(&conda)?;
+        install_from_conda_forge(&conda)?;
     }
     Ok(())
 }
 
-pub fn from_debian(packages: &[&str]) -> Result<()> {
+pub fn install_from_debian(packages: &[&str]) -> Result<()> {
     let list = packages.join(" ");
     ensure!(
         shell::is_installed("apt-get"),
@@ -109,10 +109,11 @@ pub fn unpack(packages: &[&str], folder: &Path) -> Result<()> {
 }
 
 /// Unpacks a package, and those of its dependencies that the machine lacks.
-pub fn unpack_whole(package: &str, folder: &Path) -> Result<()> {
+pub fn unpack_with_dependencies(package: &str, folder: &Path) -> Result<()> {
     let simulate = ["install", "--simulate", "--no-install-recommends", package];
-    let plan = shell::output(Command::new("apt-get").args(simulate))?;
-    let packages = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    let simulation = shell::capture_output(Command::new("apt-get").args(simulate))?;
+    let packages =
+        simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
     unpack(&Vec::from_iter(packages), folder)
 }
 
@@ -122,7 +123,7 @@ fn unpack_program(program: &str, package: &str) -> Result<()> {
     ensure!(shell::is_installed("apt-get"), "install {program}, or put it on PATH");
     confirm(&format!("download Debian's {package} into {}", root.display()))?;
     shell::run(shell::as_root()?.args(["apt-get", "update", "-qq"]))?;
-    unpack_whole(package, &root)?;
+    unpack_with_dependencies(package, &root)?;
     let root = root.display();
     let script = shell::unpacked_programs().join(program);
     let libraries = format!("{root}/usr/lib/{}-linux-gnu", env::consts::ARCH);
@@ -132,7 +133,7 @@ fn unpack_program(program: &str, package: &str) -> Result<()> {
     Ok(fs::set_permissions(script, fs::Permissions::from_mode(0o755))?)
 }
 
-fn from_conda_forge(packages: &[&str]) -> Result<()> {
+fn install_from_conda_forge(packages: &[&str]) -> Result<()> {
     let list = packages.join(" ");
     let prefix = shell::conda_prefix();
     let installer =

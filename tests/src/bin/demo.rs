@@ -19,15 +19,15 @@ use hickory_proto::{
 };
 use reflex_lab::{
     agent::Agent,
-    backend::black_hole,
+    backend::set_black_hole,
     cases,
-    client::{Client, Reply, query},
+    client::{Client, ReplyExt, query},
     millis,
     namespace::Namespace,
     node::{DNS, Node},
     process,
-    scripted::{Scripted, internet},
-    stub::{Tally, new_names},
+    scripted::{ScriptedServer, answer_as_internet},
+    stub::{LookupStats, generate_names},
 };
 
 const MANIFEST: &str = include_str!("../../../deploy/examples/shop.yaml");
@@ -41,8 +41,9 @@ struct Arguments {
     look_up: bool,
 }
 
-/// Who answered, by which of the agent's counters moved.
-fn tallies(agent: &Agent) -> [(&'static str, u64); 6] {
+/// The agent's counter for each part that can answer. The one that rises shows who answered a
+/// query.
+fn count_answerers(agent: &Agent) -> [(&'static str, u64); 6] {
     let replies = |source| agent.metric("resolver_replies_total", &[source]);
     [
         ("kernel, from the zone", agent.queries(&["record"])),
@@ -54,23 +55,23 @@ fn tallies(agent: &Agent) -> [(&'static str, u64); 6] {
     ]
 }
 
-fn show(agent: &Agent, title: &str, from: &Namespace, questions: &[(&str, RecordType)]) {
+fn show_lookups(agent: &Agent, title: &str, from: &Namespace, questions: &[(&str, RecordType)]) {
     println!("\n{title}");
     let client = Client::new(from);
     for &(name, qtype) in questions {
-        let before = tallies(agent);
+        let before = count_answerers(agent);
         let query = query(name, qtype);
-        // After a pause the first packet pays for ARP and cold caches, whoever answers it.
+        // Warm up first: after a pause, the first packet pays for ARP and cold caches.
         client.lookup("kube-dns.kube-system.svc.cluster.local");
         let started = Instant::now();
-        let gist = client.exchange(&query).expect("a reply comes").gist();
+        let summary = client.exchange(&query).expect("a reply comes").summary();
         let took = started.elapsed();
-        let mut moved = tallies(agent).into_iter().zip(before).zip([1, 0, 0, 0, 0, 0]);
+        let mut moved = count_answerers(agent).into_iter().zip(before).zip([1, 0, 0, 0, 0, 0]);
         let who = moved
             .find(|((after, before), own)| after.1 > before.1 + own)
             .map_or("the ordinary path", |((after, _), _)| after.0);
         println!(
-            "  {name:<38} {:<5} {gist:<36} {who:<25} {:>4} µs",
+            "  {name:<38} {:<5} {summary:<36} {who:<25} {:>4} µs",
             qtype.to_string(),
             took.as_micros()
         );
@@ -86,8 +87,8 @@ fn look_up_with_libc() {
         thread::sleep(millis(10));
         thread::spawn(move || look_up(name))
     };
-    let lookups = Vec::from_iter(new_names(20).into_iter().map(start));
-    println!("{}", Tally::of(lookups.into_iter().map(|lookup| lookup.join().unwrap())));
+    let lookups = Vec::from_iter(generate_names(20).into_iter().map(start));
+    println!("{}", LookupStats::of(lookups.into_iter().map(|lookup| lookup.join().unwrap())));
 }
 
 fn show_libc(title: &str, pod: &Namespace) {
@@ -98,17 +99,18 @@ fn show_libc(title: &str, pod: &Namespace) {
     print!("  {title:<16}{}", String::from_utf8_lossy(&output.stdout));
 }
 
-/// In place of CoreDNS. It knows the cluster's names too, or the audit would rightly object.
-fn stand_in(backend: &Namespace, manifest: PathBuf) -> Scripted {
-    let server = Scripted::start(backend, 53);
-    server.script(move |seen| {
+/// Starts a scripted backend in place of CoreDNS. It answers cluster names too, or the agent's
+/// audit would find that the two disagree.
+fn start_backend(backend: &Namespace, manifest: PathBuf) -> ScriptedServer {
+    let server = ScriptedServer::start(backend, 53);
+    server.set_script(move |received| {
         let objects = manifests::load(&manifest).unwrap_or_default();
-        let (mut resolver, _) = cases::resolver_of(&objects, Endpoints::All);
-        match cases::effects(&mut resolver, &seen.query.to_vec().unwrap()).pop() {
+        let (mut resolver, _) = cases::build_resolver_from(&objects, Endpoints::All);
+        match cases::collect_effects(&mut resolver, &received.query.to_vec().unwrap()).pop() {
             Some(Effect::Reply { client, answer, source: Source::Zone, .. }) => {
                 vec![Message::from_vec(&answer.render(&client.query, 1232, None, 0)).unwrap()]
             }
-            _ => internet(seen),
+            _ => answer_as_internet(received),
         }
     });
     server
@@ -122,11 +124,11 @@ fn main() {
     }
     println!("Building a node, a pod, two DNS backends and another host in network namespaces.");
     let node = Node::default();
-    let pod = node.pod();
-    let backends = [node.pod(), node.pod()];
+    let pod = node.add_pod();
+    let backends = [node.add_pod(), node.add_pod()];
     node.proxy_dns_to(&backends.each_ref(), 53);
     let manifest = node.write("shop.yaml", MANIFEST);
-    let _servers = backends.each_ref().map(|backend| stand_in(backend, manifest.clone()));
+    let _servers = backends.each_ref().map(|backend| start_backend(backend, manifest.clone()));
     let start_agent = || Agent::start(&node, &format!("--manifests {}", manifest.display()));
     println!(
         "Running dns-agent on deploy/examples/shop.yaml. The backends make up addresses for \
@@ -153,8 +155,13 @@ fn main() {
         outside,
         ("payments.shop.svc.cluster.local", A),
     ];
-    show(&agent, "From the pod, at tc on its veth:", &pod, &[&in_cluster[..], &beyond].concat());
-    show(
+    show_lookups(
+        &agent,
+        "From the pod, at tc on its veth:",
+        &pod,
+        &[&in_cluster[..], &beyond].concat(),
+    );
+    show_lookups(
         &agent,
         "From the other host, at XDP on the node's NIC:",
         &node.host,
@@ -166,13 +173,13 @@ fn main() {
          getaddrinfo:"
     );
     agent.terminate();
-    black_hole(&backends[0], true);
+    set_black_hole(&backends[0], true);
     show_libc("without Reflex", &pod);
     let _agent = start_agent();
     show_libc("with Reflex", &pod);
 
     if arguments.keep {
-        black_hole(&backends[0], false);
+        set_black_hole(&backends[0], false);
         println!("\nThe cluster stays up until you press Ctrl-C. In another terminal, try:");
         println!("  sudo nsenter --net={} dig @{DNS} {web}", pod.path());
         println!("  sudo nsenter --net={} dig @{DNS} www.example", node.host.path());

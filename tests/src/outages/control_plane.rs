@@ -2,24 +2,24 @@
 
 use std::{thread, time::Instant};
 
-use super::{Report, Stubs};
+use super::report::{Report, StubResolvers};
 use crate::{
     agent::Agent,
     api::{self, ControlPlane},
-    backend::{await_service, black_hole, coredns},
-    client::{Client, in_shop},
+    backend::{await_backend, set_black_hole, start_coredns},
+    client::{Client, shop_fqdn},
     cluster::WEB,
     eventually, millis,
     namespace::Namespace,
     node::{DNS, Node},
     objects,
-    scripted::{Scripted, address_of},
-    stub::new_names,
+    scripted::{ScriptedServer, address_of},
+    stub::generate_names,
 };
 
 /// How many of 30 runs of `dig` fail. Half ask for a Service, and half for a new outside name.
-fn dig_failures(from: &Namespace) -> usize {
-    let outside = new_names(15).into_iter().map(|name| (address_of(&name).to_string(), name));
+fn count_dig_failures(from: &Namespace) -> usize {
+    let outside = generate_names(15).into_iter().map(|name| (address_of(&name).to_string(), name));
     let dig = |(address, name): (String, String)| {
         let output = crate::process::spawn(
             from.command("dig")
@@ -31,21 +31,21 @@ fn dig_failures(from: &Namespace) -> usize {
     thread::scope(|scope| {
         let runs = Vec::from_iter(
             outside
-                .chain(vec![(WEB.to_owned(), in_shop("web")); 15])
+                .chain(vec![(WEB.to_owned(), shop_fqdn("web")); 15])
                 .map(|case| scope.spawn(move || dig(case))),
         );
         runs.into_iter().map(|run| usize::from(run.join().unwrap())).sum()
     })
 }
 
-pub fn control_plane() -> Report {
+pub fn run() -> Report {
     let node = Node::default();
-    let stubs = Stubs::build();
+    let stubs = StubResolvers::build();
     let mut report = Report::default();
     let mut api = ControlPlane::start(&node, 3);
-    let pod = node.pod();
-    let upstream = node.pod();
-    let _internet = Scripted::start(&upstream, 53);
+    let pod = node.add_pod();
+    let upstream = node.add_pod();
+    let _internet = ScriptedServer::start(&upstream, 53);
     let hosts = Vec::from_iter(api.servers.iter().map(|server| &server.host));
     api.apply_all(
         &[
@@ -64,28 +64,29 @@ pub fn control_plane() -> Report {
         slice.is_ok_and(|slice| slice.contains(&format!("\"{}\"", host.address)))
     };
     eventually("all API servers are listed", || hosts.iter().all(is_listed));
-    let start_coredns = |host: &&crate::node::Pod| {
-        let mut process = coredns(
+    let start_server = |host: &&crate::node::Pod| {
+        let mut process = start_coredns(
             host,
             Some(&api::kubeconfig(&node, "admin", &api::url(host.address))),
             upstream.address,
             "",
         );
-        await_service(host, &mut process);
+        await_backend(host, &mut process);
         process
     };
-    let mut servers = Vec::from_iter(hosts.iter().map(start_coredns));
-    let digs = || [dig_failures(&pod), dig_failures(&node.host)];
-    let cut_off = |api: &ControlPlane, is_on| {
-        api.servers[..2].iter().for_each(|server| black_hole(&server.host, is_on))
+    let mut servers = Vec::from_iter(hosts.iter().map(start_server));
+    let digs = || [count_dig_failures(&pod), count_dig_failures(&node.host)];
+    let cut_off = |api: &ControlPlane, is_enabled| {
+        api.servers[..2].iter().for_each(|server| set_black_hole(&server.host, is_enabled))
     };
 
     for (round, how) in ["black-holed", "stopped"].into_iter().enumerate() {
-        let agent = format!("--kubeconfig {}", api.kubeconfig("agent").display());
+        // The agent is given only the first server, and discovers the others.
+        let flags = format!("--kubeconfig {}", api.kubeconfig("agent").display());
         let first = api::url(api.address());
         let agent = Agent::start(
             &node,
-            &format!("{agent} --state-dir {}/state-{round}", node.root.display()),
+            &format!("{flags} --state-dir {}/state-{round}", node.root.display()),
         );
         assert!(agent.log().contains(&format!("watching the API server {first}")));
         let stopped_at = Instant::now();
@@ -100,18 +101,20 @@ pub fn control_plane() -> Report {
         let moved = thread::scope(|scope| {
             let moved = scope.spawn(|| {
                 let client = Client::new(&pod);
-                eventually("the new Service resolves", || client.lookup(&in_shop(how)) == address);
+                eventually("the new Service resolves", || {
+                    client.lookup(&shop_fqdn(how)) == address
+                });
                 agent.await_log(&format!(
                     "watching the API server {}",
                     api::url(api.servers[2].host.address)
                 ));
                 stopped_at.elapsed()
             });
-            report.with(how, stubs.tally(&pod, 100, millis(5)));
+            report.record_with_reflex(how, stubs.measure_lookups(&pod, 100, millis(5)));
             assert_eq!(digs(), [0, 0]);
             moved.join().unwrap()
         });
-        report.note(
+        report.add_line(
             &format!("with Reflex, {how}, dig"),
             format!("0 of 30 fail from a pod, 0 from another host; the watch moves in {moved:.1?}"),
         );
@@ -119,13 +122,13 @@ pub fn control_plane() -> Report {
         if round == 0 {
             let [from_pod, from_host] = digs();
             assert!(from_pod > 5 && from_host > 5);
-            report.note(
+            report.add_line(
                 "without Reflex, dig",
                 format!("{from_pod} of 30 fail from a pod, {from_host} from another host"),
             );
-            report.without(how, stubs.tally(&pod, 100, millis(5)));
+            report.record_without_reflex(how, stubs.measure_lookups(&pod, 100, millis(5)));
             cut_off(&api, false);
-            // Its connection to etcd takes a while to recover.
+            // The servers' connections to etcd take a while to recover.
             (0..2).for_each(|index| api.await_server(index));
         }
     }

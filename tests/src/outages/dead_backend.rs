@@ -2,59 +2,59 @@
 
 use std::thread;
 
-use super::{Report, Stubs};
+use super::report::{Report, StubResolvers};
 use crate::{
-    backend::{Fault, Saboteur},
+    backend::{Fault, FaultInjector},
     cluster::Cluster,
     millis,
 };
 
-pub fn dead_backend() -> Report {
+pub fn run() -> Report {
     let cluster = Cluster::start("");
-    let stubs = Stubs::build();
+    let stubs = StubResolvers::build();
     let mut report = Report::default();
-    let saboteur = Saboteur::new(&cluster.backends[0]);
-    let lookups = || stubs.tally(&cluster.pod, 200, millis(5));
-    saboteur.cause(Fault::Silent);
-    report.without("silent", lookups());
+    let injector = FaultInjector::new(&cluster.backends[0]);
+    let lookups = || stubs.measure_lookups(&cluster.pod, 200, millis(5));
+    injector.inject(Fault::Silent);
+    report.record_without_reflex("silent", lookups());
 
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let recover = || {
-        saboteur.cause(Fault::None);
+        injector.inject(Fault::None);
         agent.await_metric("backend_up", &["cluster"], 4)
     };
-    let mut returns = Vec::new();
+    let mut recovery_times = Vec::new();
     for (fault, what) in [
         (Fault::Silent, "silent"),
         (Fault::Closed, "port closed"),
         (Fault::Refusing, "REFUSED"),
         (Fault::Slow, "slow"),
     ] {
-        saboteur.cause(fault);
-        report.with(what, lookups());
+        injector.inject(fault);
+        report.record_with_reflex(what, lookups());
         assert_eq!(
             agent.metric("backend_up", &[&cluster.backends[0].port(53).to_string()]),
             0,
             "{what}"
         );
-        returns.push(recover());
+        recovery_times.push(recover());
     }
     thread::scope(|scope| {
-        let lookups = scope.spawn(|| stubs.tally(&cluster.pod, 200, millis(25)));
+        let lookups = scope.spawn(|| stubs.measure_lookups(&cluster.pod, 200, millis(25)));
         for (fault, time) in [(Fault::Silent, 150), (Fault::None, 350)]
             .into_iter()
             .cycle()
             .take_while(|_| !lookups.is_finished())
         {
-            saboteur.cause(fault);
+            injector.inject(fault);
             thread::sleep(millis(time));
         }
-        report.with("flapping", lookups.join().unwrap());
+        report.record_with_reflex("flapping", lookups.join().unwrap());
     });
-    returns.push(recover());
-    report.note(
+    recovery_times.push(recover());
+    report.add_line(
         "the backend is back in use within",
-        format!("{:.1?}", returns.iter().max().unwrap()),
+        format!("{:.1?}", recovery_times.iter().max().unwrap()),
     );
     assert_eq!(agent.queries(&["steer"]) + agent.queries(&["pass", "miss"]), 0);
     report

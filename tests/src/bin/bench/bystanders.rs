@@ -1,12 +1,12 @@
-//! What traffic that is not DNS pays.
+//! Measures what the hooks cost traffic that is not DNS.
 
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
 use dns_agent::kernel::Datapath;
 use etherparse::PacketBuilder;
-use reflex_lab::{cluster::Sketch, eventually, node::Pod, process::Process};
+use reflex_lab::{cluster::ManifestCluster, eventually, node::Pod, process::Process};
 use serde_json::Value;
 
-use crate::{meter::Spread, peers::Reflector};
+use crate::{meter::MedianRange, peers::Reflector};
 
 fn frames() -> [Vec<u8>; 3] {
     let link = || PacketBuilder::ethernet2([2; 6], [4; 6]);
@@ -24,7 +24,7 @@ fn frames() -> [Vec<u8>; 3] {
 }
 
 /// These frames pass unchanged, so a repeat sees what the first run saw.
-fn nanoseconds(
+fn time_program(
     program: &impl for<'a> TestRun<Opts<'a> = TestRunOptions<'a>, Result = TestRunResult>,
     frame: &[u8],
 ) -> f64 {
@@ -36,15 +36,16 @@ fn print_cost<P>(name: &str, program: &P, empty: &P, rounds: usize)
 where
     P: for<'a> TestRun<Opts<'a> = TestRunOptions<'a>, Result = TestRunResult>,
 {
-    let beyond = |frame: &[u8]| nanoseconds(program, frame) - nanoseconds(empty, frame);
-    let [tcp, tcp6, udp] = frames().map(|frame| Spread::of((0..rounds).map(|_| beyond(&frame))));
+    let beyond = |frame: &[u8]| time_program(program, frame) - time_program(empty, frame);
+    let [tcp, tcp6, udp] =
+        frames().map(|frame| MedianRange::of((0..rounds).map(|_| beyond(&frame))));
     println!(
         "  {name:<16}{tcp:.0}, {tcp6:.0}, {udp:.0}, beyond {:.0}",
-        nanoseconds(empty, &frames()[0])
+        time_program(empty, &frames()[0])
     );
 }
 
-fn programs(rounds: usize) {
+fn measure_programs(rounds: usize) {
     let mut datapath = Datapath::load(1, Default::default()).unwrap();
     let mut object = Reflector::object();
     println!(
@@ -61,11 +62,11 @@ fn programs(rounds: usize) {
 }
 
 pub fn run(rounds: usize) {
-    let sketch = Sketch::default();
-    programs(rounds);
-    let plain = sketch.node.pod();
-    let sink = sketch.node.pod();
-    let _agent = sketch.agent(&format!("--nic none --interface {}", sketch.pod.veth));
+    let cluster = ManifestCluster::default();
+    measure_programs(rounds);
+    let plain = cluster.node.add_pod();
+    let sink = cluster.node.add_pod();
+    let _agent = cluster.start_agent(&format!("--nic none --interface {}", cluster.pod.veth));
     let _server = Process::start(sink.command("iperf3").arg("--server"));
     eventually("iperf3 listens", || sink.run("ss -ltn").contains(":5201"));
     let rate = |pod: &Pod| {
@@ -73,11 +74,11 @@ pub fn run(rounds: usize) {
         let report: Value = serde_json::from_str(&output).unwrap();
         report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
     };
-    // Neither always goes first.
+    // Alternate the order, so that neither pod always goes first.
     let rounds =
-        Vec::from_iter((0..rounds).map(|_| [&plain, &sketch.pod, &sketch.pod, &plain].map(rate)));
-    let [plain, hooked] =
-        [0, 1].map(|at| Spread::of(rounds.iter().flat_map(|round| [round[at], round[3 - at]])));
+        Vec::from_iter((0..rounds).map(|_| [&plain, &cluster.pod, &cluster.pod, &plain].map(rate)));
+    let [plain, hooked] = [0, 1]
+        .map(|at| MedianRange::of(rounds.iter().flat_map(|round| [round[at], round[3 - at]])));
     println!(
         "\niperf3 in Gb/s\n  through a plain veth {plain:.1}, through a hooked one {hooked:.1}"
     );

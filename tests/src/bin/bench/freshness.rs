@@ -3,19 +3,19 @@
 use std::{thread, time::Instant};
 
 use reflex_lab::{
-    client::{Client, in_shop},
+    client::{Client, shop_fqdn},
     cluster::Cluster,
     eventually, objects,
-    outages::Report,
+    outages::report::Report,
 };
 use serde_json::json;
 
-use crate::meter::summary;
+use crate::meter::summarize_times;
 
 pub fn run() -> Report {
     let cluster = Cluster::start("cache 30");
-    let agent = cluster.agent("");
-    let plain = cluster.node.pod();
+    let agent = cluster.start_agent("");
+    let plain = cluster.node.add_pod();
     let mut report = Report::default();
     for (who, pod, first, count) in
         [("Reflex", &cluster.pod, 0, 50), ("CoreDNS with `cache 30`", &plain, 100, 3)]
@@ -25,13 +25,13 @@ pub fn run() -> Report {
             let name = format!("new-{number}");
             let address = format!("10.96.9.{}", number + 1);
             let service = objects::service(&name, &[&address]);
-            let name = in_shop(&name);
-            let time = |change: &(dyn Fn() + Sync), gist: &str| {
-                assert_ne!(client.lookup(&name), gist);
+            let name = shop_fqdn(&name);
+            let time = |change: &(dyn Fn() + Sync), summary: &str| {
+                assert_ne!(client.lookup(&name), summary);
                 let started = Instant::now();
                 thread::scope(|scope| {
                     scope.spawn(change);
-                    eventually("the name follows", || client.lookup(&name) == gist);
+                    eventually("the name follows", || client.lookup(&name) == summary);
                     started.elapsed()
                 })
             };
@@ -41,13 +41,13 @@ pub fn run() -> Report {
             )
         };
         let (created, deleted) = (first..first + count).map(follow).unzip();
-        report.0.push((format!("{who}, a Service is created"), summary(created)));
-        report.0.push((format!("{who}, it is deleted"), summary(deleted)));
+        report.0.push((format!("{who}, a Service is created"), summarize_times(created)));
+        report.0.push((format!("{who}, it is deleted"), summarize_times(deleted)));
     }
     let client = Client::new(&cluster.pod);
     let is_taken = || {
         let before = agent.queries(&["answer"]);
-        client.lookup(&in_shop("web"));
+        client.lookup(&shop_fqdn("web"));
         agent.queries(&["answer"]) > before
     };
     let deny =
@@ -56,7 +56,7 @@ pub fn run() -> Report {
     for (what, object) in
         [("Reflex, a policy cuts the pod off", deny), ("Reflex, the mode is set to off", off)]
     {
-        let step_aside = |_| {
+        let time_bypass = |_| {
             let started = Instant::now();
             cluster.api.apply(&object);
             eventually("the pod passes", || !is_taken());
@@ -65,7 +65,7 @@ pub fn run() -> Report {
             eventually("it is served again", is_taken);
             took
         };
-        report.0.push((what.to_owned(), summary((0..10).map(step_aside).collect())));
+        report.0.push((what.to_owned(), summarize_times((0..10).map(time_bypass).collect())));
     }
     report
 }

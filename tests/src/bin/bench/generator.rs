@@ -14,25 +14,25 @@ use reflex_lab::{client::Client, millis};
 
 pub const BATCH: usize = 32;
 /// A label that is replaced in each query, so that no name is asked for twice.
-pub const FRESH: &str = "00000000";
-const SLOT: usize = 1280;
+pub const UNIQUE_LABEL: &str = "00000000";
+const BUFFER_LEN: usize = 1280;
 /// The fixed fields and the address of an A record.
 const AFTER_OWNER: usize = 14;
 
 /// A query, and what its reply must say.
 #[derive(Clone)]
-pub struct Case {
+pub struct CheckedQuery {
     query: Vec<u8>,
     question_end: usize,
-    fresh_at: Option<usize>,
+    unique_label_at: Option<usize>,
     code: u8,
     answers: usize,
-    /// Of the addresses, since their order varies.
+    /// The sum of the expected addresses. Comparing sums ignores their order, which varies.
     sum: u32,
 }
 
-impl Case {
-    /// Without addresses, the reply is NXDOMAIN.
+impl CheckedQuery {
+    /// Expects these addresses in the reply, or NXDOMAIN if there are none.
     pub fn new(query: &Message, addresses: &[IpAddr]) -> Self {
         let query = query.to_vec().unwrap();
         let bits = |address: &IpAddr| match address {
@@ -41,7 +41,9 @@ impl Case {
         };
         Self {
             question_end: skip_name(&query, HEADER_LEN).unwrap() + QUESTION_TAIL_LEN,
-            fresh_at: query.windows(FRESH.len()).position(|window| window == FRESH.as_bytes()),
+            unique_label_at: query
+                .windows(UNIQUE_LABEL.len())
+                .position(|window| window == UNIQUE_LABEL.as_bytes()),
             code: if addresses.is_empty() { ResponseCode::NXDomain.low() } else { 0 },
             answers: addresses.len(),
             sum: addresses.iter().map(bits).fold(0, u32::wrapping_add),
@@ -78,21 +80,22 @@ fn skip_name(message: &[u8], mut at: usize) -> Option<usize> {
 }
 
 /// Buffers for one `sendmmsg` or `recvmmsg`. The headers point into the other two fields' heaps.
-struct Slots {
-    bytes: Vec<[u8; SLOT]>,
+struct MessageBuffers {
+    bytes: Vec<[u8; BUFFER_LEN]>,
     parts: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
 }
 
-// SAFETY: the pointers lead only to memory that the value owns.
-unsafe impl Send for Slots {}
+// SAFETY: the pointers lead only to heap memory that the value owns, so it moves between threads
+// with them.
+unsafe impl Send for MessageBuffers {}
 
-impl Slots {
+impl MessageBuffers {
     fn new() -> Self {
-        let mut bytes = vec![[0; SLOT]; BATCH];
-        let part = |buffer: &mut [u8; SLOT]| libc::iovec {
+        let mut bytes = vec![[0; BUFFER_LEN]; BATCH];
+        let part = |buffer: &mut [u8; BUFFER_LEN]| libc::iovec {
             iov_base: buffer.as_mut_ptr().cast(),
-            iov_len: SLOT,
+            iov_len: BUFFER_LEN,
         };
         let mut parts = Vec::from_iter(bytes.iter_mut().map(part));
         let header = |part: &mut libc::iovec| {
@@ -126,25 +129,28 @@ impl Slots {
 }
 
 pub struct Generator {
-    /// Each batch takes the next.
+    /// The sockets, which batches use in turn.
     sockets: VecDeque<UdpSocket>,
-    cases: Vec<Case>,
+    cases: Vec<CheckedQuery>,
     /// The far end only reflects, so the right reply is the query.
     is_reflected: bool,
-    queries: Slots,
-    replies: Slots,
+    queries: MessageBuffers,
+    replies: MessageBuffers,
     pub sent: usize,
     pub lost: usize,
 }
 
 impl Generator {
-    pub fn new(clients: impl IntoIterator<Item = Client>, cases: &[Case]) -> Self {
+    pub fn new(clients: impl IntoIterator<Item = Client>, cases: &[CheckedQuery]) -> Self {
         Self {
-            sockets: clients.into_iter().map(|client| client.waiting(millis(500)).socket).collect(),
+            sockets: clients
+                .into_iter()
+                .map(|client| client.with_timeout(millis(500)).socket)
+                .collect(),
             cases: cases.to_vec(),
             is_reflected: false,
-            queries: Slots::new(),
-            replies: Slots::new(),
+            queries: MessageBuffers::new(),
+            replies: MessageBuffers::new(),
             sent: 0,
             lost: 0,
         }
@@ -161,7 +167,7 @@ impl Generator {
 
     /// Sends this many queries at once, and waits for their replies. A wrong one ends the run.
     pub fn exchange(&mut self, count: usize) {
-        static FRESH_LABELS: AtomicU32 = AtomicU32::new(0);
+        static NEXT_LABEL: AtomicU32 = AtomicU32::new(0);
         let Self { sockets, cases, queries, replies, sent, .. } = self;
         sockets.rotate_left(1);
         let first = *sent;
@@ -172,11 +178,11 @@ impl Generator {
             let query = &mut queries.bytes[slot];
             query[..case.query.len()].copy_from_slice(&case.query);
             query[..2].copy_from_slice(&((first + slot) as u16).to_be_bytes());
-            if let Some(at) = case.fresh_at {
-                let number = FRESH_LABELS.fetch_add(1, Relaxed);
-                let label: [u8; FRESH.len()] =
+            if let Some(at) = case.unique_label_at {
+                let number = NEXT_LABEL.fetch_add(1, Relaxed);
+                let label: [u8; UNIQUE_LABEL.len()] =
                     std::array::from_fn(|digit| b'a' + (number >> (4 * digit) & 0xf) as u8);
-                query[at..at + FRESH.len()].copy_from_slice(&label);
+                query[at..at + UNIQUE_LABEL.len()].copy_from_slice(&label);
             }
             queries.parts[slot].iov_len = case.query.len();
         }
@@ -191,7 +197,7 @@ impl Generator {
             }
             for reply in received {
                 let id = u16::from_be_bytes([reply[0], reply[1]]);
-                // One from an earlier batch has been counted as lost.
+                // Ignore a late reply to an earlier batch, which has already been counted as lost.
                 let slot = usize::from(id.wrapping_sub(first as u16));
                 if slot < count {
                     let query = &queries.bytes[slot][..queries.parts[slot].iov_len];

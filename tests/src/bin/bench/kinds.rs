@@ -4,53 +4,55 @@ use std::{net::IpAddr, thread};
 
 use hickory_proto::rr::{RecordType, rdata::opt::EdnsOption};
 use reflex_lab::{
-    client::{Client, in_shop, query, with_edns},
+    client::{Client, query, shop_fqdn, with_edns},
     eventually,
     node::{DNS, DNS6, Pod},
     objects,
     scripted::address_of,
-    stub::{Libc, Stub},
+    stub::{Libc, StubResolver},
 };
 
 use crate::{
-    generator::{Case, FRESH, Generator},
-    meter::{Spread, compare, percentiles, saturate},
+    generator::{CheckedQuery, Generator, UNIQUE_LABEL},
+    meter::{MedianRange, compare, percentiles, saturate},
     peers::Reflector,
-    stage::{self, SERVICES, Stage},
+    services::{self, SERVICES},
+    timing_cluster::TimingCluster,
 };
 
 const HEADLESS: usize = 100;
 const COOKIE: u16 = 10;
 
-fn cases(count: usize, name_of: impl Fn(usize) -> (String, Vec<IpAddr>)) -> Vec<Case> {
-    let case =
-        |(name, addresses): (String, Vec<_>)| Case::new(&query(&name, RecordType::A), &addresses);
+fn cases(count: usize, name_of: impl Fn(usize) -> (String, Vec<IpAddr>)) -> Vec<CheckedQuery> {
+    let case = |(name, addresses): (String, Vec<_>)| {
+        CheckedQuery::new(&query(&name, RecordType::A), &addresses)
+    };
     (0..count).map(name_of).map(case).collect()
 }
 
-pub fn run(stage: &Stage) {
-    queries(stage);
+pub fn run(bench: &TimingCluster) {
+    measure_queries(bench);
     println!("\ngetaddrinfo of an outside name with ndots:5 and four search domains, median µs");
-    [Libc::Glibc, Libc::Musl].into_iter().for_each(|libc| lookups(stage, libc));
-    two_cores(stage);
+    [Libc::Glibc, Libc::Musl].into_iter().for_each(|libc| measure_lookups(bench, libc));
+    measure_two_cores(bench);
 }
 
-fn queries(stage: &Stage) {
-    let group = |number| (format!("group-{number}"), stage::endpoints(number, 16));
+fn measure_queries(bench: &TimingCluster) {
+    let group = |number| (format!("group-{number}"), services::endpoints(number, 16));
     let groups = (0..HEADLESS).map(group);
     let objects =
-        groups.flat_map(|(name, all)| [objects::headless(&name), stage::slice(&name, &all)]);
-    stage.cluster.api.apply_all(&Vec::from_iter(objects));
-    let client = Client::new(&stage.cluster.pod);
+        groups.flat_map(|(name, all)| [objects::headless(&name), services::slice(&name, &all)]);
+    bench.cluster.api.apply_all(&Vec::from_iter(objects));
+    let client = Client::new(&bench.cluster.pod);
     eventually("the groups resolve", || {
         (0..HEADLESS)
-            .all(|number| client.lookup(&in_shop(&group(number).0)).split(' ').count() == 16)
+            .all(|number| client.lookup(&shop_fqdn(&group(number).0)).split(' ').count() == 16)
     });
     let with_cookie = |(name, address): &(String, IpAddr)| {
         let mut query = with_edns(query(name, RecordType::A), 1232);
         let options = query.edns.as_mut().unwrap().options_mut();
         options.insert(EdnsOption::Unknown(COOKIE, vec![7; 8]));
-        Case::new(&query, &[*address])
+        CheckedQuery::new(&query, &[*address])
     };
     let outside = |number| {
         let name = format!("www.site-{number}.example");
@@ -60,28 +62,28 @@ fn queries(stage: &Stage) {
         (
             "A search-list miss",
             DNS,
-            cases(1, |_| (in_shop(&format!("{FRESH}.example.com")), vec![])),
+            cases(1, |_| (shop_fqdn(&format!("{UNIQUE_LABEL}.example.com")), vec![])),
         ),
         (
             "16 addresses",
             DNS,
-            cases(HEADLESS, |number| (in_shop(&group(number).0), group(number).1)),
+            cases(HEADLESS, |number| (shop_fqdn(&group(number).0), group(number).1)),
         ),
         ("A hot outside name", DNS, cases(SERVICES, outside)),
-        ("EDNS with a cookie", DNS, stage.zone.iter().map(with_cookie).collect()),
-        ("IPv6", DNS6, stage.hot.clone()),
+        ("EDNS with a cookie", DNS, bench.zone.iter().map(with_cookie).collect()),
+        ("IPv6", DNS6, bench.hot.clone()),
     ] {
-        let [floor, reflex] = [&stage.floor.pod, &stage.cluster.pod]
-            .map(|pod| Generator::new([Client::of(pod, (server, 53))], &cases));
-        let contenders = vec![("the floor", floor.reflected()), ("Reflex", reflex)];
-        stage.kernel_share(|| compare(title, stage.rounds, contenders));
+        let [reflector, reflex] = [&bench.reflector.pod, &bench.cluster.pod]
+            .map(|pod| Generator::new([Client::connect(pod, (server, 53))], &cases));
+        let contenders = vec![("the floor", reflector.reflected()), ("Reflex", reflex)];
+        bench.report_kernel_share(|| compare(title, bench.rounds, contenders));
     }
 }
 
-fn lookups(stage: &Stage, libc: Libc) {
-    let stub = Stub::build(libc);
+fn measure_lookups(bench: &TimingCluster, libc: Libc) {
+    let stub = StubResolver::build(libc);
     let name = "api.payments.example".to_owned();
-    let pods = [&*stage.cluster.pod, &*stage.plain];
+    let pods = [&*bench.cluster.pod, &*bench.plain];
     for pod in pods {
         pod.write(
             "etc/resolv.conf",
@@ -92,23 +94,24 @@ fn lookups(stage: &Stage, libc: Libc) {
         );
     }
     let median = |pod| {
-        let lookups = stub.in_turn(pod, &vec![name.clone(); 1000]);
+        let lookups = stub.look_up_serially(pod, &vec![name.clone(); 1000]);
         assert!(lookups.iter().all(|lookup| lookup.addresses == [address_of(&name)]));
         percentiles(lookups.iter().map(|lookup| lookup.took).collect())[0].as_secs_f64() * 1e6
     };
-    let rounds = stage.kernel_share(|| Vec::from_iter((0..stage.rounds).map(|_| pods.map(median))));
-    let [reflex, coredns] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
-    let ratio = Spread::of(rounds.iter().map(|round| round[1] / round[0]));
+    let rounds =
+        bench.report_kernel_share(|| Vec::from_iter((0..bench.rounds).map(|_| pods.map(median))));
+    let [reflex, coredns] = [0, 1].map(|at| MedianRange::of(rounds.iter().map(|round| round[at])));
+    let ratio = MedianRange::of(rounds.iter().map(|round| round[1] / round[0]));
     println!("  {libc:?}: Reflex {reflex:.0}, CoreDNS {coredns:.0}: {ratio:.1} times as fast");
 }
 
-fn two_cores(stage: &Stage) {
-    let second = stage.served_pod();
-    let second_floor = Reflector::at_tc(&stage.cluster.node);
-    let asking = |pod: &Pod| Generator::new([Client::new(pod)], &stage.hot);
+fn measure_two_cores(bench: &TimingCluster) {
+    let second = bench.add_served_pod();
+    let second_reflector = Reflector::at_tc(&bench.cluster.node);
+    let asking = |pod: &Pod| Generator::new([Client::new(pod)], &bench.hot);
     let mut pairs = [
-        [&stage.floor.pod, &second_floor.pod].map(|pod| asking(pod).reflected()),
-        [&stage.cluster.pod, &second].map(asking),
+        [&bench.reflector.pod, &second_reflector.pod].map(|pod| asking(pod).reflected()),
+        [&bench.cluster.pod, &second].map(asking),
     ];
     let gain = |[one, other]: &mut [Generator; 2]| {
         let alone = saturate(one);
@@ -118,8 +121,9 @@ fn two_cores(stage: &Stage) {
         });
         together as f64 / alone as f64
     };
-    let rounds = Vec::from_iter((0..3 * stage.rounds).map(|_| pairs.each_mut().map(gain)));
-    let [floor, reflex] = [0, 1].map(|at| Spread::of(rounds.iter().map(|round| round[at])));
+    let rounds = Vec::from_iter((0..3 * bench.rounds).map(|_| pairs.each_mut().map(gain)));
+    let [reflector, reflex] =
+        [0, 1].map(|at| MedianRange::of(rounds.iter().map(|round| round[at])));
     println!("\nAnswers to two pods on two cores, as a multiple of those to one");
-    println!("  the floor {floor}, Reflex {reflex}");
+    println!("  the floor {reflector}, Reflex {reflex}");
 }

@@ -4,25 +4,28 @@ mod api_cost;
 mod bystanders;
 mod chart;
 mod churn;
-mod estate;
+
 mod footprint;
 mod freshness;
 mod generator;
 mod kinds;
 mod lifecycle;
+mod memory;
 mod meter;
 mod misses;
 mod peers;
+mod scalable_cluster;
+mod services;
 mod sizes;
 mod speed;
-mod stage;
+mod timing_cluster;
 
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
-use reflex_lab::outages::{self, Report};
+use reflex_lab::outages::{self, report::Report};
 
-use crate::stage::Stage;
+use crate::timing_cluster::TimingCluster;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -70,21 +73,21 @@ fn main() {
     reflex_lab::report_panics_plainly();
     let Arguments { parts, rounds, chart } = Arguments::parse();
     let rounds = rounds.into();
-    let mut stage = None;
+    let mut bench = None;
     for &part in
         Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part))
     {
-        // Its servers would take CPU from the parts that do not need them.
-        stage.take_if(|_| !matches!(part, Part::Speed | Part::Kinds | Part::Misses));
-        let new_stage = || Stage::new(rounds);
+        // Stop the timing cluster when a part does not need it, because its servers would use CPU.
+        bench.take_if(|_| !matches!(part, Part::Speed | Part::Kinds | Part::Misses));
+        let start_cluster = || TimingCluster::new(rounds);
         match part {
-            Part::Speed => speed::run(stage.get_or_insert_with(new_stage), chart.as_deref()),
-            Part::Kinds => kinds::run(stage.get_or_insert_with(new_stage)),
-            Part::Misses => misses::run(stage.get_or_insert_with(new_stage)),
+            Part::Speed => speed::run(bench.get_or_insert_with(start_cluster), chart.as_deref()),
+            Part::Kinds => kinds::run(bench.get_or_insert_with(start_cluster)),
+            Part::Misses => misses::run(bench.get_or_insert_with(start_cluster)),
             Part::Bystanders => bystanders::run(rounds),
             Part::Sizes => sizes::run(rounds),
             Part::Footprint => footprint::run(rounds),
-            Part::Pods => churn::pods(),
+            Part::Pods => churn::measure_pods(),
             Part::Freshness => print(
                 "From the request to the API server until a polling pod sees the change",
                 freshness::run(),
@@ -94,14 +97,14 @@ fn main() {
                 lifecycle::run(),
             ),
             Part::Outages => {
-                print("One of two backends fails and stays listed", outages::dead_backend());
+                print("One of two backends fails and stays listed", outages::dead_backend::run());
                 print(
                     "A pod sends 20,000 new names a second into a zone that never answers",
-                    outages::overload(),
+                    outages::overload::run(),
                 );
-                print("A forwarding loop", outages::forwarding_loop());
-                print("No API server at the start", outages::no_api_server());
-                print("Two of three control-plane hosts stop", outages::control_plane());
+                print("A forwarding loop", outages::forwarding_loop::run());
+                print("No API server at the start", outages::no_api_server::run());
+                print("Two of three control-plane hosts stop", outages::control_plane::run());
             }
         }
     }

@@ -14,15 +14,15 @@ const TURNS: usize = 5;
 const BATCHES_FOR: Duration = Duration::from_millis(200);
 const SINGLES_FOR: Duration = Duration::from_millis(30);
 
-/// The median of some figures, and how far they lie apart.
+/// The median, minimum and maximum of some figures.
 #[derive(Clone, Copy)]
-pub struct Spread {
+pub struct MedianRange {
     pub median: f64,
     pub least: f64,
     pub most: f64,
 }
 
-impl Spread {
+impl MedianRange {
     pub fn of(figures: impl IntoIterator<Item = f64>) -> Self {
         let mut all = Vec::from_iter(figures);
         all.sort_by(f64::total_cmp);
@@ -30,7 +30,7 @@ impl Spread {
     }
 }
 
-impl fmt::Display for Spread {
+impl fmt::Display for MedianRange {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { median, least, most } = self;
         let digits = formatter.precision().unwrap_or(2);
@@ -44,7 +44,7 @@ pub fn percentiles(mut times: Vec<Duration>) -> [Duration; 3] {
     [50, 99, 100].map(|share| times[(times.len() * share / 100).min(times.len() - 1)])
 }
 
-pub fn summary(times: Vec<Duration>) -> String {
+pub fn summarize_times(times: Vec<Duration>) -> String {
     let count = times.len();
     let [median, tail, worst] = percentiles(times);
     let tail = if count > 100 { format!("p99 {tail:.1?}, ") } else { String::new() };
@@ -53,8 +53,9 @@ pub fn summary(times: Vec<Duration>) -> String {
 
 /// How long all CPUs together are busy while `work` runs.
 ///
-/// The kernel only samples busy time, but it clocks idle time. So this is what is left of that.
-fn busy_during(work: impl FnOnce()) -> Duration {
+/// The kernel samples busy time but measures idle time exactly, so this subtracts idle time from
+/// elapsed time.
+fn measure_cpu_time(work: impl FnOnce()) -> Duration {
     let unused = || {
         let stat = fs::read_to_string("/proc/stat").unwrap();
         let ticks = |field| stat.split_whitespace().nth(field).unwrap().parse::<u64>().unwrap();
@@ -80,15 +81,15 @@ pub fn saturate(generator: &mut Generator) -> usize {
 
 /// What one contender's turns in a round add up to.
 #[derive(Default)]
-struct Turns {
+struct RoundTotals {
     cpu: Duration,
     answers: usize,
     latencies: Vec<Duration>,
 }
 
-impl Turns {
-    fn take(&mut self, generator: &mut Generator) {
-        self.cpu += busy_during(|| self.answers += saturate(generator));
+impl RoundTotals {
+    fn run_turn(&mut self, generator: &mut Generator) {
+        self.cpu += measure_cpu_time(|| self.answers += saturate(generator));
         let mut now = Instant::now();
         let ends_at = now + SINGLES_FOR;
         while now < ends_at {
@@ -105,23 +106,23 @@ impl Turns {
     }
 }
 
-fn round(all: &mut [(&str, Generator)]) -> Vec<[f64; 3]> {
+fn run_round(all: &mut [(&str, Generator)]) -> Vec<[f64; 3]> {
     all.iter_mut().for_each(|(_, generator)| generator.warm_up());
-    let mut turns = Vec::from_iter(all.iter().map(|_| Turns::default()));
+    let mut turns = Vec::from_iter(all.iter().map(|_| RoundTotals::default()));
     for at in (0..all.len()).cycle().take(TURNS * all.len()) {
-        turns[at].take(&mut all[at].1);
+        turns[at].run_turn(&mut all[at].1);
     }
-    turns.into_iter().map(Turns::figures).collect()
+    turns.into_iter().map(RoundTotals::figures).collect()
 }
 
 pub struct Row {
     pub title: String,
-    pub cpu: Spread,
+    pub cpu: MedianRange,
 }
 
 /// Prints a table. A ratio is the median of each round's ratio to the first contender.
 pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> Vec<Row> {
-    let rounds = Vec::from_iter((0..rounds).map(|_| round(&mut all)));
+    let rounds = Vec::from_iter((0..rounds).map(|_| run_round(&mut all)));
     println!("\n{title}");
     let line = |[title, cells @ ..]: [&str; 7]| {
         let cells = cells.iter().zip([24, 8, 24, 8, 9, 16]);
@@ -130,10 +131,10 @@ pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> V
     };
     line(["", "CPU µs per answer", "ratio", "median µs", "ratio", "p99 µs", "lost"]);
     let row = |(at, (title, generator)): (usize, &(&str, Generator))| {
-        let spread = |figure: usize| Spread::of(rounds.iter().map(|round| round[at][figure]));
+        let spread = |figure: usize| MedianRange::of(rounds.iter().map(|round| round[at][figure]));
         let ratio = |figure: usize| {
             let ratios = rounds.iter().map(|round| round[at][figure] / round[0][figure]);
-            format!("{:.2}", Spread::of(ratios).median)
+            format!("{:.2}", MedianRange::of(ratios).median)
         };
         line([
             title,

@@ -7,23 +7,25 @@ use reflex_lab::{
 };
 
 use crate::{
-    generator::{Case, FRESH, Generator},
+    generator::{CheckedQuery, Generator, UNIQUE_LABEL},
     meter::compare,
-    stage::{SERVICES, Stage, service_name},
+    services::{SERVICES, service_name},
+    timing_cluster::TimingCluster,
 };
 
-/// The agent answers faster than one interface may punt.
+/// Several pods, because the agent answers faster than one interface is allowed to punt.
 const PODS: usize = 4;
-/// As many as the kernel holds.
+/// The most hot replies that the kernel holds.
 const HOT_REPLIES: usize = 8192;
 
-pub fn run(stage: &mut Stage) {
-    let pods = [(); PODS].map(|()| stage.served_pod());
-    let asking = |cases: &[Case]| Generator::new(pods.iter().map(|pod| Client::new(pod)), cases);
+pub fn run(bench: &mut TimingCluster) {
+    let pods = [(); PODS].map(|()| bench.add_served_pod());
+    let asking =
+        |cases: &[CheckedQuery]| Generator::new(pods.iter().map(|pod| Client::new(pod)), cases);
     let outside = |label: &str, count| {
         let case = |number| {
             let name = format!("www.{label}-{number}.example");
-            Case::new(&query(&name, RecordType::A), &[address_of(&name)])
+            CheckedQuery::new(&query(&name, RecordType::A), &[address_of(&name)])
         };
         Vec::from_iter((0..count).map(case))
     };
@@ -32,36 +34,40 @@ pub fn run(stage: &mut Stage) {
     let mut cached = asking(&outside("cached", SERVICES));
     cached.warm_up();
 
-    // A name below a Service that exists is beyond the kernel's proof.
-    let below = |number| query(&format!("{FRESH}.a.b.{}", service_name(number)), RecordType::A);
-    let denied = Vec::from_iter((0..SERVICES).map(|number| Case::new(&below(number), &[])));
-    let knot = stage.node_local().knot();
+    // The kernel cannot prove that a name below an existing Service is absent, so it punts these.
+    let below =
+        |number| query(&format!("{UNIQUE_LABEL}.a.b.{}", service_name(number)), RecordType::A);
+    let denied = Vec::from_iter((0..SERVICES).map(|number| CheckedQuery::new(&below(number), &[])));
+    let knot = bench.node_local().knot();
     let contenders = vec![
-        ("Knot DNS, an address", stage.asking(knot.address, &stage.hot)),
-        ("Knot DNS, a denial", stage.asking(knot.address, &denied)),
+        ("Knot DNS, an address", bench.generator_for(knot.address, &bench.hot)),
+        ("Knot DNS, a denial", bench.generator_for(knot.address, &denied)),
         ("the agent, an address from its cache", cached),
         ("the agent, a denial from its zone", asking(&denied)),
     ];
-    stage.share("punted", &["punt"], || {
-        compare("A miss that the agent answers itself", stage.rounds, contenders)
+    bench.report_share("punted", &["punt"], || {
+        compare("A miss that the agent answers itself", bench.rounds, contenders)
     });
 
-    let cold = query(&format!("many-1.{FRESH}.example"), RecordType::A);
-    let cold = [Case::new(&cold, &[[198, 19, 0, 1].into()])];
-    let direct = |stage: &Stage| {
-        let backends =
-            stage.cluster.backends.iter().map(|backend| Client::of(&stage.plain, backend.port(53)));
+    let cold = query(&format!("many-1.{UNIQUE_LABEL}.example"), RecordType::A);
+    let cold = [CheckedQuery::new(&cold, &[[198, 19, 0, 1].into()])];
+    let direct = |bench: &TimingCluster| {
+        let backends = bench
+            .cluster
+            .backends
+            .iter()
+            .map(|backend| Client::connect(&bench.plain, backend.port(53)));
         ("CoreDNS, asked directly", Generator::new(backends, &cold))
     };
-    let contenders = vec![direct(stage), ("Reflex", asking(&cold))];
-    stage.share("punted", &["punt"], || {
-        compare("A name that no cache has seen", stage.rounds, contenders)
+    let contenders = vec![direct(bench), ("Reflex", asking(&cold))];
+    bench.report_share("punted", &["punt"], || {
+        compare("A name that no cache has seen", bench.rounds, contenders)
     });
 
-    stage.agent.stop();
-    stage.agent = stage.cluster.agent("--misses steer");
-    let contenders = vec![direct(stage), ("Reflex", asking(&cold))];
-    stage.share("steered", &["steer"], || {
-        compare("The same with --misses steer", stage.rounds, contenders)
+    bench.agent.stop();
+    bench.agent = bench.cluster.start_agent("--misses steer");
+    let contenders = vec![direct(bench), ("Reflex", asking(&cold))];
+    bench.report_share("steered", &["steer"], || {
+        compare("The same with --misses steer", bench.rounds, contenders)
     });
 }

@@ -13,7 +13,8 @@ use reflex_lab::{
     process::Process,
 };
 
-/// A pod whose queries are only sent back.
+/// A pod whose queries an eBPF program sends straight back. No server can be faster, so the tables
+/// call it "the floor".
 pub struct Reflector {
     pub pod: Pod,
     _object: Ebpf,
@@ -25,7 +26,7 @@ impl Reflector {
     }
 
     pub fn at_tc(node: &Node) -> Self {
-        let pod = node.pod();
+        let pod = node.add_pod();
         let mut object = Self::object();
         let program: &mut SchedClassifier =
             object.program_mut("reflector").unwrap().try_into().unwrap();
@@ -35,7 +36,7 @@ impl Reflector {
     }
 
     pub fn at_xdp(node: &Node) -> Self {
-        let pod = node.pod();
+        let pod = node.add_pod();
         let mut object = Self::object();
         pod.run("ethtool -K eth0 gro on");
         let program: &mut Xdp = object.program_mut("reflector_xdp").unwrap().try_into().unwrap();
@@ -54,7 +55,7 @@ pub struct Server {
 /// Runs servers as NodeLocal DNSCache is run: at a link-local address that conntrack ignores.
 pub struct NodeLocal<'a> {
     pub node: &'a Node,
-    /// Names with their addresses. The first shows that a server is up.
+    /// The names to serve, with their addresses. The first is used to check that a server is up.
     pub zone: &'a [(String, IpAddr)],
 }
 
@@ -80,7 +81,7 @@ impl NodeLocal<'_> {
         let line = command.replace("FILE", &file.to_string_lossy());
         let words = Vec::from_iter(line.split(' '));
         let mut process = Process::start(node.command(words[0]).args(&words[1..]));
-        let client = Client::of(node, (address, 53)).waiting(millis(200));
+        let client = Client::connect(node, (address, 53)).with_timeout(millis(200));
         let (name, wanted) = &self.zone[0];
         eventually(&format!("{title} answers"), || {
             process.assert_running();
@@ -115,7 +116,7 @@ impl NodeLocal<'_> {
         })
     }
 
-    /// A thread for each core, each with its own socket, and no validator.
+    /// Starts Unbound with a thread and a socket for each core, and no validator.
     pub fn unbound(&self) -> Server {
         self.start("Unbound", 12, "unbound -d -p -c FILE", |address| {
             format!(
@@ -129,7 +130,7 @@ impl NodeLocal<'_> {
         })
     }
 
-    /// Authoritative, from a zone file.
+    /// Starts Knot DNS as an authoritative server with a zone file.
     pub fn knot(&self) -> Server {
         let records = self.zone.iter().map(|(name, address)| format!("{name} 5 A {address}\n"));
         let apex = "@ 5 SOA ns.dns hostmaster 1 7200 1800 86400 5\n@ 5 NS ns.example.\n";

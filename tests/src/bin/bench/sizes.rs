@@ -2,19 +2,19 @@
 
 use std::time::Instant;
 
-use reflex_lab::{client::Client, cluster::Sketch, node::Node, objects};
+use reflex_lab::{client::Client, cluster::ManifestCluster, node::Node, objects};
 
 use crate::{
-    footprint::Memory,
-    generator::{Case, Generator},
+    generator::{CheckedQuery, Generator},
+    memory::Memory,
     meter::compare,
     peers::Reflector,
-    stage::{SERVICES, service, service_case},
+    services::{SERVICES, service, service_query},
 };
 
 /// Up to `most` of a zone's names, from all over it.
-fn sample(size: usize, most: usize) -> Vec<Case> {
-    (0..size).step_by(size.div_ceil(most)).map(service_case).collect()
+fn sample(size: usize, most: usize) -> Vec<CheckedQuery> {
+    (0..size).step_by(size.div_ceil(most)).map(service_query).collect()
 }
 
 pub fn run(rounds: usize) {
@@ -27,21 +27,21 @@ pub fn run(rounds: usize) {
         ("100,000, which overflow the maps", 100_000, ""),
     ];
     let nodes = zones.map(|(title, size, flags)| {
-        let sketch = Sketch::default();
-        // Its backends know no Service, which the audit would hold against the zone.
-        sketch.write("dns", &objects::dns_service(&[], 53)[..1]);
-        sketch.write("services", &Vec::from_iter((0..size).map(service)));
+        let cluster = ManifestCluster::default();
+        // List no backends. The scripted ones know no Service, so the audit would dispute the zone.
+        cluster.write_manifest("dns", &objects::dns_service(&[], 53)[..1]);
+        cluster.write_manifest("services", &Vec::from_iter((0..size).map(service)));
         let started = Instant::now();
-        let agent = sketch.agent(&format!("--nic none {flags}"));
+        let agent = cluster.start_agent(&format!("--nic none {flags}"));
         println!("  {title:<40}ready in {:.2?}, {}", started.elapsed(), Memory::of(&agent));
-        (title, size, sketch, agent)
+        (title, size, cluster, agent)
     });
     let bare = Node::default();
-    let floor = Reflector::at_tc(&bare);
-    let contenders = |nodes: &[(&'static str, usize, Sketch, _)], most| {
-        let reflected = Generator::new([Client::new(&floor.pod)], &sample(SERVICES, most));
-        let each = nodes.iter().map(|(title, size, sketch, _)| {
-            (*title, Generator::new([Client::new(&sketch.pod)], &sample(*size, most)))
+    let reflector = Reflector::at_tc(&bare);
+    let contenders = |nodes: &[(&'static str, usize, ManifestCluster, _)], most| {
+        let reflected = Generator::new([Client::new(&reflector.pod)], &sample(SERVICES, most));
+        let each = nodes.iter().map(|(title, size, cluster, _)| {
+            (*title, Generator::new([Client::new(&cluster.pod)], &sample(*size, most)))
         });
         Vec::from_iter([("the floor", reflected.reflected())].into_iter().chain(each))
     };
@@ -49,10 +49,10 @@ pub fn run(rounds: usize) {
     compare("Every name in turn", rounds, contenders(&nodes[..4], usize::MAX));
 
     // One at a time, which stays within the punt budget.
-    let (_, size, sketch, agent) = &nodes[4];
+    let (_, size, cluster, agent) = &nodes[4];
     let count = || ["answer", "punt"].map(|verdict| agent.queries(&[verdict]));
     let before = count();
-    let mut all = Generator::new([Client::new(&sketch.pod)], &sample(*size, *size));
+    let mut all = Generator::new([Client::new(&cluster.pod)], &sample(*size, *size));
     (0..*size).for_each(|_| all.exchange(1));
     let [answered, punted] = [0, 1].map(|at| count()[at] - before[at]);
     println!(

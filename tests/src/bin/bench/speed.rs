@@ -7,39 +7,40 @@ use reflex_lab::{client::Client, namespace::Namespace, node::DNS};
 use crate::{
     chart,
     generator::{BATCH, Generator},
-    meter::{Spread, compare},
+    meter::{MedianRange, compare},
     peers::Reflector,
-    stage::{SERVICES, Stage},
+    services::SERVICES,
+    timing_cluster::TimingCluster,
 };
 
-pub fn run(stage: &Stage, chart: Option<&Path>) {
-    let node = &stage.cluster.node;
-    let local = stage.node_local();
+pub fn run(bench: &TimingCluster, chart: Option<&Path>) {
+    let node = &bench.cluster.node;
+    let local = bench.node_local();
     let servers = [local.knot(), local.unbound(), local.dnsmasq(), local.coredns()];
-    let xdp_floor = Reflector::at_xdp(node);
+    let xdp_reflector = Reflector::at_xdp(node);
     let mut paths = Vec::<(&str, &Namespace, _)>::from([
-        ("the floor at tc", &*stage.floor.pod, DNS),
-        ("Reflex at tc", &stage.cluster.pod, DNS),
-        ("the floor at XDP", &xdp_floor.pod, DNS),
+        ("the floor at tc", &*bench.reflector.pod, DNS),
+        ("Reflex at tc", &bench.cluster.pod, DNS),
+        ("the floor at XDP", &xdp_reflector.pod, DNS),
         ("Reflex at XDP", &node.host, DNS),
     ]);
     paths.extend(
-        servers.iter().map(|server| (server.title.as_str(), &*stage.plain, server.address)),
+        servers.iter().map(|server| (server.title.as_str(), &*bench.plain, server.address)),
     );
-    paths.push(("CoreDNS behind the Service", &stage.plain, DNS));
+    paths.push(("CoreDNS behind the Service", &bench.plain, DNS));
 
     let contenders = paths.iter().map(|&(title, from, to)| {
-        let generator = Generator::new([Client::of(from, (to, 53))], &stage.hot);
+        let generator = Generator::new([Client::connect(from, (to, 53))], &bench.hot);
         (title, if title.contains("floor") { generator.reflected() } else { generator })
     });
     let title = format!("{SERVICES} hot Service names. {}", local.versions());
-    let rows = stage.kernel_share(|| compare(&title, stage.rounds, contenders.collect()));
+    let rows = bench.report_kernel_share(|| compare(&title, bench.rounds, contenders.collect()));
     if let Some(path) = chart {
         std::fs::write(path, chart::draw(&rows))
             .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
     }
 
-    let names = String::from_iter(stage.zone.iter().map(|(name, _)| format!("{name} A\n")));
+    let names = String::from_iter(bench.zone.iter().map(|(name, _)| format!("{name} A\n")));
     let file = node.write("dnsperf.txt", names);
     let dnsperf = |&(_, from, to): &(&str, &Namespace, _)| {
         let output = from.run(&format!("dnsperf -s {to} -d {} -l 1 -q {BATCH}", file.display()));
@@ -50,10 +51,10 @@ pub fn run(stage: &Stage, chart: Option<&Path>) {
         })
     };
     let rounds =
-        Vec::from_iter((0..stage.rounds).map(|_| Vec::from_iter(paths.iter().map(dnsperf))));
+        Vec::from_iter((0..bench.rounds).map(|_| Vec::from_iter(paths.iter().map(dnsperf))));
     println!("\nThe same by dnsperf, in thousands of answers a second");
     for (at, (title, ..)) in paths.iter().enumerate() {
-        let rate = Spread::of(rounds.iter().map(|round| round[at][0] / 1e3));
+        let rate = MedianRange::of(rounds.iter().map(|round| round[at][0] / 1e3));
         println!(
             "  {title:<40}{rate:.0}, {} lost",
             rounds.iter().map(|round| round[at][1]).sum::<f64>()

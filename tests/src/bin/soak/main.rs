@@ -1,6 +1,6 @@
 //! `cargo xtask soak`: checked lookups while everything around them fails and changes.
 
-mod truth;
+mod history;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -9,12 +9,13 @@ use std::{
 };
 
 use clap::Parser;
+use history::{AnswerHistory, SERVICES};
 use nix::sys::signal::Signal;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reflex_lab::{
     agent::Agent,
-    backend::{await_service, black_hole, coredns},
-    client::{Client, in_shop},
+    backend::{await_backend, set_black_hole, start_coredns},
+    client::{Client, shop_fqdn},
     cluster::Cluster,
     millis,
     namespace::Namespace,
@@ -22,9 +23,9 @@ use reflex_lab::{
     objects,
     scripted::address_of,
 };
-use truth::{SERVICES, Truth};
 
-/// KiB. The cache's own limit is 16 MiB, and few enough names are asked for that it fills early.
+/// How much the agent's memory may grow, in KiB. The soak asks for few enough names that the cache
+/// stops growing early.
 const ALLOWED_GROWTH: u64 = 4096;
 
 #[derive(Parser)]
@@ -36,29 +37,36 @@ struct Arguments {
 }
 
 /// Returns how many lookups were right, and how many got no answer. A wrong one ends the run.
-fn check_lookups(from: &Namespace, truth: &Truth, seed: u64, until: Instant) -> [usize; 2] {
+fn check_lookups(
+    from: &Namespace,
+    history: &AnswerHistory,
+    seed: u64,
+    until: Instant,
+) -> [usize; 2] {
     let mut random = StdRng::seed_from_u64(seed);
     let mut counts = [0; 2];
     while Instant::now() < until {
-        let client = Client::new(from).waiting(millis(1000));
+        let client = Client::new(from).with_timeout(millis(1000));
         for _ in 0..20 {
             let service = random.random_range(0..SERVICES);
             let number = random.random_range(0..2000);
             let (name, expected) = match random.random_range(0..3) {
-                0 => (in_shop(&format!("s{service}")), None),
-                1 => (in_shop(&format!("never-{number}")), Some("NXDOMAIN".to_owned())),
+                0 => (shop_fqdn(&format!("s{service}")), None),
+                1 => (shop_fqdn(&format!("never-{number}")), Some("NXDOMAIN".to_owned())),
                 _ => (
                     format!("n{number}.example"),
                     Some(address_of(&format!("n{number}.example")).to_string()),
                 ),
             };
-            let gist = client.lookup(&name);
-            let is_failure = ["no reply", "SERVFAIL"].contains(&gist.as_str());
+            let summary = client.lookup(&name);
+            let is_failure = ["no reply", "SERVFAIL"].contains(&summary.as_str());
             if !is_failure
-                && !expected
-                    .map_or_else(|| truth.allows(service, &gist), |expected| expected == gist)
+                && !expected.map_or_else(
+                    || history.allows(service, &summary),
+                    |expected| expected == summary,
+                )
             {
-                eprintln!("error: a wrong answer for {name}: {gist}");
+                eprintln!("error: a wrong answer for {name}: {summary}");
                 std::process::exit(1);
             }
             counts[usize::from(is_failure)] += 1;
@@ -71,23 +79,23 @@ fn check_lookups(from: &Namespace, truth: &Truth, seed: u64, until: Instant) -> 
 struct Chaos<'a> {
     cluster: Cluster,
     agent: Agent,
-    truth: &'a Truth,
+    history: &'a AnswerHistory,
     versions: [u8; SERVICES],
     pods: VecDeque<(u8, Pod)>,
     random: StdRng,
 }
 
 impl Chaos<'_> {
-    fn flip_service(&mut self, service: usize) {
+    fn toggle_service(&mut self, service: usize) {
         self.versions[service] = self.versions[service].wrapping_add(1);
         let api = &self.cluster.api;
         let version = self.versions[service];
-        let address = truth::address(service, version);
+        let address = history::address(service, version);
         let object = objects::service(&format!("s{service}"), &[&address]);
         if version % 2 == 1 {
-            self.truth.record(service, &address, || api.apply(&object));
+            self.history.record(service, &address, || api.apply(&object));
         } else {
-            self.truth.record(service, "NXDOMAIN", || api.delete(&object));
+            self.history.record(service, "NXDOMAIN", || api.delete(&object));
         }
     }
 
@@ -96,8 +104,8 @@ impl Chaos<'_> {
         let Cluster { api, node, .. } = &self.cluster;
         let name = format!("pod-{number}");
         api.delete(&objects::pod(&name, &old));
-        node.unplug(old);
-        let new = node.pod_numbered(number);
+        node.remove_pod(old);
+        let new = node.add_numbered_pod(number);
         api.apply(&objects::pod(&name, &new));
         self.pods.push_back((number, new));
     }
@@ -107,43 +115,43 @@ impl Chaos<'_> {
         let cluster = &mut self.cluster;
         match self.random.random_range(0..200) {
             0..8 => {
-                black_hole(&cluster.backends[backend], true);
+                set_black_hole(&cluster.backends[backend], true);
                 thread::sleep(millis(self.random.random_range(100..3000)));
-                black_hole(&cluster.backends[backend], false);
+                set_black_hole(&cluster.backends[backend], false);
                 "backends silenced"
             }
             8..12 => {
                 cluster.coredns[backend].signal(Signal::SIGKILL);
-                cluster.coredns[backend] = coredns(
+                cluster.coredns[backend] = start_coredns(
                     &cluster.backends[backend],
                     Some(&cluster.api.kubeconfig("admin")),
                     cluster.upstream.address,
                     "",
                 );
-                await_service(&cluster.backends[backend], &mut cluster.coredns[backend]);
+                await_backend(&cluster.backends[backend], &mut cluster.coredns[backend]);
                 "backends killed"
             }
             12 => {
-                self.truth.excuse_an_outage();
+                self.history.extend_for_outage();
                 cluster.api.restart();
-                self.truth.excuse_an_outage();
+                self.history.extend_for_outage();
                 // CoreDNS backs off for up to a minute, and its old answers would be blamed on Reflex.
                 for (pod, server) in cluster.backends.iter().zip(&mut cluster.coredns) {
                     server.signal(Signal::SIGKILL);
-                    *server = coredns(
+                    *server = start_coredns(
                         pod,
                         Some(&cluster.api.kubeconfig("admin")),
                         cluster.upstream.address,
                         "",
                     );
-                    await_service(pod, server);
+                    await_backend(pod, server);
                 }
                 "API servers killed"
             }
             13..21 if may_kill_agent => {
                 self.agent.signal(if backend == 0 { Signal::SIGKILL } else { Signal::SIGTERM });
                 self.agent.wait();
-                self.agent = cluster.agent("");
+                self.agent = cluster.start_agent("");
                 "agents killed"
             }
             21..60 => {
@@ -152,7 +160,7 @@ impl Chaos<'_> {
             }
             _ => {
                 let service = self.random.random_range(0..SERVICES);
-                self.flip_service(service);
+                self.toggle_service(service);
                 "Services created or deleted"
             }
         }
@@ -162,38 +170,39 @@ impl Chaos<'_> {
 fn main() {
     reflex_lab::report_panics_plainly();
     let Arguments { seconds, seed } = Arguments::parse();
-    let truth = Truth::default();
+    let history = AnswerHistory::default();
     let cluster = Cluster::start("");
-    let pods =
-        VecDeque::from_iter((100..105).map(|number| (number, cluster.node.pod_numbered(number))));
+    let pods = VecDeque::from_iter(
+        (100..105).map(|number| (number, cluster.node.add_numbered_pod(number))),
+    );
     pods.iter()
         .for_each(|(number, pod)| cluster.api.apply(&objects::pod(&format!("pod-{number}"), pod)));
-    let agent = cluster.agent("");
+    let agent = cluster.start_agent("");
     let sources = [(*cluster.pod).clone(), cluster.node.host.clone()];
     let mut chaos = Chaos {
         cluster,
         agent,
-        truth: &truth,
+        history: &history,
         versions: [0; SERVICES],
         pods,
         random: StdRng::seed_from_u64(seed),
     };
     for service in 0..SERVICES {
-        truth.record(service, "NXDOMAIN", || {});
-        chaos.flip_service(service);
+        history.record(service, "NXDOMAIN", || {});
+        chaos.toggle_service(service);
     }
 
+    // The agent is not killed in the second half, because a restart would hide a leak.
     let started = Instant::now();
     let length = Duration::from_secs(seconds);
     let mut events = BTreeMap::<_, usize>::new();
     let mut samples = Vec::new();
     let counts = thread::scope(|scope| {
-        let truth = &truth;
+        let history = &history;
         let until = started + length;
-        let clients =
-            Vec::from_iter((1..).zip(&sources).map(|(own, from)| {
-                scope.spawn(move || check_lookups(from, truth, seed + own, until))
-            }));
+        let clients = Vec::from_iter((1..).zip(&sources).map(|(own, from)| {
+            scope.spawn(move || check_lookups(from, history, seed + own, until))
+        }));
         while started.elapsed() < length {
             *events.entry(chaos.step(started.elapsed() < length / 2)).or_default() += 1;
             thread::sleep(millis(200));

@@ -23,7 +23,7 @@ use reflex_lab::{
     node::{DNS, DNS6},
 };
 
-/// Test runs seem to come from the loopback interface.
+/// `BPF_PROG_TEST_RUN` presents each frame as arriving on the loopback interface.
 pub const IFINDEX: u32 = 1;
 pub const LONG_LEASE: Duration = Duration::from_secs(600);
 
@@ -58,33 +58,34 @@ impl Family {
     }
 }
 
-pub fn every_way() -> impl Iterator<Item = (Hook, Family)> {
+pub fn hooks_and_families() -> impl Iterator<Item = (Hook, Family)> {
     Hook::ALL.into_iter().flat_map(|hook| Family::BOTH.map(|family| (hook, family)))
 }
 
-pub struct Rig {
+pub struct Harness {
     pub datapath: Datapath,
     pub resolver: Resolver<()>,
     counts: Vec<u64>,
 }
 
-pub struct Run {
+pub struct ProgramOutput {
     /// `None` if the frame was not counted as DNS.
     pub outcome: Option<Outcome>,
     pub frame: Vec<u8>,
 }
 
-impl Run {
+impl ProgramOutput {
     pub fn message(&self) -> Message {
         Message::from_vec(&Datagram::parse(&self.frame).unwrap().payload).unwrap()
     }
 }
 
-impl Rig {
-    /// With the objects of the table of cases.
+impl Harness {
+    /// Loads the datapath with the objects of `cases/cluster.yaml`.
     pub fn new() -> Self {
-        reflex_lab::namespace::scratch_folder();
-        let (resolver, scopes) = cases::resolver(Endpoints::Headless);
+        // This also moves the thread into a network namespace of its own.
+        reflex_lab::scratch::create_scratch_folder();
+        let (resolver, scopes) = cases::build_resolver(Endpoints::Headless);
         let mut datapath = Datapath::load(7, Default::default()).unwrap();
         let Datapath { controls, table, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
@@ -120,14 +121,14 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn run(&mut self, hook: Hook, frame: &[u8]) -> Run {
+    pub fn run(&mut self, hook: Hook, frame: &[u8]) -> ProgramOutput {
         self.try_run(hook, frame).expect("the kernel takes the frame")
     }
 
-    /// Checks what holds for every frame: the action, the counter and the ring agree, and a pass
-    /// changes nothing. `None` if the kernel will not even run a frame so short.
+    /// Runs a frame, and asserts that the action, the counters and the punt ring agree, and that a
+    /// pass changes no byte. Returns `None` if the frame is too short for the kernel to run.
     #[track_caller]
-    pub fn try_run(&mut self, hook: Hook, frame: &[u8]) -> Option<Run> {
+    pub fn try_run(&mut self, hook: Hook, frame: &[u8]) -> Option<ProgramOutput> {
         let (program, [pass, consume, send]) = match hook {
             Hook::Pod => ("reflex_pod", [-1, 2, 7]),
             Hook::NicTc => ("reflex_nic_tc", [-1, 2, 7]),
@@ -158,13 +159,15 @@ impl Rig {
                 );
             }
         }
-        Some(Run { outcome: counted.pop(), frame: out })
+        Some(ProgramOutput { outcome: counted.pop(), frame: out })
     }
 
     /// Does what the agent does with a punt, and returns the zone's answer if it has one.
     pub fn resolve(&mut self, frame: &[u8]) -> Option<(Query, std::sync::Arc<Answer>)> {
         let mut reply = None;
-        for effect in cases::effects(&mut self.resolver, &Datagram::parse(frame).unwrap().payload) {
+        for effect in
+            cases::collect_effects(&mut self.resolver, &Datagram::parse(frame).unwrap().payload)
+        {
             match effect {
                 Effect::Load(question, own) => self.datapath.table.load(question, own),
                 Effect::Reply { client, answer, .. } => reply = Some((client.query, answer)),
@@ -175,9 +178,15 @@ impl Rig {
     }
 }
 
-/// The frame is the agent's own reply to the byte, in one of its rotations.
+/// Asserts that `frame` equals the agent's own reply byte for byte, in one of its rotations.
 #[track_caller]
-pub fn assert_replies(frame: &[u8], to: &[u8], query: &Query, answer: &Answer, ttl: Option<u32>) {
+pub fn assert_is_agents_reply(
+    frame: &[u8],
+    to: &[u8],
+    query: &Query,
+    answer: &Answer,
+    ttl: Option<u32>,
+) {
     let reply =
         |turn| Datagram::parse(to).unwrap().reply(&answer.render(query, 1232, ttl, turn)).unwrap();
     let turn = (0..answer.run().count).find(|&turn| reply(turn) == frame).unwrap_or(0);

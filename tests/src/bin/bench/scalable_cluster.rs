@@ -1,4 +1,4 @@
-//! A cluster in a real API server that can be made to grow.
+//! A cluster with a real API server, whose number of Services can be raised.
 
 use std::ops::Range;
 
@@ -10,12 +10,12 @@ use reflex_lab::{
 };
 use serde_json::Value;
 
-use crate::stage;
+use crate::services;
 
 const HEADLESS_ENDPOINTS: usize = 20;
 const OTHER_ENDPOINTS: usize = 3;
 
-pub struct Estate {
+pub struct ScalableCluster {
     pub node: Node,
     pub api: ControlPlane,
     pub pod: Pod,
@@ -30,16 +30,16 @@ pub fn is_headless(number: usize) -> bool {
 /// A Service's addresses rise from one `generation` to the next.
 pub fn slice(number: usize, generation: usize) -> Value {
     let count = if is_headless(number) { HEADLESS_ENDPOINTS } else { OTHER_ENDPOINTS };
-    let addresses = stage::endpoints(number + 10_000 * generation, count);
-    let slice = stage::slice(&format!("service-{number}"), &addresses);
+    let addresses = services::endpoints(number + 10_000 * generation, count);
+    let slice = services::slice(&format!("service-{number}"), &addresses);
     if is_headless(number) { slice } else { objects::without_headless_label(slice) }
 }
 
-impl Estate {
+impl ScalableCluster {
     pub fn new() -> Self {
         let node = Node::default();
         let api = ControlPlane::start(&node, 1);
-        let pod = node.pod();
+        let pod = node.add_pod();
         api.apply_all(&[objects::dns_service(&[], 53).remove(0), objects::pod("client", &pod)]);
         Self { node, api, pod, services: 0 }
     }
@@ -49,14 +49,14 @@ impl Estate {
         let objects = new.flat_map(|number| {
             let headless = || objects::headless(&format!("service-{number}"));
             [
-                if is_headless(number) { headless() } else { stage::service(number) },
+                if is_headless(number) { headless() } else { services::service(number) },
                 slice(number, 0),
             ]
         });
         self.api.apply_all(&Vec::from_iter(objects));
     }
 
-    pub fn agent(&self, flags: &str) -> Agent {
+    pub fn start_agent(&self, flags: &str) -> Agent {
         let _ = std::fs::remove_dir_all(self.node.root.join("state"));
         let kubeconfig = self.api.kubeconfig("agent");
         Agent::start(&self.node, &format!("--kubeconfig {} {flags}", kubeconfig.display()))

@@ -10,27 +10,28 @@ pub const SERVICES: usize = 20;
 /// A watch that has gone silent is trusted for 15 s, and CoreDNS needs a moment after that too.
 const LAG: Duration = Duration::from_secs(20);
 
-/// Every state that a Service has had, and when that was overtaken.
-type History = Vec<(String, Option<Instant>)>;
+/// Every answer that a Service has had, and when each was superseded.
+type States = Vec<(String, Option<Instant>)>;
 
 #[derive(Default)]
-pub struct Truth(Mutex<[History; SERVICES]>);
+pub struct AnswerHistory(Mutex<[States; SERVICES]>);
 
 pub fn address(service: usize, version: u8) -> String {
     Ipv4Addr::new(10, 96, service as u8 + 1, version % 250 + 1).to_string()
 }
 
-impl Truth {
-    /// The new state is right from before `change` begins.
-    pub fn record(&self, service: usize, gist: &str, change: impl FnOnce()) {
-        self.0.lock().unwrap()[service].push((gist.to_owned(), None));
+impl AnswerHistory {
+    /// Runs `change`, and accepts the new answer from before it begins.
+    pub fn record(&self, service: usize, summary: &str, change: impl FnOnce()) {
+        self.0.lock().unwrap()[service].push((summary.to_owned(), None));
         change();
         let states = &mut self.0.lock().unwrap()[service];
         states.iter_mut().rev().nth(1).into_iter().for_each(|state| state.1 = Some(Instant::now()));
     }
 
-    /// Nothing can be learnt while the API server is down, so that time is not held against anyone.
-    pub fn excuse_an_outage(&self) {
+    /// Restarts the allowed lag, because no watcher can learn of a change while the API server is
+    /// down.
+    pub fn extend_for_outage(&self) {
         let now = Instant::now();
         let states = &mut *self.0.lock().unwrap();
         states
@@ -41,9 +42,9 @@ impl Truth {
             .for_each(|at| *at = now);
     }
 
-    pub fn allows(&self, service: usize, gist: &str) -> bool {
-        self.0.lock().unwrap()[service]
-            .iter()
-            .any(|(state, ended_at)| state == gist && ended_at.is_none_or(|at| at.elapsed() < LAG))
+    pub fn allows(&self, service: usize, summary: &str) -> bool {
+        self.0.lock().unwrap()[service].iter().any(|(state, ended_at)| {
+            state == summary && ended_at.is_none_or(|at| at.elapsed() < LAG)
+        })
     }
 }

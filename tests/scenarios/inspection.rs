@@ -7,16 +7,18 @@ use hickory_proto::{
     serialize::txt::Parser,
 };
 use reflex_lab::{
-    agent::{self, Agent, Outcome},
-    backend::black_hole,
-    client::{Client, in_shop},
-    cluster::{Cluster, Sketch, WEB},
+    agent::{self, Agent, CommandOutput},
+    backend::set_black_hole,
+    client::{Client, shop_fqdn},
+    cluster::{Cluster, ManifestCluster, WEB},
     eventually,
     node::Pod,
     objects,
     scripted::address_of,
 };
-use serde_json::{Value, json};
+use serde_json::json;
+
+use crate::checks::{assert_contains, parse_json_lines};
 
 const COREFILE: &str = ".:53 {
     rewrite name exact old.example new.example
@@ -24,22 +26,12 @@ const COREFILE: &str = ".:53 {
     forward . /etc/resolv.conf
 }";
 
-#[track_caller]
-pub fn assert_says(text: &str, parts: &[&str]) {
-    let words = Vec::from_iter(text.split_whitespace()).join(" ");
-    parts.iter().for_each(|part| assert!(words.contains(part), "no {part:?} in\n{text}"));
-}
-
-pub fn lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// With a Corefile rule, a pod that opts out, and every kind of Service and zone.
+/// A cluster with a Corefile rule, a pod that opts out, and every kind of Service and zone.
 fn varied_cluster() -> (Cluster, Pod, Agent) {
     let cluster = Cluster::start("rewrite name exact old.example new.example");
     let node = &cluster.node;
-    let shy = cluster.node.pod();
-    let mut opted_out = objects::pod("shy", &shy);
+    let opted_out_pod = cluster.node.add_pod();
+    let mut opted_out = objects::pod("shy", &opted_out_pod);
     opted_out["metadata"]["annotations"] = json!({"reflex.dns/intercept": "false"});
     cluster.api.apply_all(&[
         opted_out,
@@ -51,37 +43,37 @@ fn varied_cluster() -> (Cluster, Pod, Agent) {
     node.write("etc/resolv.conf", "nameserver 192.0.2.1\nsearch corp.test\n");
     let flags =
         format!("--stub-zone own.example={} --nxdomain ads.example", cluster.upstream.address);
-    let agent = cluster.agent(&flags);
-    (cluster, shy, agent)
+    let agent = cluster.start_agent(&flags);
+    (cluster, opted_out_pod, agent)
 }
 
 #[test]
 fn status_and_explain_say_what_really_happens() {
-    let (cluster, _shy, agent) = varied_cluster();
+    let (cluster, _opted_out_pod, agent) = varied_cluster();
     let node = &cluster.node;
     let client = Client::new(&cluster.pod);
-    let look = |words: &str| agent::look(node, words).succeeded();
+    let run = |words: &str| agent::run_command(node, words).expect_success();
 
     // Each name is explained and then asked for three times, as it goes from cold to hot.
     for (name, behind) in [
-        (in_shop("web"), "Service shop/web"),
-        (in_shop("gone"), "no Service shop/gone"),
-        (in_shop("db-0.db"), "EndpointSlice shop/db-ipv4, 1 ready"),
-        (in_shop("a.b.c.web"), "Service shop/web"),
+        (shop_fqdn("web"), "Service shop/web"),
+        (shop_fqdn("gone"), "no Service shop/gone"),
+        (shop_fqdn("db-0.db"), "EndpointSlice shop/db-ipv4, 1 ready"),
+        (shop_fqdn("a.b.c.web"), "Service shop/web"),
         ("nowhere.svc.cluster.local.".to_owned(), "no Namespace nowhere"),
-        (in_shop("pay"), "an ExternalName"),
+        (shop_fqdn("pay"), "an ExternalName"),
         ("old.example.".to_owned(), "Corefile line 2: rewrite name exact old.example"),
         ("a.own.example.".to_owned(), "--stub-zone own.example."),
         ("a.ads.example.".to_owned(), "--nxdomain ads.example."),
     ] {
         for _ in 0..3 {
-            let step =
-                &lines(&look(&format!("explain {name} --pod shop/client --json")))[0]["steps"][0];
+            let step = &parse_json_lines(&run(&format!("explain {name} --pod shop/client --json")))
+                [0]["steps"][0];
             let count = || {
                 [agent.queries(&["answer"]), agent.metric("resolver_replies_total", &["backend"])]
             };
             let before = count();
-            let gist = client.lookup(&name);
+            let summary = client.lookup(&name);
             let after = count();
             let by = match [after[0] > before[0], after[1] > before[1]] {
                 [true, _] => "kernel",
@@ -91,7 +83,7 @@ fn status_and_explain_say_what_really_happens() {
             };
             assert_eq!(step["by"], by, "{step}");
             assert!(
-                step["answer"].to_string().contains(&gist)
+                step["answer"].to_string().contains(&summary)
                     && step["behind"].to_string().contains(behind),
                 "{step}"
             );
@@ -102,8 +94,8 @@ fn status_and_explain_say_what_really_happens() {
             );
         }
     }
-    let walk = look("explain api.example --pod shop/client");
-    assert_says(
+    let walk = run("explain api.example --pod shop/client");
+    assert_contains(
         &walk,
         &[
             "api.example.shop.svc.cluster.local. A answer NXDOMAIN given by kernel",
@@ -113,29 +105,29 @@ fn status_and_explain_say_what_really_happens() {
         ],
     );
     assert_eq!(walk.matches("given by").count(), 5);
-    assert_says(
-        &look("explain web aaaa --pod shop/shy"),
+    assert_contains(
+        &run("explain web aaaa --pod shop/shy"),
         &["NODATA given by cluster DNS because shop/shy takes the ordinary path"],
     );
-    assert_says(
-        &look(&format!("explain {WEB}")),
+    assert_contains(
+        &run(&format!("explain {WEB}")),
         &["IN PTR web.shop.svc.cluster.local. given by kernel"],
     );
-    assert_says(&look("explain a.ads.example."), &["DIFFERS"]);
-    assert_says(
-        &agent::look(node, "explain web --pod shop/none").failed(),
+    assert_contains(&run("explain a.ads.example."), &["DIFFERS"]);
+    assert_contains(
+        &agent::run_command(node, "explain web --pod shop/none").expect_failure(),
         &["no pod shop/none on node-1"],
     );
 
-    black_hole(&cluster.backends[0], true);
+    set_black_hole(&cluster.backends[0], true);
     let dead = cluster.backends[0].port(53).to_string();
     eventually("the backend is down", || {
         client.lookup(&format!("n{}.example", rand::random::<u32>()));
-        look("status").lines().any(|line| line.starts_with(&dead) && line.contains("down"))
+        run("status").lines().any(|line| line.starts_with(&dead) && line.contains("down"))
     });
     let served = format!("{} tc shop/client", cluster.pod.veth);
-    assert_says(
-        &look("status"),
+    assert_contains(
+        &run("status"),
         &[
             "ready, mode serve",
             "cluster.local. is live",
@@ -145,7 +137,7 @@ fn status_and_explain_say_what_really_happens() {
             "eth0 xdp",
         ],
     );
-    let status = &lines(&look("status --json"))[0];
+    let status = &parse_json_lines(&run("status --json"))[0];
     assert_eq!(status["queries"]["answer"], agent.queries(&["answer"]));
     assert_eq!(agent.metric("kernel_rcodes_total", &[]), agent.queries(&["answer"]));
     assert_eq!(agent.metric("kernel_rcodes_total", &["NXDOMAIN"]), 7);
@@ -158,13 +150,13 @@ fn status_and_explain_say_what_really_happens() {
 
 #[test]
 fn dump_is_zone_text_of_all_three_maps() {
-    let sketch = Sketch::default();
-    let _agent = sketch.agent("");
+    let cluster = ManifestCluster::default();
+    let _agent = cluster.start_agent("");
     for name in ["many-1.example", "many-15.example", "many-28.example"].repeat(2) {
-        Client::new(&sketch.pod).lookup(name);
+        Client::new(&cluster.pod).lookup(name);
     }
-    let text = agent::look(&sketch.node, "dump").succeeded();
-    assert_says(
+    let text = agent::run_command(&cluster.node, "dump").expect_success();
+    assert_contains(
         &text,
         &[
             "; web.shop.svc.cluster.local. AAAA NODATA",
@@ -175,7 +167,8 @@ fn dump_is_zone_text_of_all_three_maps() {
     );
     let (_, sets) = Parser::new(text.as_str(), None, Some(Name::root())).parse().unwrap();
     assert_eq!(sets.keys().filter(|key| key.record_type == RecordType::PTR).count(), 3);
-    let stored = lines(&agent::look(&sketch.node, "dump --json").succeeded());
+    let stored =
+        parse_json_lines(&agent::run_command(&cluster.node, "dump --json").expect_success());
     let hot = stored
         .iter()
         .filter(|entry| entry["kind"] == "hot")
@@ -185,15 +178,18 @@ fn dump_is_zone_text_of_all_three_maps() {
 
 #[test]
 fn only_root_reaches_the_agent_and_each_failure_has_its_fix() {
-    let sketch = Sketch::default();
-    let node = &sketch.node;
-    assert_says(&agent::look(node, "status").failed(), &["no agent is running", "--state-dir"]);
-    // Longer than a socket's address may be.
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    assert_contains(
+        &agent::run_command(node, "status").expect_failure(),
+        &["no agent is running", "--state-dir"],
+    );
+    // The path is longer than a Unix socket's address may be.
     let folder = node.root.join("long".repeat(40));
-    let agent = sketch.agent(&format!("--state-dir {}", folder.display()));
+    let agent = cluster.start_agent(&format!("--state-dir {}", folder.display()));
     let socket = folder.join("control.sock");
     let status = format!("status --state-dir {}", folder.display());
-    assert_says(&agent::look(node, &status).succeeded(), &["ready"]);
+    assert_contains(&agent::run_command(node, &status).expect_success(), &["ready"]);
     let copy = node.write("dns-agent", std::fs::read(agent::program()).unwrap());
     std::fs::set_permissions(&copy, PermissionsExt::from_mode(0o755)).unwrap();
     for mode in [socket.metadata().unwrap().permissions().mode(), 0o777] {
@@ -203,10 +199,13 @@ fn only_root_reaches_the_agent_and_each_failure_has_its_fix() {
             .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
             .arg(&copy)
             .args(status.split(' '));
-        assert_says(&Outcome::of(&mut nobody).failed(), &["only root"]);
+        assert_contains(&CommandOutput::capture(&mut nobody).expect_failure(), &["only root"]);
     }
     drop(agent);
-    assert_says(&agent::look(node, &status).failed(), &["no agent is running"]);
-    assert_says(&agent::look(node, "--version").succeeded(), &[env!("CARGO_PKG_VERSION")]);
-    node.run_with("bash -n", &agent::look(node, "completions bash").succeeded());
+    assert_contains(&agent::run_command(node, &status).expect_failure(), &["no agent is running"]);
+    assert_contains(
+        &agent::run_command(node, "--version").expect_success(),
+        &[env!("CARGO_PKG_VERSION")],
+    );
+    node.run_with("bash -n", &agent::run_command(node, "completions bash").expect_success());
 }
