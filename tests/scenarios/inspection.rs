@@ -15,6 +15,7 @@ use reflex_lab::{
     node::Pod,
     objects,
     scripted::address_of,
+    text::contains_whole,
 };
 use serde_json::json;
 
@@ -83,8 +84,8 @@ fn status_and_explain_say_what_really_happens() {
             };
             assert_eq!(step["by"], by, "{step}");
             assert!(
-                step["answer"].to_string().contains(&summary)
-                    && step["behind"].to_string().contains(behind),
+                contains_whole(&step["answer"].to_string(), &summary)
+                    && contains_whole(&step["behind"].to_string(), behind),
                 "{step}"
             );
             assert_eq!(
@@ -123,7 +124,9 @@ fn status_and_explain_say_what_really_happens() {
     let dead = cluster.backends[0].port(53).to_string();
     eventually("the backend is down", || {
         client.lookup(&format!("n{}.example", rand::random::<u32>()));
-        run("status").lines().any(|line| line.starts_with(&dead) && line.contains("down"))
+        run("status")
+            .lines()
+            .any(|line| line.split(' ').next() == Some(&dead) && line.contains("down"))
     });
     let served = format!("{} tc shop/client", cluster.pod.veth);
     assert_contains(

@@ -10,6 +10,7 @@ use reflex_lab::{
     load::stream_with_event,
     millis, objects,
     scripted::address_of,
+    text::contains_whole,
 };
 
 use crate::checks::assert_resolves;
@@ -52,7 +53,7 @@ fn sigkill_loses_only_the_misses_that_it_held() {
     let _pods = Vec::from_iter((0..30).map(|_| cluster.node.add_pod()));
     let mut agent = cluster.start_agent("");
     let mut dead_at = None;
-    let has_sentinel = || cluster.node.run("ss -Hun dst 127.0.0.1").contains("127.0.0.1");
+    let has_sentinel = || contains_whole(&cluster.node.run("ss -Hun dst 127.0.0.1"), "127.0.0.1");
     let (results, _) =
         stream_with_event(&Client::new(&cluster.pod), 2000, millis(3000), mixed, || {
             assert!(has_sentinel());
@@ -94,7 +95,8 @@ fn a_stalled_engine_fails_its_health_check_and_leaves_queries_and_metrics_workin
     assert_resolves(&client, "a.example");
     let metrics = agent.metrics();
     ptrace::detach(engine, None).unwrap();
-    assert!(metrics.contains(r#"verdict="steer",reason="lease_lapsed"} 1"#), "{metrics}");
+    let steered = agent::sum_metric(&metrics, "queries_total", &["steer", "lease_lapsed"]);
+    assert_eq!(steered, 1, "{metrics}");
     assert!(!metrics.contains("reflex_zone_state") && metrics.ends_with("# EOF\n"), "{metrics}");
     agent.await_zone("live");
     agent.await_lookup(&["record"], &client, &shop_fqdn("web"), WEB);
@@ -169,7 +171,7 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
         ("env REFLEX_UPSTREAM=dns.example", usual.clone(), "write an IP address"),
     ] {
         let mut second = launch_under(&cluster, wrapper, &flags);
-        assert!(!second.wait().success() && second.log().contains(expected), "{expected}");
+        assert!(!second.wait().success() && contains_whole(&second.log(), expected), "{expected}");
     }
     assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
 }

@@ -140,9 +140,10 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     assert_kernel_answers(&cluster, &serving);
     assert_eq!(serving.metric("map_capacity", &["reflex_records"]), 2_000_000);
     assert_eq!(serving.metric("backend_up", &["a.example."]), 2);
-    assert!(serving.exec("dns-agent dump").contains(WEB));
+    assert_contains(&serving.exec("dns-agent dump"), &[WEB]);
     let examined = serving.exec("dns-agent doctor");
-    assert!(examined.contains("Problems: 0") && !examined.contains("may not list"), "{examined}");
+    assert_contains(&examined, &["Problems: 0"]);
+    assert!(!examined.contains("may not list"), "{examined}");
     assert!(serving.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
     for forbidden in ["list secrets", "list configmaps", "get pods", "create services"] {
         let (verb, resource) = forbidden.split_once(' ').unwrap();

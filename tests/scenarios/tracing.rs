@@ -27,7 +27,8 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
         let shown = |id| node.run(&format!("bpftool map show id {id}"));
         let state = agent.maps().into_keys().find(|&id| shown(id).contains("reflex_state"));
         let dump = node.run(&format!("bpftool map dump id {}", state.unwrap()));
-        !dump.contains(r#""traces": 0"#)
+        let entries: Value = serde_json::from_str(&dump).unwrap();
+        entries[0]["value"]["traces"].as_u64().expect("the state has the field") != 0
     };
     assert!(!is_tracing());
     let traces = [

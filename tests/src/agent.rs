@@ -89,6 +89,18 @@ impl CommandOutput {
     }
 }
 
+/// The sum of the series of `reflex_<name>` that have all these values among their labels.
+#[track_caller]
+pub fn sum_metric(scrape: &str, name: &str, values: &[&str]) -> u64 {
+    let name = format!("reflex_{name}");
+    let series = scrape
+        .lines()
+        .filter_map(|line| line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' '])));
+    let matching =
+        series.filter(|line| values.iter().all(|value| line.contains(&format!("=\"{value}\""))));
+    matching.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+}
+
 impl Agent {
     /// Starts the agent without waiting for it.
     pub fn launch(node: &Namespace, flags: &str) -> Self {
@@ -139,17 +151,10 @@ impl Agent {
         self.get("/metrics").expect("/metrics answers")
     }
 
-    /// The sum of the series of `reflex_<name>` that have all these values among their labels.
+    /// Scrapes the agent, and applies `sum_metric`.
     #[track_caller]
     pub fn metric(&self, name: &str, values: &[&str]) -> u64 {
-        let text = self.metrics();
-        let name = format!("reflex_{name}");
-        let series = text.lines().filter_map(|line| {
-            line.strip_prefix(&name).filter(|rest| rest.starts_with(['{', ' ']))
-        });
-        let matching = series
-            .filter(|line| values.iter().all(|value| line.contains(&format!("=\"{value}\""))));
-        matching.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+        sum_metric(&self.metrics(), name, values)
     }
 
     /// How many queries the kernel has counted with these labels: any of a hook, a verdict and a

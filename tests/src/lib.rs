@@ -19,6 +19,7 @@ pub mod process;
 pub mod scratch;
 pub mod scripted;
 pub mod stub;
+pub mod text;
 
 use std::{
     thread::sleep,

@@ -16,7 +16,7 @@ use nix::{
     unistd::Pid,
 };
 
-use crate::{eventually, scratch::create_scratch_folder};
+use crate::{eventually, scratch::create_scratch_folder, text::contains_whole};
 
 pub fn spawn(command: &mut Command) -> Child {
     command.spawn().unwrap_or_else(|error| match (error.kind(), command.get_program().display()) {
@@ -55,7 +55,7 @@ impl Process {
 
     #[track_caller]
     pub fn await_log(&self, text: &str) {
-        eventually(&format!("{} logs {text:?}", self.name), || self.log().contains(text));
+        eventually(&format!("{} logs {text:?}", self.name), || contains_whole(&self.log(), text));
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -15,6 +15,7 @@ use crate::{
     objects,
     scripted::{ScriptedServer, address_of},
     stub::generate_names,
+    text::contains_whole,
 };
 
 /// How many of 30 runs of `dig` fail. Half ask for a Service, and half for a new outside name.
@@ -88,7 +89,7 @@ pub fn run() -> Report {
             &node,
             &format!("{flags} --state-dir {}/state-{round}", node.root.display()),
         );
-        assert!(agent.log().contains(&format!("watching the API server {first}")));
+        assert!(contains_whole(&agent.log(), &format!("watching the API server {first}")));
         let stopped_at = Instant::now();
         let address = format!("10.96.1.{}", round + 1);
         if round == 0 {

@@ -8,6 +8,7 @@ use crate::{
     node::{GATEWAY, Node},
     process::Process,
     scripted::ScriptedServer,
+    text::count_whole,
 };
 
 pub fn run() -> Report {
@@ -43,7 +44,7 @@ pub fn run() -> Report {
         manifest.display()
     );
     let loops =
-        |agent: &Agent| agent.log().matches("forwarding loop: the upstream 127.0.0.53:53").count();
+        |agent: &Agent| count_whole(&agent.log(), "forwarding loop: the upstream 127.0.0.53:53");
     let agent = Agent::start(&node, &flags);
     report.record_with_reflex("a second server", lookups());
     assert_eq!(loops(&agent), 1);

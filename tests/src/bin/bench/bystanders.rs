@@ -3,7 +3,9 @@
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
 use dns_agent::kernel::Datapath;
 use etherparse::PacketBuilder;
-use reflex_lab::{cluster::ManifestCluster, eventually, node::Pod, process::Process};
+use reflex_lab::{
+    cluster::ManifestCluster, eventually, node::Pod, process::Process, text::contains_whole,
+};
 use serde_json::Value;
 
 use crate::{meter::MedianRange, peers::Reflector};
@@ -68,7 +70,7 @@ pub fn run(rounds: usize) {
     let sink = cluster.node.add_pod();
     let _agent = cluster.start_agent(&format!("--nic none --interface {}", cluster.pod.veth));
     let _server = Process::start(sink.command("iperf3").arg("--server"));
-    eventually("iperf3 listens", || sink.run("ss -ltn").contains(":5201"));
+    eventually("iperf3 listens", || contains_whole(&sink.run("ss -ltn"), ":5201"));
     let rate = |pod: &Pod| {
         let output = pod.run(&format!("iperf3 --client {} --time 1 --json", sink.address));
         let report: Value = serde_json::from_str(&output).unwrap();
