@@ -25,7 +25,13 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     let cluster = Cluster::start("");
     let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
+    // A watch that has gone silent is trusted for 15 s, so the wait must be longer than that.
     thread::sleep(millis(20_000));
+    assert_eq!(agent.metric("zone_state", &["live"]), 1);
+    assert_eq!(
+        agent.lookup_and_count(&["proof"], &client, &shop_fqdn("gone")),
+        ("NXDOMAIN".to_owned(), 1)
+    );
     assert!(!agent.log().contains("WARN"));
 
     cluster.api.cut_off_node(true);
@@ -243,6 +249,10 @@ fn names_from_slices_that_it_does_not_watch_are_asked_for() {
 
     let agent = Agent::launch(&cluster.node, &cluster.agent_flags("--list-jitter 3600"));
     agent.await_log("watching the API server");
+    // Small lists are not delayed. The complaint about this ConfigMap shows that the agent is reading
+    // from the API server, and the sleep gives an undelayed list of Services time to finish.
+    cluster.api.apply(&objects::config_map("kube-system/reflex", json!({"mode": "invalid"})));
+    agent.await_log("Write serve, observe or off");
     thread::sleep(millis(1000));
     assert_eq!(agent.metric("zone_state", &["empty"]), 1, "the first lists wait their turn");
 }

@@ -330,6 +330,9 @@ fn one_config_map_switches_the_mode() {
     cluster.api.apply(&switch("of"));
     agent.await_log("Write serve, observe or off");
     counted_as("observed_hit");
+    // Leave observe mode first, or the deletion would change nothing that the test can see.
+    cluster.api.apply(&switch("serve"));
+    counted_as("record");
     cluster.api.delete(&switch(""));
     counted_as("observed_hit");
 }

@@ -76,7 +76,8 @@ fn foreign_programs_keep_working_and_stay_attached() {
     let program: &mut Xdp = filter.program_mut("foreign_xdp").unwrap().try_into().unwrap();
     program.load().unwrap();
     node.enter(|| program.attach("eth0", XdpMode::Driver)).unwrap();
-    let _servers = [7, 8].map(|port| ScriptedServer::start(&cluster.backends[0], port));
+    let [blocked_server, _open_server] =
+        [7, 8].map(|port| ScriptedServer::start(&cluster.backends[0], port));
     let still_filters = |from: &Namespace| {
         assert_eq!(
             Client::connect(from, cluster.backends[0].port(7))
@@ -85,6 +86,8 @@ fn foreign_programs_keep_working_and_stay_attached() {
             "no reply"
         );
         assert_resolves(&Client::connect(from, cluster.backends[0].port(8)), "a.example");
+        // The later query has made the round trip, so the first was dropped and is not just slow.
+        assert!(blocked_server.received("").is_empty());
     };
 
     for misses in ["punt", "steer"] {

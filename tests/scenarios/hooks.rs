@@ -30,8 +30,24 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     let becomes = |pod: &Pod, served| {
         eventually("the hook follows", || is_served(&Client::new(pod)) == served)
     };
+    // Returns once the agent has acted on every veth that exists now. It reads all interfaces in each
+    // pass, so the pass that hooks a newer veth has seen them, and it has ended by the time that
+    // another pass releases that veth. Only `cluster.pod` may still be hooked then.
+    let await_interface_scan = || {
+        let marker = node.add_pod();
+        let object = objects::pod("marker", &marker);
+        api.apply(&object);
+        becomes(&marker, true);
+        eventually("the marker is counted", || agent.metric("hooked_interfaces", &["tc"]) > 1);
+        node.remove_pod(marker);
+        eventually("only the client pod is hooked", || {
+            agent.metric("hooked_interfaces", &["tc"]) == 1
+        });
+        api.delete(&object);
+    };
     for pod in [node.add_pod(), node.add_bridged_pod()] {
         let mut object = objects::pod("new", &pod);
+        await_interface_scan();
         assert!(!is_served(&Client::new(&pod)));
         api.apply(&object);
         becomes(&pod, true);
@@ -68,7 +84,7 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     node.remove_pod(spoofer);
     agent.await_metric("hooked_interfaces", &["tc"], 1);
     let successor = node.add_numbered_pod(50);
-    std::thread::sleep(reflex_lab::millis(300));
+    await_interface_scan();
     assert!(!is_served(&Client::new(&successor)), "the old Pod's object does not cover a new veth");
     api.apply(&objects::pod("heir", &successor));
     becomes(&successor, true);

@@ -46,13 +46,11 @@ fn each_case_of_the_table_comes_out_over_udp_and_tcp() {
 fn it_serves_allowed_sources_from_the_address_that_they_asked() {
     let cluster = ManifestCluster::default();
     let agent = cluster.start_agent("--listen [::]:53");
+    // Both queries reach one socket in order, so the second reply shows that the first was read.
+    let denied = Client::connect(&cluster.pod, (GATEWAY, 53)).with_timeout(millis(300));
+    denied.send(&query(&shop_fqdn("web"), A));
     assert_eq!(Client::connect(&cluster.node, ([127, 0, 0, 9], 53)).lookup(&shop_fqdn("web")), WEB);
-    assert_eq!(
-        Client::connect(&cluster.pod, (GATEWAY, 53))
-            .with_timeout(millis(300))
-            .lookup(&shop_fqdn("web")),
-        "no reply"
-    );
+    assert_eq!(denied.receive(), None);
     agent.terminate();
     let _agent = cluster
         .start_agent("--listen 0.0.0.0:53 --listen [::]:53 --allow-from 10.244.0.0/16,fd00::/8");

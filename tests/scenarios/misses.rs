@@ -3,6 +3,8 @@
 use std::{
     collections::HashSet,
     net::{IpAddr, UdpSocket},
+    thread::sleep,
+    time::Duration,
 };
 
 use hickory_proto::{
@@ -11,7 +13,7 @@ use hickory_proto::{
 };
 use reflex_lab::{
     client::{Client, ReplyExt, query, shop_fqdn, with_edns},
-    cluster::ManifestCluster,
+    cluster::{ManifestCluster, WEB},
     eventually, load, millis,
     node::{self, DNS, DNS6, GATEWAY},
     objects,
@@ -275,8 +277,31 @@ fn a_busy_pod_whose_queries_are_answered_is_not_limited() {
 
 #[test]
 fn an_idle_agent_sends_nothing() {
+    // The audit is first due 10 s after the zone is configured, and then every 2 s.
+    const AUDIT_DELAY: Duration = Duration::from_secs(10);
+    const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
     let cluster = ManifestCluster::default();
-    let _agent = cluster.start_agent(&format!("--upstream {}", cluster.backends[0].address));
-    std::thread::sleep(millis(3000));
-    assert_eq!(cluster.count_backend_queries(""), 0);
+    // The audit ignores SERVFAIL. It would follow up a wrong answer even without traffic.
+    for server in &cluster.servers {
+        server.set_script(|received| {
+            vec![scripted::reply_to(&received.query, ResponseCode::ServFail)]
+        });
+    }
+    let agent = cluster.start_agent(&format!("--upstream {}", cluster.backends[0].address));
+    let count_audits = || agent.metric("resolver_attempts_total", &["audit"]);
+    agent.await_zone("live");
+    sleep(AUDIT_DELAY + 2 * AUDIT_INTERVAL);
+    assert_eq!(cluster.count_backend_queries(""), 0, "it sent queries before any traffic");
+
+    // The kernel answers these lookups, so only the audit has reason to ask a backend.
+    let client = Client::new(&cluster.pod);
+    eventually("the audit asks a backend", || {
+        assert_eq!(client.lookup(&shop_fqdn("web")), WEB);
+        count_audits() > 0 && cluster.count_backend_queries("") > 0
+    });
+
+    // The audit is now known to be running. It may take one more sample for the last lookups.
+    let sent = cluster.count_backend_queries("");
+    sleep(4 * AUDIT_INTERVAL);
+    assert!(cluster.count_backend_queries("") <= sent + 1, "it went on after the traffic ended");
 }

@@ -34,7 +34,7 @@ pub fn run() -> Report {
     let lookups = || stubs.measure_lookups(&pod, 100, millis(5));
 
     node.proxy_dns_to(&[&backend], 53);
-    let server = start_coredns(
+    let mut server = start_coredns(
         &backend,
         Some(&api::kubeconfig(&node, "admin", &api::url(HOST_NAME))),
         upstream.address,
@@ -42,6 +42,8 @@ pub fn run() -> Report {
     );
     std::thread::sleep(millis(1000));
     report.record_without_reflex("outside names a second after the start", lookups());
+    // The lookups failed because CoreDNS was waiting for the API server, not because it had exited.
+    server.assert_running();
     drop(server);
 
     let kubeconfig = api::kubeconfig(&node, "agent", &api::url(HOST_NAME));
