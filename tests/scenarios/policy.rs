@@ -8,7 +8,7 @@ use reflex_lab::{
     cluster::{Cluster, WEB},
     eventually, millis,
     namespace::Namespace,
-    node::DNS,
+    node::{DNS, DNS6},
     objects,
 };
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ fn cluster() -> Cluster {
     let cluster = Cluster::start("");
     for (number, backend) in cluster.backends.iter().enumerate() {
         let mut pod = objects::pod(&format!("kube-system/coredns-{number}"), backend);
-        pod["metadata"]["labels"] = json!({"k8s-app": "kube-dns"});
+        pod["metadata"]["labels"] = json!({"k8s-app": "kube-dns", "replica": number.to_string()});
         pod["spec"]["nodeName"] = json!("another");
         pod["spec"]["containers"][0]["ports"] =
             json!([{"name": "dns", "containerPort": 53, "protocol": "UDP"}]);
@@ -27,14 +27,23 @@ fn cluster() -> Cluster {
     cluster
 }
 
-/// Waits until Reflex serves exactly the clients that `expected` marks.
+/// Waits until Reflex serves, over IPv4, exactly the clients that `expected` marks.
 #[track_caller]
 fn await_served<const COUNT: usize>(
     agent: &Agent,
     clients: [&Namespace; COUNT],
     expected: [bool; COUNT],
 ) {
-    let clients = clients.map(|from| Client::new(from).with_timeout(millis(100)));
+    await_clients_served(agent, clients.map(Client::new), expected);
+}
+
+#[track_caller]
+fn await_clients_served<const COUNT: usize>(
+    agent: &Agent,
+    clients: [Client; COUNT],
+    expected: [bool; COUNT],
+) {
+    let clients = clients.map(|client| client.with_timeout(millis(100)));
     let is_served = |client: &Client| {
         let taken =
             || agent.queries(&["answer"]) + agent.queries(&["punt"]) + agent.queries(&["steer"]);
@@ -105,6 +114,64 @@ fn a_pod_is_served_only_while_policy_allows_it_at_both_ends() {
         json!([{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.244.1.0/24"]}}, {"ipBlock": {"cidr": "::/0"}}]),
     );
     served([true, false, true]);
+}
+
+/// Each step changes who is served, so none can pass on the state that the step before left.
+#[test]
+fn policies_add_up_and_every_backend_must_be_reachable_in_both_families() {
+    let cluster = cluster();
+    let agent = cluster.start_agent("");
+    // A pod is served in both families or in neither. Another host is served by its source address.
+    let expect_served = |pod, [host_ipv4, host_ipv6]: [bool; 2]| {
+        let host = &cluster.node.host;
+        let clients = [(&*cluster.pod, DNS), (&*cluster.pod, DNS6), (host, DNS), (host, DNS6)]
+            .map(|(from, server)| Client::connect(from, (server, 53)));
+        await_clients_served(&agent, clients, [pod, pod, host_ipv4, host_ipv6]);
+    };
+    let ip_blocks = |cidrs: &[&str]| {
+        Vec::from_iter(cidrs.iter().map(|cidr| json!({"ipBlock": {"cidr": cidr}})))
+    };
+    let allow_egress = |name: &str, cidrs: &[&str]| {
+        let rule = json!({"to": ip_blocks(cidrs)});
+        let spec = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [rule]});
+        cluster.api.apply(&objects::network_policy(name, spec));
+    };
+    let allow_ingress = |name: &str, replica: &str, cidrs: &[&str]| {
+        let selector = json!({"matchLabels": {"replica": replica}});
+        let spec = json!({"podSelector": selector, "ingress": [{"from": ip_blocks(cidrs)}]});
+        cluster.api.apply(&objects::network_policy(&format!("kube-system/{name}"), spec));
+    };
+    let [first_ipv4, second_ipv4] =
+        cluster.backends.each_ref().map(|backend| format!("{}/32", backend.address));
+    let [first_ipv6, second_ipv6] =
+        cluster.backends.each_ref().map(|backend| format!("{}/128", backend.address6));
+    expect_served(true, [true, true]);
+
+    // One backend is not enough, and two policies that each allow one add up.
+    allow_egress("first", &[&first_ipv4, &first_ipv6]);
+    expect_served(false, [true, true]);
+    allow_egress("second", &[&second_ipv4, &second_ipv6]);
+    expect_served(true, [true, true]);
+
+    // The second backend's IPv6 address alone is out of reach.
+    allow_egress("second", &[&second_ipv4]);
+    expect_served(false, [true, true]);
+    assert_eq!(agent.metric("passed_pods", &["egress_policy"]), 1);
+    allow_egress("second", &[&second_ipv4, "fd00:244::/64"]);
+    expect_served(true, [true, true]);
+
+    // Only the second backend is isolated. It admits IPv4, and then the pods' IPv6 network too.
+    allow_ingress("second-ipv4", "1", &["0.0.0.0/0"]);
+    expect_served(false, [true, false]);
+    assert_eq!(agent.metric("passed_pods", &["ingress_policy"]), 1);
+    allow_ingress("second-ipv6", "1", &["fd00:244::/64"]);
+    expect_served(true, [true, false]);
+
+    // Each backend admits the other host in a different family, so neither family is served.
+    allow_ingress("first", "0", &["10.244.0.0/16", "::/0"]);
+    expect_served(true, [false, false]);
+    allow_ingress("second-ipv6", "1", &["fd00:244::/64", "fd50::/64"]);
+    expect_served(true, [false, true]);
 }
 
 fn custom_kind(group: &str, version: &str, kind: &str, scope: &str) -> Value {
