@@ -1,29 +1,22 @@
-//! Reflex's agent: fills the datapath's maps from the cluster, and resolves what they lack.
+//! Reflex's agent: its configuration, threads, sockets, metrics and commands.
 //!
-//! The library is the inside of the `dns-agent` program, opened for its tests. It is not an interface.
+//! This library is the inside of the `dns-agent` program, made public for its tests. It is not an
+//! interface, and any release may change it.
 #![doc(hidden)]
+#![deny(unsafe_code)]
 
+pub mod agent;
 pub mod cli;
-pub mod cluster;
+pub mod commands;
+pub mod config;
 pub mod control;
-mod doctor;
-mod files;
-pub mod kernel;
+mod controller;
+mod engine;
+mod heap;
+mod inspect;
+mod lock;
+pub mod logging;
 mod observe;
-pub mod resolver;
-pub mod server;
-pub mod sources;
-pub mod wire;
-
-/// An error and those behind it, on one line.
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in
-        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string)
-    {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
-}
+mod sockets;
+mod threads;
+mod upstreams;

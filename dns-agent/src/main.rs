@@ -1,38 +1,49 @@
 //! The `dns-agent` program.
 
-use std::{
-    io::{ErrorKind, IsTerminal, stderr},
-    process::ExitCode,
+use std::{io::ErrorKind, process::ExitCode};
+
+use dns_agent::{
+    agent,
+    cli::{CommandLine, RunFlags},
+    commands::{self, doctor, dump, explain, status, top, trace},
+    logging::{self, LogFormat},
 };
 
-use dns_agent::cli::{Command, Error, LogFormat, Run};
-use tracing_subscriber::EnvFilter;
-
-fn start_logging(run: &Run) {
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(&run.log))
-        .with_writer(stderr)
-        .with_target(false);
-    match run.log_format {
-        LogFormat::Text => log.with_ansi(stderr().is_terminal()).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
+fn main() -> ExitCode {
+    let result = match CommandLine::from_arguments() {
+        CommandLine::Run(flags) => return run_agent(flags),
+        CommandLine::Doctor { json, flags } => doctor::run(flags.into_config(), json),
+        CommandLine::Status(flags) => status::run(&flags.into()),
+        CommandLine::Explain(flags) => explain::run(flags.request(), &flags.session.into()),
+        CommandLine::Trace(flags) => trace::run(flags.filter(), flags.count, &flags.session.into()),
+        CommandLine::Top(flags) => top::run(&flags.into()),
+        CommandLine::Dump(flags) => dump::run(&flags.into()),
+        CommandLine::Completions { shell } => {
+            commands::print_text(&CommandLine::completions(shell))
+        }
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` has all that it wants.
+        Err(commands::Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => {
+            ExitCode::SUCCESS
+        }
+        // The report has already said what they are.
+        Err(commands::Error::ProblemsFound) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
     }
 }
 
-fn main() -> ExitCode {
-    let (command, mut logs_json) = (Command::from_arguments(), false);
-    if let Command::Run(run) = &command {
-        start_logging(run);
-        logs_json = run.log_format == LogFormat::Json;
-    }
-    match command.execute() {
-        Ok(code) => return code,
-        // `head` has read all that it wants.
-        Err(Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => {
-            return ExitCode::SUCCESS;
-        }
-        Err(error) if logs_json => tracing::error!("{error}"),
-        Err(error) => eprintln!("error: {error}"),
+fn run_agent(flags: RunFlags) -> ExitCode {
+    let log_format = flags.log_format;
+    logging::start(&flags.log, log_format);
+    let Err(error) = agent::run(&flags.into_config()) else { return ExitCode::SUCCESS };
+    match log_format {
+        LogFormat::Json => tracing::error!("{error}"),
+        LogFormat::Text => eprintln!("error: {error}"),
     }
     ExitCode::FAILURE
 }

@@ -1,21 +1,30 @@
 //! Flags, their variables, and what is said about bad ones.
 
-use dns_agent::cli::{Command, Run};
+use dns_agent::{
+    cli::{CommandLine, RunFlags},
+    config::{Config, UpstreamSettings},
+};
 
-fn parse(flags: &str) -> Result<Run, String> {
+fn parse(flags: &str) -> Result<Config, String> {
     let words = ["dns-agent", "run"].into_iter().chain(flags.split_whitespace());
-    let parsed = Command::from_words(words).map_err(|error| error.to_string())?;
-    if let Command::Run(run) = parsed { Ok(run) } else { panic!("{parsed:?}") }
+    let parsed = CommandLine::from_words(words).map_err(|error| error.to_string())?;
+    if let CommandLine::Run(flags) = parsed {
+        Ok(flags.into_config())
+    } else {
+        panic!("{parsed:?}")
+    }
 }
 
 #[test]
 fn servers_are_read_with_and_without_ports() {
-    let run = parse(
+    let config = parse(
         "--upstream 192.0.2.1,192.0.2.2:5353 --upstream 2001:db8::1:53 --stub-zone \
          Corp.Example.=[2001:db8::2]:54,[2001:db8::3]",
     )
     .unwrap();
-    let servers = run.upstream.iter().chain(&run.stub_zone[0].1).map(ToString::to_string);
+    let UpstreamSettings::Listed(upstreams) = &config.upstreams else { panic!("{config:?}") };
+    let (zone, of_zone) = &config.routes.stub_zones[0];
+    let servers = upstreams.iter().chain(of_zone).map(ToString::to_string);
     assert_eq!(
         Vec::from_iter(servers),
         [
@@ -26,7 +35,7 @@ fn servers_are_read_with_and_without_ports() {
             "[2001:db8::3]:53"
         ]
     );
-    assert_eq!(run.stub_zone[0].0.as_str(), "corp.example.");
+    assert_eq!(zone.as_str(), "corp.example.");
 }
 
 #[test]
@@ -55,9 +64,9 @@ fn a_bad_flag_is_named_with_its_fix() {
 
 #[test]
 fn every_flag_has_its_variable_and_is_in_the_manual() {
-    let (help, manual) =
-        (parse("--help").unwrap_err(), include_str!("../../docs/configuration.md"));
-    let run = <Run as clap::Args>::augment_args(clap::Command::default());
+    let help = parse("--help").unwrap_err();
+    let manual = include_str!("../../docs/configuration.md");
+    let run = <RunFlags as clap::Args>::augment_args(clap::Command::default());
     let listed = manual.lines().filter(|line| line.starts_with("| `--"));
     assert_eq!(listed.count(), run.get_arguments().count());
     for flag in run.get_arguments() {
@@ -90,14 +99,14 @@ fn a_bad_word_for_another_command_is_named_with_its_fix() {
         ("doctor --nic none --nic eth0", "one or the other"),
     ] {
         let error =
-            Command::from_words(["dns-agent"].into_iter().chain(words.split(' '))).unwrap_err();
+            CommandLine::from_words(["dns-agent"].into_iter().chain(words.split(' '))).unwrap_err();
         assert!(error.to_string().contains(expected), "{words}: {error}");
     }
 }
 
 #[test]
 fn an_address_of_either_family_may_be_bracketed() {
-    let listen = parse("--listen [10.0.0.1]:53,[fd00::1]:53").unwrap().listen;
+    let listen = parse("--listen [10.0.0.1]:53,[fd00::1]:53").unwrap().sockets.listen;
     assert_eq!(
         Vec::from_iter(listen.iter().map(ToString::to_string)),
         ["10.0.0.1:53", "[fd00::1]:53"]

@@ -3,12 +3,12 @@
 
 use std::net::SocketAddr;
 
-use dns_agent::{
-    sources::Sources,
-    wire::frame::{self, Datagram, Endpoint},
-};
 use dns_common::verdict::{Hook, Outcome, Outcome::*};
 use hickory_proto::rr::RecordType::A;
+use reflex_core::{
+    ip_set::IpSet,
+    wire::frame::{self, Datagram, FrameAddress},
+};
 use reflex_lab::{
     client::{query, shop_fqdn},
     node::{DNS, DNS6},
@@ -20,7 +20,7 @@ fn outcome_from(harness: &mut Harness, hook: Hook, source: &str) -> Outcome {
     let socket = SocketAddr::new(source.parse().unwrap(), 9);
     let family = if socket.is_ipv4() { Family::V4 } else { Family::V6 };
     let frame = frame::build(
-        Endpoint { socket, ..family.pod() },
+        FrameAddress { socket, ..family.pod() },
         family.service(),
         64,
         &query(&shop_fqdn("web"), A).to_vec().unwrap(),
@@ -50,7 +50,7 @@ fn a_revocation_holds_from_the_very_next_query() {
 fn martians_and_the_nodes_own_addresses_pass_even_if_everyone_is_allowed() {
     let mut harness = Harness::new();
     let own = ["10.244.0.2", "fd50::1"].map(|address| address.parse().unwrap());
-    harness.datapath.permissions.set_sources(&Sources::all(), &own).unwrap();
+    harness.datapath.permissions.set_allowed_hosts(&IpSet::all(), &own).unwrap();
     for hook in [Hook::NicXdp, Hook::NicTc] {
         for source in [
             "0.0.0.0",
@@ -73,7 +73,7 @@ fn martians_and_the_nodes_own_addresses_pass_even_if_everyone_is_allowed() {
     harness
         .datapath
         .permissions
-        .set_sources(&Sources::of(&["::/0".parse().unwrap()]), &[])
+        .set_allowed_hosts(&IpSet::of(&["::/0".parse().unwrap()]), &[])
         .unwrap();
     assert_eq!(
         ["203.0.113.1", "fd50::1"].map(|source| outcome_from(&mut harness, Hook::NicTc, source)),
@@ -84,7 +84,7 @@ fn martians_and_the_nodes_own_addresses_pass_even_if_everyone_is_allowed() {
 #[test]
 fn replies_to_one_prefix_are_bounded_and_others_go_on() {
     let mut harness = Harness::new();
-    harness.datapath.controls.limit_nics(1).unwrap();
+    harness.datapath.controls.set_nic_rate(1).unwrap();
     for (victims, other) in [
         (["10.1.1.1", "10.1.1.200"], "10.1.2.1"),
         (["fd00:0:0:100::1", "fd00:0:0:1ff::9"], "fd00:0:0:200::1"),
@@ -112,7 +112,7 @@ fn a_hit_on_its_way_to_a_backend_is_answered_but_a_probe_or_a_miss_is_not() {
         .set_served(&[DNS, DNS6], &backends.map(|backend| backend.ip()))
         .unwrap();
     for (hook, family) in hooks_and_families() {
-        let backend = Endpoint { socket: backends[family as usize], ..family.service() };
+        let backend = FrameAddress { socket: backends[family as usize], ..family.service() };
         let mut run = |name: &str, hops| {
             harness.run(
                 hook,
@@ -138,7 +138,7 @@ fn observing_counts_and_changes_nothing() {
             .map(|name| harness.run(hook, &family.query(&query(name, A))).outcome.unwrap());
         assert_eq!(outcomes, [PassObservedHit, PassObservedHit, PassObservedMiss]);
     }
-    harness.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
+    harness.datapath.lease.renew(std::time::Duration::ZERO).unwrap();
     std::thread::sleep(reflex_lab::millis(50));
     assert_eq!(outcome_from(&mut harness, Hook::Pod, "10.244.0.2"), PassLeaseLapsed);
 }

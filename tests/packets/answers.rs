@@ -6,14 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use dns_agent::{
-    resolver::{Hot, Origin},
-    wire::{Answer, Query},
-};
 use dns_common::verdict::{Hook, Outcome};
 use hickory_proto::{
     op::{Message, ResponseCode},
     rr::{RecordType::A, rdata::opt::EdnsOption},
+};
+use reflex_core::{
+    forwarder::Origin,
+    resolver::HotReply,
+    wire::{Answer, Query},
 };
 use reflex_lab::{
     cases::{self, Answerer},
@@ -131,7 +132,7 @@ pub fn insert_hot_reply(
     let question = parsed.question.clone();
     let answer =
         Answer::pack(&parsed.question, scripted::answer_as_internet(&received).remove(0).into());
-    let hot = Hot {
+    let hot = HotReply {
         question,
         answer: answer.clone().into(),
         expires_at: Instant::now() + life,
@@ -139,7 +140,7 @@ pub fn insert_hot_reply(
         scopes: Vec::new(),
         origin,
     };
-    harness.datapath.table.promote(hot, Instant::now());
+    harness.datapath.records.insert_hot(hot, Instant::now());
     (parsed, answer)
 }
 
@@ -194,7 +195,7 @@ fn addresses_take_turns_and_cnames_stay_in_front() {
 fn replies_of_every_size_fit_the_client_and_the_link_or_are_punted() {
     let mut harness = Harness::new();
     for (count, mtu) in (1..=76).flat_map(|count| [(count, 1500), (count, 1000)]) {
-        harness.datapath.permissions.describe(IFINDEX, mtu, true).unwrap();
+        harness.datapath.permissions.set_link(IFINDEX, mtu, true).unwrap();
         let plain = query(&format!("many-{count}.example"), A);
         let (_, answer) = insert_hot_reply(&mut harness, &plain, millis(600_000), Origin::Agent);
         for (query, (hook, family)) in [plain.clone(), with_edns(plain, 4096)]

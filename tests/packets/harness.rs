@@ -3,21 +3,22 @@
 use std::{net::IpAddr, time::Duration};
 
 use aya::programs::{TestRun, TestRunOptions};
-use dns_agent::{
-    cluster::zone::Endpoints,
-    kernel::Datapath,
-    resolver::{Effect, Resolver},
-    sources::Sources,
-    wire::{
-        Answer, Query,
-        frame::{self, Datagram, Endpoint},
-    },
-};
 use dns_common::{
     maps::PUNT_HEADER_LEN,
     verdict::{Hook, Outcome, Verdict},
 };
 use hickory_proto::op::Message;
+use reflex_core::{
+    ip_set::IpSet,
+    resolver::{Effect, Resolver},
+    routes::Freshness,
+    wire::{
+        Answer, Query,
+        frame::{self, Datagram, FrameAddress},
+    },
+    zone::WatchedEndpoints,
+};
+use reflex_kernel::Datapath;
 use reflex_lab::{
     cases,
     node::{DNS, DNS6},
@@ -36,14 +37,14 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    pub fn pod(self) -> Endpoint {
+    pub fn pod(self) -> FrameAddress {
         let address: IpAddr =
             if self == Self::V4 { "10.244.0.2" } else { "fd00:244::2" }.parse().unwrap();
-        Endpoint { mac: [2, 0, 0, 0, 0, 2], socket: (address, 40000).into() }
+        FrameAddress { mac: [2, 0, 0, 0, 0, 2], socket: (address, 40000).into() }
     }
 
-    pub fn service(self) -> Endpoint {
-        Endpoint {
+    pub fn service(self) -> FrameAddress {
+        FrameAddress {
             mac: [2, 0, 0, 0, 0, 1],
             socket: (if self == Self::V4 { DNS } else { DNS6 }, 53).into(),
         }
@@ -85,23 +86,29 @@ impl Harness {
     pub fn new() -> Self {
         // This also moves the thread into a network namespace of its own.
         reflex_lab::scratch::create_scratch_folder();
-        let (resolver, scopes) = cases::build_resolver(Endpoints::Headless);
+        let (resolver, scopes) = cases::build_resolver(WatchedEndpoints::Headless);
         let mut datapath = Datapath::load(7, Default::default()).unwrap();
-        let Datapath { controls, table, permissions, .. } = &mut datapath;
+        let Datapath { lease, records, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
-        controls.configure(resolver.authority().zone.domain(), false).unwrap();
         permissions.set_served(&[DNS, DNS6], &[]).unwrap();
-        permissions.set_sources(&Sources::of(&allowed), &[]).unwrap();
-        controls.set_zone_live(true).unwrap();
-        controls.renew_lease(LONG_LEASE).unwrap();
-        permissions.describe(IFINDEX, 1500, true).unwrap();
+        permissions.set_allowed_hosts(&IpSet::of(&allowed), &[]).unwrap();
+        lease.renew(LONG_LEASE).unwrap();
+        permissions.set_link(IFINDEX, 1500, true).unwrap();
         Family::BOTH
             .into_iter()
             .for_each(|family| permissions.allow(IFINDEX, family.pod().socket.ip()).unwrap());
-        table.configure(resolver.authority());
-        table.invalidate(scopes);
-        table.catch_up(resolver.authority(), usize::MAX);
+        records.invalidate(scopes);
+        records.sync(resolver.routes(), usize::MAX).unwrap();
         Self { datapath, resolver, counts: vec![0; dns_common::verdict::COUNTERS] }
+    }
+
+    pub fn set_freshness(&mut self, freshness: Freshness) {
+        self.resolver.set_freshness(freshness);
+        self.sync_records();
+    }
+
+    pub fn sync_records(&mut self) {
+        self.datapath.records.sync(self.resolver.routes(), usize::MAX).unwrap();
     }
 
     /// Returns the program's action and the frame that it leaves.
@@ -169,8 +176,10 @@ impl Harness {
             cases::collect_effects(&mut self.resolver, &Datagram::parse(frame).unwrap().payload)
         {
             match effect {
-                Effect::Load(question, own) => self.datapath.table.load(question, own),
-                Effect::Reply { client, answer, .. } => reply = Some((client.query, answer)),
+                Effect::InsertKernelRecord(question, local) => {
+                    self.datapath.records.insert_on_demand(question, local)
+                }
+                Effect::Reply(client, given) => reply = Some((client.query, given.answer)),
                 _ => {}
             }
         }
@@ -189,6 +198,6 @@ pub fn assert_is_agents_reply(
 ) {
     let reply =
         |turn| Datagram::parse(to).unwrap().reply(&answer.render(query, 1232, ttl, turn)).unwrap();
-    let turn = (0..answer.run().count).find(|&turn| reply(turn) == frame).unwrap_or(0);
+    let turn = (0..answer.address_block().count).find(|&turn| reply(turn) == frame).unwrap_or(0);
     assert_eq!(frame, reply(turn), "{}", query.question);
 }

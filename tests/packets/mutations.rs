@@ -1,8 +1,8 @@
 //! Seeded mutations of good frames: whatever the kernel answers, the agent answers alike.
 
-use dns_agent::wire::{Query, frame::Datagram};
 use dns_common::verdict::{Hook, Outcome, Verdict};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use reflex_core::wire::{Query, frame::Datagram};
 use reflex_lab::{cases, client::with_edns};
 
 use crate::harness::{Family, Harness, assert_is_agents_reply};

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use dns_agent::wire::frame::{self, Endpoint};
 use dns_common::verdict::Outcome::{self, *};
 use etherparse::{
     IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6Extensions, Ipv6FragmentHeader, Ipv6Header,
@@ -14,6 +13,10 @@ use hickory_proto::{
         DNSClass, Name, Record, RecordType,
         rdata::opt::{ClientSubnet, EdnsOption},
     },
+};
+use reflex_core::{
+    routes::Freshness,
+    wire::frame::{self, FrameAddress},
 };
 use reflex_lab::client::{query, shop_fqdn, with_edns};
 
@@ -212,7 +215,7 @@ fn other_servers_ports_and_sources_pass() {
     for (hook, family) in hooks_and_families() {
         let pod = family.pod();
         let service = family.service();
-        let at = |like: Endpoint, sockets: [&str; 2]| Endpoint {
+        let at = |like: FrameAddress, sockets: [&str; 2]| FrameAddress {
             socket: sockets[family as usize].parse().unwrap(),
             ..like
         };
@@ -252,10 +255,10 @@ fn nothing_is_answered_without_a_lease_or_from_a_zone_that_is_not_live() {
             );
         }
     };
-    harness.datapath.controls.set_zone_live(false).unwrap();
+    harness.set_freshness(Freshness::Stale);
     expect(&mut harness, PuntMiss);
-    harness.datapath.controls.set_zone_live(true).unwrap();
-    harness.datapath.controls.renew_lease(Duration::ZERO).unwrap();
+    harness.set_freshness(Freshness::Live);
+    harness.datapath.lease.renew(Duration::ZERO).unwrap();
     // The datapath's clock lags by up to a tick.
     std::thread::sleep(reflex_lab::millis(50));
     expect(&mut harness, PassLeaseLapsed);

@@ -2,9 +2,9 @@
 
 use std::{collections::HashSet, net::SocketAddr};
 
-use dns_agent::wire::frame::{self, Datagram, Endpoint};
 use dns_common::verdict::{Hook, Outcome};
 use hickory_proto::rr::RecordType::A;
+use reflex_core::wire::frame::{self, Datagram, FrameAddress};
 use reflex_lab::client::{query, shop_fqdn};
 
 use crate::harness::{Family, Harness, IFINDEX};
@@ -18,7 +18,7 @@ fn backends() -> Vec<SocketAddr> {
 
 fn steering_harness() -> Harness {
     let mut harness = Harness::new();
-    harness.datapath.controls.configure(&"cluster.local".parse().unwrap(), true).unwrap();
+    harness.datapath.controls.set_steering(true).unwrap();
     harness.datapath.controls.set_backends(&backends()).unwrap();
     harness
 }
@@ -50,7 +50,7 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
             firsts.insert(visited[0]);
 
             let reply = |from, message: &[u8]| frame::build(from, pod, 63, message).unwrap();
-            let backend = Endpoint { socket: visited[1], ..service };
+            let backend = FrameAddress { socket: visited[1], ..service };
             assert_eq!(
                 harness.execute("reflex_pod_out", &reply(backend, &message)),
                 Some((-1, reply(service, &message)))
@@ -79,13 +79,13 @@ fn it_steers_only_where_and_while_it_may() {
     };
     assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::AnswerRecord);
     assert_eq!(outcome(&mut harness, Hook::NicXdp, "a.example"), Outcome::PassMiss);
-    harness.datapath.permissions.describe(IFINDEX, 1500, false).unwrap();
+    harness.datapath.permissions.set_link(IFINDEX, 1500, false).unwrap();
     assert_eq!(outcome(&mut harness, Hook::Pod, "a.example"), Outcome::PassMiss);
-    harness.datapath.permissions.describe(IFINDEX, 1500, true).unwrap();
-    harness.datapath.controls.renew_lease(std::time::Duration::ZERO).unwrap();
+    harness.datapath.permissions.set_link(IFINDEX, 1500, true).unwrap();
+    harness.datapath.lease.renew(std::time::Duration::ZERO).unwrap();
     std::thread::sleep(reflex_lab::millis(50));
     assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::SteerLeaseLapsed);
-    harness.datapath.controls.end_lease().unwrap();
+    harness.datapath.lease.end().unwrap();
     assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::PassLeaseLapsed);
 }
 

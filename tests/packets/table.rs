@@ -2,13 +2,6 @@
 
 use std::{net::Ipv4Addr, sync::Arc, time::Instant};
 
-use dns_agent::{
-    cluster::{
-        objects::{Key, Object, Service, ServiceKind},
-        store::Change,
-    },
-    resolver::Origin,
-};
 use dns_common::{
     limits::RECORDS,
     verdict::{Hook, Outcome},
@@ -16,6 +9,10 @@ use dns_common::{
 use hickory_proto::rr::{
     Name,
     RecordType::{A, PTR},
+};
+use reflex_core::{
+    forwarder::Origin,
+    model::{Change, Key, Object, Service, ServiceKind},
 };
 use reflex_lab::{
     client::{query, shop_fqdn},
@@ -56,9 +53,9 @@ fn set_services(harness: &mut Harness, numbers: std::ops::Range<usize>, exist: b
         } else {
             Change { old: service, new: None }
         };
-        harness.datapath.table.invalidate(harness.resolver.apply(change));
+        harness.datapath.records.invalidate(harness.resolver.apply(change));
     }
-    harness.datapath.table.catch_up(harness.resolver.authority(), usize::MAX);
+    harness.sync_records();
 }
 
 #[test]
@@ -109,7 +106,7 @@ fn one_pod_cannot_displace_the_hot_replies_of_another() {
 #[test]
 fn only_hot_replies_that_were_asked_for_are_refreshed() {
     let mut harness = Harness::new();
-    let records = harness.datapath.table.records();
+    let records = harness.datapath.records.record_count();
     for name in ["asked.example", "forgotten.example"] {
         insert_hot_reply(&mut harness, &query(name, A), millis(60_000), Origin::Agent);
     }
@@ -119,12 +116,12 @@ fn only_hot_replies_that_were_asked_for_are_refreshed() {
         Vec::from_iter(
             harness
                 .datapath
-                .table
+                .records
                 .poll(promoted_at + millis(after))
                 .iter()
                 .map(ToString::to_string),
         )
     };
     assert_eq!([due(30_000), due(59_600), due(60_100)], [vec![], vec!["asked.example. A"], vec![]]);
-    assert_eq!(harness.datapath.table.records(), records);
+    assert_eq!(harness.datapath.records.record_count(), records);
 }

@@ -19,7 +19,7 @@ use serde_json::json;
 
 use crate::checks::assert_resolves;
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dns-agent/tests/fixtures");
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../dns-agent/core/tests/fixtures");
 /// CoreDNS 1.8.4 cannot load `kubeadm` or `view`.
 const LOADABLE: &str = "acl aks autopath custom-domain dns64 eks env-zone fallthrough-all k3s \
                         kubernetes-options kubespray minikube openshift rewrite-into-zone \

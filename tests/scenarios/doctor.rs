@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{checks::assert_contains, dataplanes::attach_firewall};
 
-const STOCK: &str = include_str!("../../dns-agent/tests/fixtures/corefile/kubeadm.Corefile");
+const STOCK: &str = include_str!("../../dns-agent/core/tests/fixtures/corefile/kubeadm.Corefile");
 
 #[test]
 fn it_passes_a_sound_node_and_names_each_flaw_with_its_fix() {

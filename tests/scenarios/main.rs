@@ -2,6 +2,7 @@
 
 mod api_server;
 mod checks;
+mod compatibility;
 mod corefile;
 mod dataplanes;
 mod differential;
@@ -9,7 +10,6 @@ mod doctor;
 mod hooks;
 mod inspection;
 mod listener;
-
 mod main_job;
 mod misses;
 mod netlink;

@@ -234,7 +234,7 @@ fn the_chart_knows_every_flag_and_names_a_bad_value() {
     let listed = schema["properties"]["flags"]["propertyNames"]["enum"].as_array().unwrap();
     let set_by_the_chart =
         ["config-map", "http", "kubeconfig", "manifests", "mode", "node-name", "state-dir"];
-    let run = <dns_agent::cli::Run as clap::Args>::augment_args(clap::Command::default());
+    let run = <dns_agent::cli::RunFlags as clap::Args>::augment_args(clap::Command::default());
     assert_eq!(
         BTreeSet::from_iter(listed.iter().filter_map(Value::as_str).chain(set_by_the_chart)),
         run.get_arguments().filter_map(clap::Arg::get_long).collect()

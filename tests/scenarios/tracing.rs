@@ -12,6 +12,7 @@ use reflex_lab::{
     client::{Client, query, shop_fqdn},
     cluster::{Cluster, ManifestCluster, WEB},
     eventually,
+    node::DNS,
     process::{self, Process},
 };
 use serde_json::Value;
@@ -74,6 +75,15 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
             r"shop/client tc punt backend NOERROR \027\0912j\010.example.",
         ]
     );
+    // The backend that the agent has asked is named for its one forwarded query.
+    let backends = cluster.backends.each_ref().map(|backend| format!("{}:53", backend.address));
+    for trace in &parse_json_lines(&all)[1..] {
+        let asked =
+            if trace["hook"] == "socket" { "127.0.0.1".to_owned() } else { DNS.to_string() };
+        assert_eq!(trace["destination"], asked, "{trace}");
+        let names_backend = backends.iter().any(|backend| trace["server"] == *backend);
+        assert_eq!(names_backend, trace["reason"] == "backend", "{trace}");
+    }
     assert_contains(&denied, &["shop/client answer proof NXDOMAIN"]);
     assert_contains(&from_host, &["192.168.50.2 answer record NOERROR"]);
     eventually("tracing is off", || !is_tracing());

@@ -3,18 +3,18 @@
 
 use std::{path::Path, time::Instant};
 
-use dns_agent::{
-    cluster::{
-        manifests,
-        objects::Object,
-        store::Store,
-        zone::{Endpoints, Scope, Settings, State, Zone},
-    },
-    resolver::{self, Resolver},
-};
 use hickory_proto::{
     op::{Message, MessageType},
     rr::{Record, RecordType},
+};
+use reflex_cluster::manifests;
+use reflex_core::{
+    forwarder::Origin,
+    model::{Object, Store},
+    resolver::{Client, Effect, Resolver},
+    routes::{Arrival, Freshness, RouteSettings},
+    wire::Query,
+    zone::{Scope, WatchedEndpoints, ZoneSettings},
 };
 
 use crate::client::{self, ReplyExt};
@@ -135,48 +135,46 @@ impl Case {
 }
 
 /// A resolver whose zone is live with the table's objects, and the scopes that those fill.
-pub fn build_resolver(endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
+pub fn build_resolver(endpoints: WatchedEndpoints) -> (Resolver<()>, Vec<Scope>) {
     build_resolver_from(&manifests::load(Path::new(MANIFEST)).unwrap(), endpoints)
 }
 
-pub fn build_resolver_from(objects: &[Object], endpoints: Endpoints) -> (Resolver<()>, Vec<Scope>) {
-    let zone = Zone::new(Settings {
-        domain: "cluster.local".parse().unwrap(),
-        ttl: 5,
-        pod_names: Default::default(),
-        endpoints,
-        sees_unlabelled: true,
-    });
-    let mut resolver = Resolver::new(zone, resolver::Settings::default(), 1, Instant::now());
+pub fn build_resolver_from(
+    objects: &[Object],
+    endpoints: WatchedEndpoints,
+) -> (Resolver<()>, Vec<Scope>) {
+    let zone = ZoneSettings { endpoints, sees_unlabelled: true, ..ZoneSettings::default() };
+    let mut resolver = Resolver::new(zone, RouteSettings::default(), 1, Instant::now());
     let mut store = Store::default();
     let mut scopes = Vec::new();
-    for (feed, event) in manifests::as_lists(objects) {
-        for change in store.apply(feed, event).into_iter().filter(|_| feed.shapes_the_zone()) {
+    for (kind, event) in manifests::as_lists(objects) {
+        for change in store.apply(kind, event).into_iter().filter(|_| kind.is_zone_input()) {
             scopes.extend(resolver.apply(change));
         }
     }
-    resolver.set_state(State::Live);
+    resolver.set_freshness(Freshness::Live);
     (resolver, scopes)
 }
 
 /// Gives the resolver a query, and returns its effects without advancing time.
-pub fn collect_effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<resolver::Effect<()>> {
-    let query = dns_agent::wire::Query::parse(&query.to_vec().into()).unwrap();
+pub fn collect_effects(resolver: &mut Resolver<()>, query: &[u8]) -> Vec<Effect<()>> {
+    let query = Query::parse(&query.to_vec().into()).unwrap();
     let now = Instant::now();
-    resolver.ask(resolver::Client { query, origin: resolver::Origin::Pod(1), channel: () }, now);
-    std::iter::from_fn(|| resolver.next_effect(now)).collect()
+    resolver
+        .ask(Client { query, origin: Origin::Pod(1), arrival: Arrival::Hook, channel: () }, now);
+    std::iter::from_fn(|| resolver.next_effect()).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use dns_agent::resolver::Effect;
+    use reflex_core::{resolver::Reply, routes::ClusterDns};
 
     use super::*;
 
     fn reply(resolver: &mut Resolver<()>, query: &Message) -> Option<Message> {
         collect_effects(resolver, &query.to_vec().unwrap()).into_iter().find_map(|effect| {
             match effect {
-                Effect::Reply { client, answer, ttl, .. } => {
+                Effect::Reply(client, Reply { answer, ttl, .. }) => {
                     Message::from_vec(&answer.render(&client.query, 512, ttl, 1)).ok()
                 }
                 _ => None,
@@ -186,12 +184,9 @@ mod tests {
 
     #[test]
     fn the_zone_logic_gives_each_answer_of_the_table() {
-        let (mut resolver, _) = build_resolver(Endpoints::Headless);
-        resolver.set_backends(
-            &[std::net::SocketAddr::from(([10, 0, 0, 1], 53)).into()],
-            &[],
-            Instant::now(),
-        );
+        let (mut resolver, _) = build_resolver(WatchedEndpoints::Headless);
+        let backends = vec!["10.0.0.1".parse().unwrap()];
+        resolver.set_cluster_dns(ClusterDns::Ready(backends), Instant::now());
         for case in all() {
             let query = case.query();
             match reply(&mut resolver, &query) {
@@ -203,7 +198,8 @@ mod tests {
 
     #[test]
     fn as_the_only_dns_it_decides_every_cluster_name() {
-        let (mut resolver, _) = build_resolver(Endpoints::All);
+        let (mut resolver, _) = build_resolver(WatchedEndpoints::All);
+        resolver.set_cluster_dns(ClusterDns::ReflexOnly, Instant::now());
         let mut summary =
             |name, qtype| reply(&mut resolver, &client::query(name, qtype)).unwrap().summary();
         assert_eq!(

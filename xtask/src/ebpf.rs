@@ -14,7 +14,7 @@ use crate::{btf, shell, tools};
 const TARGET: &str = "bpfel-unknown-none";
 const LLVM: &str = "/usr/lib/llvm-22";
 const LINKER: &str = "bpf-linker@0.13.0";
-const DIGEST: &str = "dns-agent/bpf/sources.sha256";
+const DIGEST: &str = "dns-agent/kernel/bpf/sources.sha256";
 const SOURCES: &[&str] = &["dns-common/src", "dns-ebpf/Cargo.toml", "dns-ebpf/src"];
 const FLAGS: &[&str] = &[
     // Nothing in the datapath depends on the architecture, but aya-ebpf wants one named.
@@ -33,7 +33,7 @@ pub fn build() -> Result<()> {
     let mut datapath = strip_object("reflex")?;
     btf::mark_i8_as_char(&mut datapath)?;
     let root = shell::workspace();
-    fs::write(root.join("dns-agent/bpf/reflex.o"), datapath)?;
+    fs::write(root.join("dns-agent/kernel/bpf/reflex.o"), datapath)?;
     for program in ["foreign", "reflector"] {
         fs::write(root.join(format!("tests/bpf/{program}.o")), strip_object(program)?)?;
     }
@@ -135,7 +135,7 @@ fn the_committed_objects_match_their_sources() {
 fn the_datapath_needs_nothing_newer_than_linux_5_15() {
     use object::{Object, ObjectSection, SectionKind};
     const LAST_HELPER: i32 = 175;
-    let bytes = fs::read(shell::workspace().join("dns-agent/bpf/reflex.o")).unwrap();
+    let bytes = fs::read(shell::workspace().join("dns-agent/kernel/bpf/reflex.o")).unwrap();
     let file = object::File::parse(&*bytes).unwrap();
     let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
     let mut helpers = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::{
     env, fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{self, Command},
 };
 
@@ -11,13 +11,8 @@ use anyhow::Result;
 use crate::shell;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The workspace's dev profile. A published package has none, so without this its dependencies
-/// would be built again.
-const PROFILE: [&str; 3] = [
-    "--config=profile.dev.opt-level=1",
-    "--config=profile.dev.debug='line-tables-only'",
-    "--config=profile.dev.package.'*'.debug=false",
-];
+/// The packages that `dns-agent` depends on and that no registry has.
+const PARTS: [&str; 4] = ["dns-common", "reflex-cluster", "reflex-core", "reflex-kernel"];
 
 /// A folder outside the checkout, which is removed when this is dropped.
 pub struct InstallFolder(PathBuf);
@@ -41,7 +36,9 @@ impl InstallFolder {
             .current_dir(&self.0)
             .args(["install", "--locked", "--debug", "--root", root])
             .args(source);
-        shell::run(cargo.args(PROFILE).arg("--target-dir").arg(shell::target()))?;
+        // With the workspace's dev profile, the dependencies are not built again.
+        cargo.arg("--config").arg(shell::workspace().join(".cargo/config.toml"));
+        shell::run(cargo.arg("--target-dir").arg(shell::target()))?;
         Ok(self.0.join(root).join("bin/dns-agent"))
     }
 
@@ -65,22 +62,24 @@ impl InstallFolder {
     }
 
     pub fn install_from_packages(&self) -> Result<PathBuf> {
-        let package = "package --locked --no-verify --allow-dirty -p dns-common -p dns-agent";
-        shell::run(shell::cargo().args(package.split(' ')))?;
+        let mut cargo = shell::cargo();
+        cargo.args(["package", "--locked", "--no-verify", "--allow-dirty", "--package=dns-agent"]);
+        shell::run(cargo.args(PARTS.map(|name| format!("--package={name}"))))?;
         let unpack = |name| {
             let archive = shell::target().join(format!("package/{name}-{VERSION}.crate"));
             shell::run(Command::new("tar").arg("-xzmf").arg(archive).current_dir(&self.0))?;
             anyhow::Ok(self.0.join(format!("{name}-{VERSION}")))
         };
-        let common = unpack("dns-common")?;
         let agent = unpack("dns-agent")?;
-        // No registry has `dns-common`, so the agent's package is pointed at the other one.
-        let patch = format!("--config=patch.crates-io.dns-common.path='{}'", common.display());
-        update_lockfile(&agent, &patch)?;
+        let mut patch = String::from("[patch.crates-io]\n");
+        for name in PARTS {
+            patch += &format!("{name}.path = '{}'\n", unpack(name)?.display());
+        }
+        let patch_file = self.0.join("patch.toml");
+        fs::write(&patch_file, patch)?;
+        let patch = format!("--config={}", patch_file.display());
+        // The package's lock file still says that the parts come from the registry.
+        shell::run(shell::cargo().current_dir(&agent).args(["update", "-q", &patch]).args(PARTS))?;
         self.install("from-packages", &["--path", &agent.to_string_lossy(), &patch])
     }
-}
-
-fn update_lockfile(package: &Path, patch: &str) -> Result<()> {
-    shell::run(shell::cargo().current_dir(package).args(["update", "-q", "dns-common", patch]))
 }

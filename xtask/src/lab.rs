@@ -34,15 +34,19 @@ fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String])
     )
 }
 
+/// The demo puts no load on the agent, so it optimises only the packages that the dev profile names.
+pub const QUICK_BUILD: &str = "--config=profile.dev.opt-level=0";
+pub const RELEASE_BUILD: &str = "--release";
+
 pub fn run(
     program: &str,
-    profile: &str,
+    build_flag: &str,
     needs: &[tools::Tool],
     arguments: &[String],
 ) -> Result<()> {
     tools::install(needs)?;
     let programs = ["--bin", "dns-agent", "--bin", program];
-    let built = build(&[&["build", "--workspace", "--profile", profile][..], &programs].concat())?;
+    let built = build(&[&["build", "--workspace", build_flag][..], &programs].concat())?;
     run_as_root(&built, program, arguments)
 }
 

@@ -2,6 +2,7 @@
 
 mod btf;
 mod ebpf;
+mod fuzz;
 mod image;
 mod install;
 mod lab;
@@ -63,6 +64,14 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run the parsers' fuzz targets under libFuzzer.
+    Fuzz {
+        /// Folders of tests/fuzz/corpus [default: all]
+        targets: Vec<String>,
+        /// For each target
+        #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Check lookups while backends, the API server and the agent are killed at random.
     Soak {
         #[arg(long, default_value_t = 600)]
@@ -76,7 +85,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { keep } => {
             let arguments = Vec::from_iter(keep.then(|| "--keep".to_owned()));
-            lab::run("demo", "dev", tools::DEMO, &arguments)
+            lab::run("demo", lab::QUICK_BUILD, tools::DEMO, &arguments)
         }
         Task::Test { suite, arguments } => lab::test(suite, &arguments),
         Task::BuildEbpf { check: true } => ebpf::check(),
@@ -91,23 +100,25 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint(),
         Task::Bench { arguments } => {
             tools::install(tools::PEERS)?;
-            lab::run("bench", "release", tools::LAB, &arguments)
+            lab::run("bench", lab::RELEASE_BUILD, tools::LAB, &arguments)
         }
+        Task::Fuzz { targets, seconds } => fuzz::run(targets, seconds),
         Task::Soak { seconds, seed } => {
             let arguments = [format!("--seconds={seconds}"), format!("--seed={seed}")];
-            lab::run("soak", "release", tools::LAB, &arguments)
+            lab::run("soak", lab::RELEASE_BUILD, tools::LAB, &arguments)
         }
     }
 }
 
 fn lint() -> Result<()> {
-    [tools::LINT, tools::HELM].into_iter().try_for_each(tools::install)?;
-    shell::run(shell::tool("shellcheck").arg(".ci/run"))?;
+    [tools::LINT, tools::HELM, tools::FUZZ].into_iter().try_for_each(tools::install)?;
+    shell::run(shell::tool("shellcheck").args([".ci/run", fuzz::RUSTC_WRAPPER]))?;
     let workflows = fs::read_dir(shell::workspace().join(".github/workflows"))?;
     shell::run(shell::tool("actionlint").args(workflows.flatten().map(|entry| entry.path())))?;
     shell::run(shell::tool("helm").args(["lint", "--strict", "--quiet", "deploy/chart"]))?;
     shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
-    let all_host_code = ["--locked", "--workspace", "--all-targets", "--features", lab::FEATURE];
+    let features = [lab::FEATURE, fuzz::FEATURE].join(",");
+    let all_host_code = ["--locked", "--workspace", "--all-targets", "--features", &features];
     shell::run(shell::cargo().arg("clippy").args(all_host_code).args(["--", "-D", "warnings"]))?;
     ebpf::lint()
 }

@@ -28,6 +28,9 @@ pub const DEMO: &[Tool] = &[("ip", Debian("iproute2")), ("nft", Debian("nftables
 pub const LINT: &[Tool] =
     &[("shellcheck", Debian("shellcheck")), ("actionlint", CondaForge("actionlint"))];
 
+/// libFuzzer is built from its C++ source.
+pub const FUZZ: &[Tool] = &[("g++", Debian("g++"))];
+
 pub const HELM: &[Tool] = &[("helm", CondaForge("kubernetes-helm"))];
 
 pub const SHIPPING: &[Tool] = &[

@@ -2,28 +2,43 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    str::FromStr,
     time::Duration,
 };
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hickory_proto::rr::RecordType;
 use http::Uri;
 use ipnet::IpNet;
-use tracing_subscriber::EnvFilter;
-
-use crate::{
-    cluster::objects::Key,
-    resolver::Server,
+use reflex_core::{
+    model::Key,
+    upstream::Upstream,
     wire::{Name, text::RCODES},
 };
+use strum::VariantNames;
+use tracing_subscriber::EnvFilter;
+
+/// The name of a variant. `--help` and the error list them all.
+pub fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|word| word.parse())
+}
 
 pub fn address(text: &str) -> Result<IpAddr, &'static str> {
-    let address =
-        text.trim().parse().ok().filter(|it: &IpAddr| !it.is_unspecified() && !it.is_multicast());
-    address.map(|it| it.to_canonical()).ok_or("write one host's IP address, such as 10.96.0.10")
+    let address = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|address: &IpAddr| !address.is_unspecified() && !address.is_multicast());
+    address
+        .map(|address| address.to_canonical())
+        .ok_or("write one host's IP address, such as 10.96.0.10")
 }
 
 pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
-    // A template cannot tell the family of a node's address, so it brackets either.
+    // The chart cannot know the family of a node's address, so it puts brackets around IPv4 too.
     let unbracketed = || text.trim().replace(['[', ']'], "").parse().map(SocketAddr::V4);
     text.trim()
         .parse()
@@ -33,7 +48,9 @@ pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub fn network(text: &str) -> Result<IpNet, &'static str> {
     let network = text.trim().parse().or_else(|_| address(text).map(IpNet::from));
-    network.map(|it| it.trunc()).map_err(|_| "write a network, such as 10.0.0.0/8 or fd00::/8")
+    network
+        .map(|network| network.trunc())
+        .map_err(|_| "write a network, such as 10.0.0.0/8 or fd00::/8")
 }
 
 pub fn zone(text: &str) -> Result<Name, String> {
@@ -56,7 +73,7 @@ pub fn cluster_domain(text: &str) -> Result<Name, String> {
     Ok(name)
 }
 
-pub fn stub_zone(text: &str) -> Result<(Name, Vec<Server>), String> {
+pub fn stub_zone(text: &str) -> Result<(Name, Vec<Upstream>), String> {
     let (name, servers) = text
         .split_once('=')
         .ok_or("write a zone and its servers, such as corp.example=10.50.0.2,10.50.0.3")?;
@@ -80,7 +97,7 @@ pub fn object(text: &str) -> Result<Key, &'static str> {
 pub fn pod(text: &str) -> Result<Key, &'static str> {
     let is_name = |text: &str| {
         !text.is_empty()
-            && text.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+            && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
     };
     let parts =
         text.trim().split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
@@ -110,10 +127,12 @@ pub fn record_type(text: &str) -> Result<RecordType, &'static str> {
     let text = text.trim().to_uppercase();
     let number = text.trim_start_matches("TYPE").parse::<u16>().map(RecordType::from);
     let qtype = number.ok().or_else(|| {
-        text.chars().all(|it| it.is_ascii_alphanumeric()).then(|| text.parse().ok())?
+        text.chars()
+            .all(|character| character.is_ascii_alphanumeric())
+            .then(|| text.parse().ok())?
     });
     qtype
-        .filter(|&it| dns_common::wire::is_lookup(it.into()))
+        .filter(|&qtype| dns_common::wire::is_lookup(qtype.into()))
         .ok_or("write a type of record, such as A, AAAA, SRV or TYPE65")
 }
 
@@ -128,15 +147,20 @@ pub fn url(text: &str) -> Result<Uri, &'static str> {
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds =
-        text.trim().trim_end_matches('s').parse().ok().filter(|it| (0.0..=3600.0).contains(it));
+    let seconds = text
+        .trim()
+        .trim_end_matches('s')
+        .parse()
+        .ok()
+        .filter(|seconds| (0.0..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0 to 3600")
 }
 
 pub fn log_filter(text: &str) -> Result<String, &'static str> {
     // A misspelt level would be taken for a module's name, and silence everything.
-    let is_directive =
-        |it: &str| it.contains('=') || it.parse::<tracing::level_filters::LevelFilter>().is_ok();
+    let is_directive = |part: &str| {
+        part.contains('=') || part.parse::<tracing::level_filters::LevelFilter>().is_ok()
+    };
     let is_valid = text.split(',').all(is_directive) && EnvFilter::try_new(text).is_ok();
     is_valid
         .then(|| text.to_owned())

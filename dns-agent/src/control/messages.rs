@@ -4,13 +4,13 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use k8s_openapi::jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-
-use crate::{
-    cluster::objects::Key,
+use jiff::Timestamp;
+use reflex_core::{
+    event::QueryEvent,
+    model::Key,
     wire::{Sections, text},
 };
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,14 +19,14 @@ pub enum Request {
     Status,
     /// One `Explanation`. A name with a final dot skips the search list.
     Explain { name: String, qtype: u16, pod: Option<Key> },
-    /// A `Traced` for each query, until the client leaves.
-    Trace(Filter),
-    /// A `Stored` for each record in the kernel, and then null.
+    /// A `TraceItem` for each query, until the client leaves.
+    Trace(TraceFilter),
+    /// A `DumpedRecord` for each record in the kernel, and then null.
     Dump,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Filter {
+pub struct TraceFilter {
     /// `NS/NAME`, a namespace, or a source address.
     pub pod: Option<String>,
     /// Part of the name, in lower case.
@@ -34,8 +34,8 @@ pub struct Filter {
     pub rcode: Option<String>,
 }
 
-impl Filter {
-    pub fn admits(&self, query: &Query) -> bool {
+impl TraceFilter {
+    pub fn admits(&self, query: &TracedQuery) -> bool {
         let is_from = |who: &str| {
             let pod = query.pod.as_deref().unwrap_or_default();
             who == pod || pod.split('/').next() == Some(who) || who.parse() == Ok(query.source)
@@ -55,12 +55,12 @@ pub struct Status {
     pub mode: String,
     pub addresses: Vec<IpAddr>,
     pub zone: ZoneStatus,
-    pub queries: Queries,
-    pub hooks: Vec<Hook>,
+    pub queries: QueryCounts,
+    pub hooks: Vec<HookedInterface>,
     pub passed_pods: Vec<PassedPod>,
-    pub backends: Vec<Backend>,
+    pub backends: Vec<ServerStatus>,
     pub maps: Vec<MapFill>,
-    /// What the API server refuses to list for the agent, as a rule because of RBAC.
+    /// What the API server refuses to list for the agent, usually because of RBAC.
     pub forbidden: BTreeSet<String>,
     /// What stands in the way of the hooks.
     pub warnings: Vec<String>,
@@ -79,7 +79,7 @@ pub struct ZoneStatus {
 
 /// By verdict, since the start.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Queries {
+pub struct QueryCounts {
     pub answer: u64,
     pub punt: u64,
     pub steer: u64,
@@ -89,7 +89,7 @@ pub struct Queries {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hook {
+pub struct HookedInterface {
     pub interface: String,
     pub hook: String,
     pub pod: Option<String>,
@@ -103,7 +103,7 @@ pub struct PassedPod {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Backend {
+pub struct ServerStatus {
     pub pool: String,
     pub server: String,
     pub health: String,
@@ -123,11 +123,11 @@ pub struct Explanation {
     /// The search list that was assumed. Empty for an absolute name.
     pub search: Vec<String>,
     /// The names that a resolver would try, up to the one that settles it.
-    pub steps: Vec<Step>,
+    pub steps: Vec<SearchStep>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Step {
+pub struct SearchStep {
     pub name: String,
     pub r#type: String,
     /// `kernel`, `agent`, `cluster DNS`, `upstream` or `stub zone`.
@@ -136,29 +136,30 @@ pub struct Step {
     /// The API objects, the Corefile rule or the flag.
     pub behind: Vec<String>,
     /// Absent if no server replied.
-    pub answer: Option<Reply>,
+    pub answer: Option<ReplyText>,
     /// The backend that was asked, if any, and what it said.
     pub backend: Option<String>,
-    pub cluster_dns: Option<Reply>,
+    pub cluster_dns: Option<ReplyText>,
     pub agrees: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reply {
+pub struct ReplyText {
     pub rcode: String,
     /// The answer section, as zone text.
     pub records: Vec<String>,
 }
 
-impl Reply {
-    /// With `ttl`, that stands in for every record's own.
+impl ReplyText {
+    /// If `ttl` is set, it replaces the TTL of every record.
     pub fn new(reply: &Sections, ttl: Option<u32>) -> Self {
-        let records = reply.answers.iter().map(|it| text::record(it, ttl.unwrap_or(it.ttl)));
+        let records =
+            reply.answers.iter().map(|record| text::record(record, ttl.unwrap_or(record.ttl)));
         Self { rcode: text::rcode(reply.rcode()).to_owned(), records: records.collect() }
     }
 
     /// The response code, or NODATA.
-    pub fn gist(&self) -> &str {
+    pub fn rcode_or_nodata(&self) -> &str {
         if self.rcode == "NOERROR" && self.records.is_empty() { "NODATA" } else { &self.rcode }
     }
 }
@@ -166,8 +167,8 @@ impl Reply {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 #[expect(clippy::large_enum_variant, reason = "nearly every item is the large one")]
-pub enum Traced {
-    Query(Query),
+pub enum TraceItem {
+    Query(TracedQuery),
     /// Queries came faster than they could be traced. They were served all the same.
     Missed {
         missed: u64,
@@ -175,10 +176,12 @@ pub enum Traced {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Query {
+pub struct TracedQuery {
     pub time: Timestamp,
     pub pod: Option<String>,
     pub source: IpAddr,
+    /// The address that was asked. An agent from before this field does not send it.
+    pub destination: Option<IpAddr>,
     pub name: String,
     pub r#type: String,
     /// As in `reflex_queries_total`, or `socket` for `--listen`.
@@ -188,21 +191,42 @@ pub struct Query {
     pub reason: String,
     /// Absent if the reply is not Reflex's to give.
     pub rcode: Option<String>,
+    /// The server whose reply the agent relayed.
+    pub server: Option<String>,
     pub seconds: f64,
 }
 
-impl Query {
+impl From<&QueryEvent> for TracedQuery {
+    fn from(event: &QueryEvent) -> Self {
+        Self {
+            time: event.time.try_into().unwrap_or_default(),
+            pod: event.pod.as_ref().map(Key::to_string),
+            source: event.source,
+            destination: Some(event.destination),
+            name: event.question.name.to_string(),
+            r#type: text::qtype(event.question.qtype),
+            hook: event.handler.hook().to_owned(),
+            verdict: event.handler.verdict().to_owned(),
+            reason: event.handler.reason().to_owned(),
+            rcode: event.rcode.map(|rcode| text::rcode(rcode).to_owned()),
+            server: event.server.map(|server| server.to_string()),
+            seconds: event.duration.as_secs_f64(),
+        }
+    }
+}
+
+impl TracedQuery {
     pub fn sender(&self) -> String {
         self.pod.clone().unwrap_or_else(|| self.source.to_string())
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Stored {
+pub struct DumpedRecord {
     pub name: String,
     pub r#type: String,
     /// `record`, `hot` or `proof`.
     pub kind: String,
     #[serde(flatten)]
-    pub reply: Reply,
+    pub reply: ReplyText,
 }

@@ -1,4 +1,4 @@
-//! The control socket, by which `status` and its siblings talk to the running agent.
+//! The control socket, by which commands such as `status` talk to the running agent.
 //!
 //! A client sends one line of JSON. The agent sends lines that are each a `Result`, and closes.
 

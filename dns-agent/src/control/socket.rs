@@ -16,11 +16,11 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-use super::Request;
+use super::messages::Request;
 
 pub const FILE: &str = "control.sock";
 /// `explain` may wait for a silent server at each step.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,8 +56,9 @@ impl Error {
     }
 }
 
-/// A socket's address holds about a hundred bytes, which a folder's path may exceed.
-fn at<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+/// Calls `open` with a short path to the socket. A socket's address holds about a hundred bytes, and
+/// the folder's own path may be longer.
+fn with_short_path<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(folder)?;
     open(Path::new(&format!("/proc/self/fd/{}/{FILE}", folder.as_raw_fd())))
 }
@@ -65,30 +66,31 @@ fn at<T>(folder: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result
 /// Only for the holder of the folder's lock, since it replaces any socket that is there.
 pub fn listen(folder: &Path) -> io::Result<UnixListener> {
     let _ = fs::remove_file(folder.join(FILE));
-    let listener = at(folder, |path| UnixListener::bind(path))?;
+    let listener = with_short_path(folder, |path| UnixListener::bind(path))?;
     fs::set_permissions(folder.join(FILE), Permissions::from_mode(0o600))?;
     listener.set_nonblocking(true).map(|()| listener)
 }
 
 /// The items of the response, as they come.
-pub fn ask<T: DeserializeOwned>(
+pub fn request_stream<T: DeserializeOwned>(
     folder: &Path,
     request: &Request,
 ) -> Result<impl Iterator<Item = Result<T, Error>> + use<T>, Error> {
     let line = serde_json::to_string(request)? + "\n";
     let open = || {
-        let mut stream = at(folder, |path| UnixStream::connect(path))?;
-        stream
-            .set_read_timeout(Some(PATIENCE).filter(|_| !matches!(request, Request::Trace(_))))?;
+        let mut stream = with_short_path(folder, |path| UnixStream::connect(path))?;
+        stream.set_read_timeout(Some(TIMEOUT).filter(|_| !matches!(request, Request::Trace(_))))?;
         stream.write_all(line.as_bytes()).map(|()| stream)
     };
-    let (stream, folder) = (open().map_err(|error| Error::of(error, folder))?, folder.to_owned());
+    let stream = open().map_err(|error| Error::of(error, folder))?;
+    let folder = folder.to_owned();
     Ok(BufReader::new(stream).lines().map(move |line| {
         let line = line.map_err(|error| Error::of(error, &folder))?;
         serde_json::from_str::<Result<T, String>>(&line)?.map_err(Error::Refused)
     }))
 }
 
-pub fn ask_once<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T, Error> {
-    ask(folder, request)?.next().ok_or(Error::Gone)?
+/// For a request whose response is one item.
+pub fn request<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T, Error> {
+    request_stream(folder, request)?.next().ok_or(Error::Gone)?
 }

@@ -2,11 +2,12 @@
 
 pub mod http;
 mod metrics;
-mod scraped;
+mod scrape;
+mod telemetry;
 mod tracer;
 mod vitals;
 
-pub use metrics::{Label, Metrics, PREFIX};
-pub use scraped::Scraped;
-pub use tracer::Tracer;
-pub use vitals::Vitals;
+pub use self::{
+    metrics::{Label, PREFIX, labelled_gauges},
+    telemetry::Telemetry,
+};

@@ -1,19 +1,20 @@
-//! Hands single queries to whoever is tracing. Nothing ever waits for a reader.
+//! Passes query events to whoever is tracing. It never waits for a reader.
 
 use std::sync::{
     Arc, Mutex, MutexGuard, PoisonError,
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
+use reflex_core::event::QueryEvent;
 use tokio::sync::mpsc;
 
-use crate::control::{Filter, Query};
+use crate::control::{TraceFilter, TracedQuery};
 
 const BACKLOG: usize = 4096;
 
 struct Reader {
-    filter: Filter,
-    queries: mpsc::Sender<Query>,
+    filter: TraceFilter,
+    queries: mpsc::Sender<TracedQuery>,
     missed: Arc<AtomicU64>,
 }
 
@@ -23,10 +24,10 @@ pub struct Tracer {
     is_on: AtomicBool,
 }
 
-pub struct Subscription {
-    tracer: Arc<Tracer>,
-    pub queries: mpsc::Receiver<Query>,
-    /// How many found its backlog full.
+pub struct Subscription<'a> {
+    tracer: &'a Tracer,
+    pub queries: mpsc::Receiver<TracedQuery>,
+    /// How many queries were dropped because its backlog was full.
     pub missed: Arc<AtomicU64>,
 }
 
@@ -39,25 +40,30 @@ impl Tracer {
         self.is_on.load(Relaxed)
     }
 
-    pub fn subscribe(self: &Arc<Self>, filter: Filter) -> Subscription {
-        let ((sender, queries), missed) = (mpsc::channel(BACKLOG), Arc::<AtomicU64>::default());
+    pub fn subscribe(&self, filter: TraceFilter) -> Subscription<'_> {
+        let (sender, queries) = mpsc::channel(BACKLOG);
+        let missed = Arc::<AtomicU64>::default();
         let mut readers = self.readers();
         readers.push(Reader { filter, queries: sender, missed: missed.clone() });
         self.is_on.store(true, Relaxed);
-        Subscription { tracer: self.clone(), queries, missed }
+        Subscription { tracer: self, queries, missed }
     }
 
-    pub fn publish(&self, query: &Query) {
-        for reader in self.readers().iter().filter(|reader| reader.filter.admits(query)) {
+    pub fn publish(&self, event: &QueryEvent) {
+        if !self.is_on() {
+            return;
+        }
+        let query = TracedQuery::from(event);
+        for reader in self.readers().iter().filter(|reader| reader.filter.admits(&query)) {
             match reader.queries.try_reserve() {
-                Ok(place) => place.send(query.clone()),
+                Ok(slot) => slot.send(query.clone()),
                 Err(_) => _ = reader.missed.fetch_add(1, Relaxed),
             }
         }
     }
 }
 
-impl Drop for Subscription {
+impl Drop for Subscription<'_> {
     fn drop(&mut self) {
         self.queries.close();
         let mut readers = self.tracer.readers();

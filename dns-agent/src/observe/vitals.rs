@@ -5,36 +5,38 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::kernel::monotonic_ns;
+use reflex_kernel::monotonic_ns;
 
+/// The agent is unhealthy once the engine has made no progress for this long.
 const STALL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Vitals {
-    beat_ns: AtomicU64,
+    progress_at_ns: AtomicU64,
     is_ready: AtomicBool,
     /// In milliseconds since 1970, or zero.
     confirmed_at: AtomicU64,
 }
 
 impl Vitals {
-    /// Called by the task that answers queries.
-    pub fn beat(&self) {
-        self.beat_ns.store(monotonic_ns(), Relaxed);
+    /// The engine calls this at each tick.
+    pub fn note_progress(&self) {
+        self.progress_at_ns.store(monotonic_ns(), Relaxed);
     }
 
     pub fn is_healthy(&self) -> bool {
-        Duration::from_nanos(monotonic_ns().saturating_sub(self.beat_ns.load(Relaxed))) < STALL
+        Duration::from_nanos(monotonic_ns().saturating_sub(self.progress_at_ns.load(Relaxed)))
+            < STALL
     }
 
-    /// An API server has shown that the zone was current then.
+    /// Records the time at which an API server last showed that the zone was current.
     pub fn confirm_zone(&self, at: SystemTime) {
         let since = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         self.confirmed_at.store(since.as_millis() as u64, Relaxed);
     }
 
     pub fn zone_age(&self) -> Option<Duration> {
-        let millis = Some(self.confirmed_at.load(Relaxed)).filter(|&it| it != 0)?;
+        let millis = Some(self.confirmed_at.load(Relaxed)).filter(|&millis| millis != 0)?;
         Some((SystemTime::UNIX_EPOCH + Duration::from_millis(millis)).elapsed().unwrap_or_default())
     }
 

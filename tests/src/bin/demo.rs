@@ -9,13 +9,14 @@ use std::{
 };
 
 use clap::Parser;
-use dns_agent::{
-    cluster::{manifests, zone::Endpoints},
-    resolver::{Effect, Source},
-};
 use hickory_proto::{
     op::Message,
     rr::RecordType::{self, A, AAAA, PTR, SRV},
+};
+use reflex_cluster::manifests;
+use reflex_core::{
+    resolver::{Effect, Reply, ReplySource},
+    zone::WatchedEndpoints,
 };
 use reflex_lab::{
     agent::Agent,
@@ -105,9 +106,9 @@ fn start_backend(backend: &Namespace, manifest: PathBuf) -> ScriptedServer {
     let server = ScriptedServer::start(backend, 53);
     server.set_script(move |received| {
         let objects = manifests::load(&manifest).unwrap_or_default();
-        let (mut resolver, _) = cases::build_resolver_from(&objects, Endpoints::All);
+        let (mut resolver, _) = cases::build_resolver_from(&objects, WatchedEndpoints::All);
         match cases::collect_effects(&mut resolver, &received.query.to_vec().unwrap()).pop() {
-            Some(Effect::Reply { client, answer, source: Source::Zone, .. }) => {
+            Some(Effect::Reply(client, Reply { answer, source: ReplySource::Zone, .. })) => {
                 vec![Message::from_vec(&answer.render(&client.query, 1232, None, 0)).unwrap()]
             }
             _ => answer_as_internet(received),

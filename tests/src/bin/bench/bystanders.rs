@@ -1,8 +1,8 @@
 //! Measures what the hooks cost traffic that is not DNS.
 
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult, Xdp};
-use dns_agent::kernel::Datapath;
 use etherparse::PacketBuilder;
+use reflex_kernel::Datapath;
 use reflex_lab::{
     cluster::ManifestCluster, eventually, node::Pod, process::Process, text::contains_whole,
 };

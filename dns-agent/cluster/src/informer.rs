@@ -1,0 +1,260 @@
+//! Keeps a store up to date from a source, and judges how fresh it is.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    time::{Duration, Instant, SystemTime},
+};
+
+use reflex_core::{
+    desired::{ClusterSettings, Discovered},
+    model::{Change, Store, StoreEvent, WatchKind},
+    routes::Freshness,
+    zone::WatchedEndpoints,
+};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::timeout_at,
+};
+use tracing::{info, warn};
+
+use crate::{
+    manifests,
+    saver::Saver,
+    snapshot::{Snapshot, unix_time},
+    source::ObjectSource,
+    update::{LIVE_FOR, Update},
+};
+
+/// What one update has changed.
+#[derive(Default)]
+pub struct Delta {
+    /// Changes to the objects that the zone is built from.
+    pub zone_changes: Vec<Change>,
+    /// Whether the desired state may differ. Most changes to Services and slices do not affect it.
+    pub affects_desired_state: bool,
+    /// Set if the freshness has changed.
+    pub freshness: Option<Freshness>,
+    /// Whether it came from a list that grows with the cluster.
+    pub is_from_large_list: bool,
+}
+
+pub struct Informer {
+    settings: ClusterSettings,
+    store: Store,
+    freshness: Freshness,
+    /// When an API server last showed that the zone was current.
+    confirmed_at: Option<SystemTime>,
+    current_until: HashMap<WatchKind, Instant>,
+    has_read_manifests: bool,
+    discovered: watch::Sender<Discovered>,
+    updates: mpsc::Receiver<Update>,
+    saver: Option<Saver>,
+    /// The task that follows the source.
+    follower: JoinSet<()>,
+}
+
+impl Informer {
+    /// With `snapshot_folder`, the objects of an API server are saved there. Those that were saved
+    /// before are loaded, and are in the returned `Delta`.
+    pub fn start(
+        source: ObjectSource,
+        settings: ClusterSettings,
+        snapshot_folder: Option<&Path>,
+    ) -> (Self, Delta) {
+        let is_api_server = matches!(source, ObjectSource::ApiServer(_));
+        // An update from manifests holds every object, so only one may wait.
+        let (sender, updates) = mpsc::channel(if is_api_server { 256 } else { 1 });
+        let mut informer = Self {
+            settings,
+            store: Store::default(),
+            freshness: Freshness::Empty,
+            confirmed_at: None,
+            current_until: HashMap::new(),
+            has_read_manifests: false,
+            discovered: watch::Sender::default(),
+            updates,
+            saver: None,
+            follower: JoinSet::new(),
+        };
+        let mut delta = Delta { affects_desired_state: true, ..Delta::default() };
+        if let Some(folder) = snapshot_folder.filter(|_| is_api_server) {
+            let live_at = informer.restore(folder, &mut delta);
+            informer.saver = Some(Saver::new(folder, informer.settings.endpoints, live_at));
+        }
+        informer.update_discovered();
+        let discovered = informer.discovered.subscribe();
+        informer.follower.spawn(source.follow(informer.settings.clone(), discovered, sender));
+        (informer, delta)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// `None` with manifests, and before anything is known.
+    pub fn confirmed_at(&self) -> Option<SystemTime> {
+        self.confirmed_at
+    }
+
+    /// Whether the zone is live, and every other kind has been listed or cannot be.
+    pub fn is_synced(&self) -> bool {
+        let is_done =
+            |kind| self.current_until.contains_key(&kind) || self.store.is_unavailable(kind);
+        self.freshness == Freshness::Live
+            && (self.has_read_manifests || WatchKind::all().all(is_done))
+    }
+
+    /// Waits for an update or a timer. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Delta {
+        let lapses_at = self.live_until().filter(|_| self.freshness == Freshness::Live);
+        let saves_at = self.saver.as_ref().and_then(Saver::due_at);
+        let wakes_at =
+            lapses_at.into_iter().chain(saves_at).fold(Instant::now() + LIVE_FOR, Instant::min);
+        let mut delta = Delta::default();
+        match timeout_at(wakes_at.into(), self.updates.recv()).await {
+            Ok(Some(update)) => self.take(update, &mut delta),
+            // The follower has ended, so from now on only time changes anything.
+            Ok(None) => tokio::time::sleep_until(wakes_at.into()).await,
+            Err(_) => {}
+        }
+        if delta.affects_desired_state {
+            self.update_discovered();
+        }
+        self.update_freshness(&mut delta);
+        if let Some(saver) = &mut self.saver {
+            saver.poll(&self.store);
+        }
+        delta
+    }
+
+    /// Stops following the source, and writes the snapshot.
+    pub async fn close(mut self) {
+        self.follower.abort_all();
+        if let Some(saver) = self.saver {
+            saver.close(&self.store).await;
+        }
+    }
+
+    /// Returns when the snapshot's zone was last live.
+    fn restore(&mut self, folder: &Path, delta: &mut Delta) -> Option<u64> {
+        let loaded = Snapshot::load(folder, SystemTime::now());
+        let snapshot = loaded.inspect_err(|error| warn!("{error}; starting without it")).ok()??;
+        if snapshot.endpoints != self.settings.endpoints {
+            info!("the snapshot was taken with another --endpoints: starting without it");
+            return None;
+        }
+        let age = unix_time(SystemTime::now()).saturating_sub(snapshot.live_at);
+        info!("loaded the snapshot, {age} s old");
+        for (kind, objects) in snapshot.objects {
+            self.apply(kind, StoreEvent::Listed(objects), delta);
+        }
+        self.confirmed_at = Some(SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at));
+        self.freshness = Freshness::Stale;
+        delta.freshness = Some(Freshness::Stale);
+        Some(snapshot.live_at)
+    }
+
+    fn take(&mut self, update: Update, delta: &mut Delta) {
+        match update {
+            Update::Event(kind, event) => {
+                let key = match &event {
+                    StoreEvent::Put(object) | StoreEvent::Deleted(object) => {
+                        Some(object.key().clone())
+                    }
+                    StoreEvent::Listed(_) => None,
+                };
+                if self.apply(kind, event, delta)
+                    && let Some(saver) = &mut self.saver
+                {
+                    saver.note_change(kind, key);
+                }
+            }
+            Update::Current(kind, until) => {
+                self.current_until.insert(kind, until);
+                delta.affects_desired_state |= self.store.set_forbidden(kind, false);
+            }
+            // The agent cannot do without these objects, so it keeps those that it has.
+            Update::Forbidden(kind) if !kind.is_optional() => {
+                delta.affects_desired_state |= self.store.set_forbidden(kind, true);
+            }
+            Update::Retargeted(kind) | Update::Forbidden(kind) => {
+                self.current_until.remove(&kind);
+                if let Some(saver) = self.saver.as_mut().filter(|_| self.store.has_listed(kind)) {
+                    saver.note_change(kind, None);
+                }
+                self.store.forget(kind);
+                self.store.set_forbidden(kind, matches!(update, Update::Forbidden(_)));
+                delta.affects_desired_state = true;
+            }
+            Update::Manifests(objects) => {
+                for (kind, event) in manifests::as_lists(&objects) {
+                    self.apply(kind, event, delta);
+                }
+                self.has_read_manifests = true;
+            }
+        }
+    }
+
+    /// Returns whether the store has changed.
+    fn apply(&mut self, kind: WatchKind, event: StoreEvent, delta: &mut Delta) -> bool {
+        let is_first = !self.store.has_listed(kind);
+        delta.is_from_large_list |= kind.is_large() && matches!(event, StoreEvent::Listed(_));
+        let mut changes = self.store.apply(kind, event);
+        let has_changed = is_first || !changes.is_empty();
+        delta.affects_desired_state |= self.store.set_forbidden(kind, false);
+        delta.affects_desired_state |= match kind {
+            WatchKind::Slices => false,
+            WatchKind::Services => {
+                let candidates = self.settings.dns_services();
+                let mut objects =
+                    changes.iter().flat_map(|change| change.new.iter().chain(&change.old));
+                is_first || objects.any(|service| candidates.contains(service.key()))
+            }
+            _ => has_changed,
+        };
+        if kind.is_zone_input() {
+            delta.zone_changes.append(&mut changes);
+        }
+        has_changed
+    }
+
+    fn update_discovered(&self) {
+        let new = Discovered::of(&self.store, &self.settings);
+        self.discovered.send_if_modified(|old| std::mem::replace(old, new) != *old);
+    }
+
+    /// The zone is only as fresh as the least fresh of its kinds.
+    fn live_until(&self) -> Option<Instant> {
+        let is_watched = |kind: &WatchKind| {
+            *kind != WatchKind::Slices || self.settings.endpoints != WatchedEndpoints::None
+        };
+        let kinds = WatchKind::all().filter(|kind| kind.is_zone_input()).filter(is_watched);
+        kinds.map(|kind| self.current_until.get(&kind).copied()).min()?
+    }
+
+    fn update_freshness(&mut self, delta: &mut Delta) {
+        let left = self.live_until().and_then(|until| until.checked_duration_since(Instant::now()));
+        let left = left.filter(|_| self.store.knows_dns_config());
+        let freshness = match self.freshness {
+            _ if left.is_some() || self.has_read_manifests => Freshness::Live,
+            Freshness::Empty => Freshness::Empty,
+            Freshness::Stale | Freshness::Live => Freshness::Stale,
+        };
+        if std::mem::replace(&mut self.freshness, freshness) != freshness {
+            delta.freshness = Some(freshness);
+        }
+        if let Some(left) = left {
+            self.confirmed_at = Some(SystemTime::now() - LIVE_FOR.saturating_sub(left));
+        }
+        if let Some(saver) = &mut self.saver {
+            if left.is_some() {
+                saver.note_live(unix_time(SystemTime::now()));
+            }
+            if delta.freshness.is_some() {
+                saver.save_soon();
+            }
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! Reads the cluster's objects into a `Store`: from an API server, from manifests, or from the
+//! snapshot that the last agent left.
+//!
+//! This crate is a part of the `dns-agent` program. It is not an interface, and any release may
+//! change it.
+#![forbid(unsafe_code)]
+
+pub mod api;
+mod document;
+pub mod files;
+mod informer;
+pub mod manifests;
+mod raw;
+mod saver;
+pub mod snapshot;
+mod source;
+mod target;
+mod update;
+mod watch;
+
+pub use self::{
+    informer::{Delta, Informer},
+    source::{ObjectSource, OpenError, SourceSettings},
+};

@@ -1,0 +1,82 @@
+//! The path and the selectors with which each kind is listed and watched.
+
+use reflex_core::{
+    desired::{ClusterSettings, Discovered, dns_config_map},
+    dns_service::api_service,
+    model::{Key, WatchKind},
+    zone::WatchedEndpoints,
+};
+
+use crate::raw::SERVICE_LABEL;
+
+const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum WatchTarget {
+    /// It depends on a kind that has not been listed yet.
+    Unknown,
+    /// There can be no such objects, so nothing is asked for.
+    Nothing,
+    Objects(Selection),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selection {
+    pub path: String,
+    pub labels: Option<String>,
+    pub fields: Option<String>,
+}
+
+impl WatchTarget {
+    pub fn of(kind: WatchKind, settings: &ClusterSettings, discovered: &Discovered) -> Self {
+        let select = |path: &str, labels, fields| {
+            Self::Objects(Selection { path: path.to_owned(), labels, fields })
+        };
+        let all = |path: &str| select(path, None, None);
+        let slices = |labels| select("/apis/discovery.k8s.io/v1/endpointslices", labels, None);
+        let config_map = |Key { namespace, name }: &Key| {
+            let path = format!("/api/v1/namespaces/{namespace}/configmaps");
+            select(&path, None, Some(format!("metadata.name={name}")))
+        };
+        match kind {
+            WatchKind::Namespaces => all("/api/v1/namespaces"),
+            WatchKind::Services => all("/api/v1/services"),
+            WatchKind::Slices => match settings.endpoints {
+                WatchedEndpoints::None => Self::Nothing,
+                WatchedEndpoints::Headless => slices(Some(HEADLESS_LABEL.to_owned())),
+                WatchedEndpoints::All => slices(None),
+            },
+            WatchKind::ServerSlices => {
+                let services = settings.dns_services().into_iter().chain([api_service()]);
+                let names = Vec::from_iter(services.map(|key| key.name)).join(",");
+                slices(Some(format!("{SERVICE_LABEL} in ({names})")))
+            }
+            WatchKind::Pods => {
+                select("/api/v1/pods", None, Some(format!("spec.nodeName={}", settings.node)))
+            }
+            WatchKind::DnsPods => match &discovered.dns_pods {
+                Some((namespace, selector)) => {
+                    let path = format!("/api/v1/namespaces/{namespace}/pods");
+                    select(&path, Some(selector.clone()), None)
+                }
+                None if discovered.corefile.is_some() => Self::Nothing,
+                None => Self::Unknown,
+            },
+            WatchKind::Policies => all("/apis/networking.k8s.io/v1/networkpolicies"),
+            WatchKind::ApiGroups => all("/apis/apiregistration.k8s.io/v1/apiservices"),
+            WatchKind::Corefile | WatchKind::CorefileImports | WatchKind::KubeDns => {
+                let corefile = discovered.corefile.as_ref();
+                corefile.map_or(Self::Unknown, |key| config_map(&dns_config_map(kind, key)))
+            }
+            WatchKind::ModeOverride => config_map(&settings.mode_config_map),
+            WatchKind::Foreign(policy) => match &discovered.api_groups {
+                None => Self::Unknown,
+                Some(groups) if !groups.contains(&policy.api_service()) => Self::Nothing,
+                Some(_) => {
+                    let [version, group, resource] = policy.version_group_resource();
+                    all(&format!("/apis/{group}/{version}/{resource}"))
+                }
+            },
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The settings of the `cache` plugin.
+
+use std::time::Duration;
+
+use super::{
+    syntax::Directive,
+    values::{Unsupported, ZoneKey, number, zones_or},
+};
+use crate::wire::Name;
+
+// CoreDNS's defaults.
+const MIN_TTL: u32 = 5;
+const MAX_SUCCESS_TTL: u32 = 3600;
+const MAX_DENIAL_TTL: u32 = 1800;
+const SERVFAIL: Duration = Duration::from_secs(5);
+const SERVE_STALE: Duration = Duration::from_secs(3600);
+
+/// A setting is `None` if it is malformed or depends on a variable.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CacheConfig {
+    pub zones: Vec<Name>,
+    pub success: TtlLimits,
+    pub denial: Option<TtlLimits>,
+    /// The zones of `disable success`.
+    pub no_success_in: Vec<Name>,
+    /// The zones of `disable denial`.
+    pub no_denial_in: Vec<Name>,
+    /// How long a SERVFAIL is kept.
+    pub servfail: Option<Duration>,
+    /// How long after its expiry a reply may be served. Zero without `serve_stale`.
+    pub serve_stale: Option<Duration>,
+    /// Whether cached replies keep their first TTL, and do not count it down.
+    pub keeps_ttl: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TtlLimits {
+    pub min: u32,
+    pub max: u32,
+}
+
+impl TtlLimits {
+    /// The TTL that a record leaves the cache with. If the limits contradict, `max` wins.
+    pub fn apply(self, ttl: u32) -> u32 {
+        ttl.max(self.min).min(self.max)
+    }
+}
+
+impl CacheConfig {
+    pub(super) fn read(plugin: &Directive, block_zones: &[ZoneKey]) -> Result<Self, Unsupported> {
+        let max_ttl = plugin.arguments.first().and_then(|word| word.parse::<u32>().ok());
+        // Each is written `KIND CAPACITY [TTL] [MINTTL]`.
+        let limits = |kind, usual_max| {
+            let argument = |at| plugin.option(kind).and_then(|option| option.arguments.get(at));
+            Ok(TtlLimits {
+                max: number(plugin, argument(1))?.or(max_ttl).unwrap_or(usual_max),
+                min: number(plugin, argument(2))?.unwrap_or(MIN_TTL),
+            })
+        };
+        let duration = |option: &Directive, usual| {
+            let word = option.arguments.first();
+            word.map_or(Some(usual), |word| humantime::parse_duration(word).ok())
+        };
+        let zones = plugin.arguments_after(max_ttl.is_some().into());
+        let mut cache = Self {
+            zones: zones_or(block_zones, plugin, zones)?,
+            success: limits("success", MAX_SUCCESS_TTL)?,
+            denial: limits("denial", MAX_DENIAL_TTL).ok(),
+            no_success_in: Vec::new(),
+            no_denial_in: Vec::new(),
+            servfail: Some(SERVFAIL),
+            serve_stale: Some(Duration::ZERO),
+            keeps_ttl: false,
+        };
+        for option in &plugin.block {
+            let disabled_zones = || zones_or(block_zones, option, option.arguments_after(1));
+            match (option.name.as_str(), option.arguments.first().map(String::as_str)) {
+                ("disable", Some("success")) => cache.no_success_in.extend(disabled_zones()?),
+                ("disable", _) => cache.no_denial_in.extend(disabled_zones()?),
+                ("servfail", _) => cache.servfail = duration(option, SERVFAIL),
+                ("serve_stale", _) => cache.serve_stale = duration(option, SERVE_STALE),
+                ("keepttl", _) => cache.keeps_ttl = true,
+                _ => {}
+            }
+        }
+        Ok(cache)
+    }
+}

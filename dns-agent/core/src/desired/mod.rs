@@ -1,0 +1,17 @@
+//! What the agent should serve, and to whom, as a pure function of the store and the settings.
+//!
+//! The running agent carries the result out. `doctor` only reports it.
+
+mod discovery;
+mod dns_config;
+mod pods;
+mod settings;
+mod state;
+
+pub use self::{
+    discovery::{Discovered, dns_config_map},
+    dns_config::DnsConfig,
+    pods::BypassReason,
+    settings::{ClusterSettings, Mode, OwnSockets},
+    state::DesiredState,
+};

@@ -1,0 +1,93 @@
+//! The operator's choices that the desired state depends on.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use strum::{EnumString, IntoStaticStr, VariantArray, VariantNames};
+
+use crate::{
+    dns_service,
+    model::Key,
+    rules::DnsRules,
+    wire::Name,
+    zone::{WatchedEndpoints, ZoneSettings},
+};
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, EnumString, IntoStaticStr, VariantArray, VariantNames,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum Mode {
+    #[default]
+    Serve,
+    /// The hooks count every query, and pass it.
+    Observe,
+    /// Nothing is hooked.
+    Off,
+}
+
+impl Mode {
+    pub fn label(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ClusterSettings {
+    pub node: String,
+    /// False with manifests.
+    pub watches_pods: bool,
+    /// `None` to look for the usual ones.
+    pub dns_service: Option<Key>,
+    /// Addresses to serve besides the DNS Service's.
+    pub extra_addresses: Vec<IpAddr>,
+    pub corefile: Option<Key>,
+    pub domain: Option<Name>,
+    pub ttl: Option<u32>,
+    pub endpoints: WatchedEndpoints,
+    pub mode: Mode,
+    /// The ConfigMap whose key `mode` overrides `mode`.
+    pub mode_config_map: Key,
+    pub assumes_dns_allowed: bool,
+    pub serves_backends: bool,
+    /// Whom the NIC hook may serve, if policy allows it.
+    pub allowed_hosts: Vec<IpNet>,
+}
+
+impl ClusterSettings {
+    /// The first of these that exists is the DNS Service. There is at least one.
+    pub fn dns_services(&self) -> Vec<Key> {
+        self.dns_service.clone().map_or_else(dns_service::usual_names, |key| vec![key])
+    }
+
+    /// Flags override what the cluster says.
+    pub fn zone(&self, rules: &DnsRules) -> ZoneSettings {
+        let usual = ZoneSettings::default();
+        ZoneSettings {
+            domain: self.domain.clone().or(rules.domain.clone()).unwrap_or(usual.domain),
+            ttl: self.ttl.or(rules.ttl).unwrap_or(usual.ttl),
+            pod_names: rules.pod_names,
+            endpoints: self.endpoints,
+            sees_unlabelled: !self.watches_pods,
+        }
+    }
+}
+
+/// Where the agent itself listens.
+#[derive(Clone, Debug, Default)]
+pub struct OwnSockets {
+    pub listen: Vec<SocketAddr>,
+    /// The node's addresses. They matter only for a socket that listens on all of them.
+    pub local_addresses: Vec<IpAddr>,
+}
+
+impl OwnSockets {
+    /// Whether a query to `server` would arrive at the agent itself.
+    pub fn contains(&self, server: SocketAddr) -> bool {
+        let is_local = server.ip().is_loopback() || self.local_addresses.contains(&server.ip());
+        self.listen.iter().any(|own| {
+            let takes_any = own.ip().is_unspecified() && (own.is_ipv6() || server.is_ipv4());
+            own.port() == server.port() && (own.ip() == server.ip() || takes_any && is_local)
+        })
+    }
+}

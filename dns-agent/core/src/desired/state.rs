@@ -1,0 +1,157 @@
+//! The desired state, and the function that computes it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
+
+use dns_common::wire::PORT;
+
+use super::{
+    discovery::corefile_key,
+    dns_config::DnsConfig,
+    pods::BypassReason,
+    settings::{ClusterSettings, Mode, OwnSockets},
+};
+use crate::{
+    dns_service::DnsService,
+    hooks::{HookGoal, HookStatus},
+    ip_set::IpSet,
+    model::{Key, Pod, Store, WatchKind},
+    policy::{Policies, PolicyObstacle},
+    routes::ClusterDns,
+    upstream::Upstream,
+};
+
+/// The default serves nothing.
+#[derive(Clone, Debug, Default)]
+pub struct DesiredState {
+    pub dns_service: DnsService,
+    pub cluster_dns: ClusterDns,
+    /// The ConfigMap in which the Corefile is looked for.
+    pub corefile: Key,
+    pub dns_config: DnsConfig,
+    pub mode: Mode,
+    /// The ConfigMap's value for the mode, if it is not a valid one.
+    pub unknown_mode: Option<String>,
+    /// The node's pods, each with the reason, if any, that the cluster's objects give for not
+    /// serving it.
+    pub pods: BTreeMap<Key, Option<BypassReason>>,
+    pub hooks: HookGoal,
+    /// What the API server refuses to list.
+    pub forbidden: BTreeSet<WatchKind>,
+}
+
+impl DesiredState {
+    /// Of the `previous` state only the rules count, which outlast a broken edit of their ConfigMap.
+    pub fn compute(
+        store: &Store,
+        settings: &ClusterSettings,
+        own: &OwnSockets,
+        previous: &Self,
+    ) -> Self {
+        let dns_service = DnsService::find(store, &settings.dns_services(), &settings.node);
+        let cluster_dns = cluster_dns(&dns_service, settings, own);
+        let corefile = corefile_key(&dns_service, settings);
+        let last_config = previous.dns_config.clone();
+        let dns_config =
+            DnsConfig::of(store, &corefile, &cluster_dns, settings.domain.as_ref(), last_config);
+        let mode = mode(store, settings);
+        // Whoever mistypes the mode most likely wants Reflex out of the way.
+        let mode_in_force = *mode.as_ref().unwrap_or(&Mode::Observe);
+        let (pods, hooks) = hook_goal(store, settings, &dns_service, mode_in_force);
+        Self {
+            dns_service,
+            cluster_dns,
+            corefile,
+            dns_config,
+            mode: mode_in_force,
+            unknown_mode: mode.err(),
+            pods,
+            hooks,
+            forbidden: store.forbidden().clone(),
+        }
+    }
+
+    /// With manifests it does not.
+    pub fn knows_pods(&self) -> bool {
+        self.hooks.pods.is_some()
+    }
+
+    pub fn pods_with(&self, reason: Option<BypassReason>) -> impl Iterator<Item = &Key> {
+        self.pods.iter().filter(move |(_, own)| **own == reason).map(|(pod, _)| pod)
+    }
+
+    /// `None` if the pod is served, or is not on this node.
+    pub fn bypass_reason(&self, pod: &Key, hooks: &HookStatus) -> Option<BypassReason> {
+        match self.pods.get(pod)? {
+            Some(reason) => Some(*reason),
+            None if self.mode == Mode::Off => Some(BypassReason::ModeOff),
+            None => (!hooks.serves(pod)).then_some(BypassReason::NotHooked),
+        }
+    }
+}
+
+fn cluster_dns(dns: &DnsService, settings: &ClusterSettings, own: &OwnSockets) -> ClusterDns {
+    if dns.endpoints.iter().any(|endpoint| own.contains(endpoint.address)) {
+        return ClusterDns::ReflexOnly;
+    }
+    if !dns.endpoints.is_empty() {
+        return ClusterDns::Ready(dns.endpoints.clone());
+    }
+    let addresses =
+        if dns.addresses.is_empty() { &settings.extra_addresses } else { &dns.addresses };
+    let sockets = addresses.iter().map(|&address| SocketAddr::new(address, PORT));
+    let service = sockets.filter(|&socket| !own.contains(socket)).map(Upstream::from).collect();
+    ClusterDns::NoReadyEndpoint { service }
+}
+
+/// Fails with the ConfigMap's value if that is no mode.
+fn mode(store: &Store, settings: &ClusterSettings) -> Result<Mode, String> {
+    let map = store.config_map(WatchKind::ModeOverride, &settings.mode_config_map);
+    match map.and_then(|map| map.data.get("mode")).map(|word| word.trim()) {
+        None | Some("") => Ok(settings.mode),
+        // YAML 1.1 reads a bare `off` as a boolean.
+        Some("false") => Ok(Mode::Off),
+        Some(word) => word.parse().map_err(|_| word.to_owned()),
+    }
+}
+
+fn hook_goal(
+    store: &Store,
+    settings: &ClusterSettings,
+    dns: &DnsService,
+    mode: Mode,
+) -> (BTreeMap<Key, Option<BypassReason>>, HookGoal) {
+    let policies = Policies::new(store, dns, settings.assumes_dns_allowed);
+    let knows_config = store.knows_dns_config() && store.is_settled(WatchKind::ModeOverride);
+    let bypass_reason = |pod: &Pod| {
+        if pod.addresses.is_empty() {
+            return Some(BypassReason::NoAddress);
+        }
+        if pod.has_opted_out {
+            return Some(BypassReason::OptedOut);
+        }
+        let obstacle = policies.check(pod).err();
+        obstacle.or((!knows_config).then_some(PolicyObstacle::Unread)).map(BypassReason::Policy)
+    };
+    let mut pods = Vec::from_iter(store.pods(WatchKind::Pods).cloned());
+    pods.sort_by(|one, other| one.key.cmp(&other.key));
+    let reasons = BTreeMap::from_iter(pods.iter().map(|pod| (pod.key.clone(), bypass_reason(pod))));
+    let bypassed = pods.iter().filter(|pod| reasons[&pod.key].is_some());
+    let allowed_hosts = if knows_config || settings.assumes_dns_allowed {
+        IpSet::of(&settings.allowed_hosts).intersection(&policies.admitted_sources())
+    } else {
+        IpSet::default()
+    };
+    let goal = HookGoal {
+        is_on: mode != Mode::Off,
+        bypassed: bypassed.map(|pod| pod.uid.clone()).collect(),
+        pods: settings.watches_pods.then_some(pods),
+        served: [&dns.addresses[..], &settings.extra_addresses, &dns.external_addresses].concat(),
+        backends: dns.endpoints.iter().map(|endpoint| endpoint.address.ip()).collect(),
+        serves_backends: settings.serves_backends,
+        allowed_hosts,
+    };
+    (reasons, goal)
+}

@@ -1,0 +1,83 @@
+//! What became of one query. `trace`, `top` and the log are all made from this.
+
+use std::{
+    fmt,
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
+
+use dns_common::verdict::{Hook, Outcome, Verdict};
+use hickory_proto::op::ResponseCode;
+
+use crate::{
+    model::Key,
+    resolver::ReplySource,
+    upstream::Upstream,
+    wire::{Question, text},
+};
+
+#[derive(Clone, Debug)]
+pub struct QueryEvent {
+    /// When the query arrived.
+    pub time: SystemTime,
+    pub duration: Duration,
+    /// Set if the query came from the interface of a known pod.
+    pub pod: Option<Key>,
+    pub source: IpAddr,
+    /// The address that the query was sent to.
+    pub destination: IpAddr,
+    pub question: Question,
+    pub handler: Handler,
+    /// `None` if Reflex did not give the reply.
+    pub rcode: Option<ResponseCode>,
+    /// The server whose reply the agent relayed.
+    pub server: Option<Upstream>,
+}
+
+/// Who dealt with a query, and with what outcome.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Handler {
+    Kernel(Hook, Outcome),
+    /// The hook that punted the query to the agent, or `None` if it came to `--listen`.
+    Agent(Option<Hook>, ReplySource),
+}
+
+/// The words are those of the labels of `reflex_queries_total` and `reflex_resolver_replies_total`.
+impl Handler {
+    pub fn hook(self) -> &'static str {
+        match self {
+            Self::Kernel(hook, _) | Self::Agent(Some(hook), _) => hook.label(),
+            Self::Agent(None, _) => "socket",
+        }
+    }
+
+    pub fn verdict(self) -> &'static str {
+        match self {
+            Self::Kernel(_, outcome) => outcome.verdict().label(),
+            Self::Agent(Some(_), _) => Verdict::Punt.label(),
+            Self::Agent(None, _) => "listen",
+        }
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Kernel(_, outcome) => outcome.reason(),
+            Self::Agent(_, source) => source.label(),
+        }
+    }
+}
+
+impl QueryEvent {
+    /// The pod, or else the source address.
+    pub fn sender(&self) -> String {
+        self.pod.as_ref().map_or_else(|| self.source.to_string(), Key::to_string)
+    }
+}
+
+impl fmt::Display for QueryEvent {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let rcode = self.rcode.map_or("no reply", text::rcode);
+        let reason = self.handler.reason();
+        write!(formatter, "{} from {}: {rcode} ({reason})", self.question, self.sender())
+    }
+}

@@ -1,0 +1,87 @@
+//! One packet to one server, and what can come of it.
+
+use std::time::Instant;
+
+use crate::{
+    routes::Route,
+    upstream::Upstream,
+    wire::{Question, Sections},
+};
+
+/// The key of open questions and of cached replies. Since it includes the route, a reply is only
+/// ever used for the route that it came by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RoutedQuestion {
+    pub route: Route,
+    pub question: Question,
+}
+
+/// Identifies an open question. It is never reused.
+pub type QuestionId = u64;
+
+/// One packet to send. If it has a result by `expires_at`, that is reported together with it.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub route: Route,
+    pub server: Upstream,
+    pub question: Question,
+    pub purpose: Purpose,
+    /// This is in the future if the server's packet rate holds the packet back.
+    pub sent_at: Instant,
+    pub expires_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    Query(QuestionId, AttemptKind),
+    HealthProbe,
+    LoopProbe,
+    /// Compares a backend's answer with the zone's.
+    Audit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttemptKind {
+    First,
+    /// Sent to another server while an earlier attempt is overdue.
+    Hedge,
+    /// The earlier attempts went to servers that have failed since.
+    Failover,
+    Retry,
+}
+
+impl Purpose {
+    /// The value of `kind` in `reflex_resolver_attempts_total`.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Query(_, AttemptKind::First) => "first",
+            Self::Query(_, AttemptKind::Hedge) => "hedge",
+            Self::Query(_, AttemptKind::Failover) => "failover",
+            Self::Query(_, AttemptKind::Retry) => "retry",
+            Self::HealthProbe | Self::LoopProbe => "probe",
+            Self::Audit => "audit",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AttemptResult {
+    Reply(Sections),
+    /// The server replied to this question, and the reply cannot be parsed.
+    Garbled,
+    Unreachable,
+    /// The agent could not open a socket. That says nothing about the server.
+    NotSent,
+}
+
+/// Why a question ended without an answer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    /// This server said SERVFAIL or REFUSED, and no other did better.
+    ErrorReply(Upstream, Sections),
+    Garbled,
+    Unreachable,
+    Timeout,
+    /// A limit on open questions or on packets was reached.
+    Overload,
+}

@@ -1,0 +1,78 @@
+//! The spec of a NetworkPolicy. The API server sends it and the snapshot stores it in this form.
+
+use serde::{Deserialize, Serialize};
+
+use super::selector::LabelSelector;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicySpec {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Vec<PolicyRule>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Vec<PolicyRule>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_selector: Option<LabelSelector>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy_types: Option<Vec<String>>,
+}
+
+/// An ingress rule lists its peers in `from`, and an egress rule in `to`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PolicyRule {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    from: Option<Vec<PolicyPeer>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ports: Option<Vec<PolicyPort>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    to: Option<Vec<PolicyPeer>>,
+}
+
+impl PolicyRule {
+    /// Empty if the rule allows every peer.
+    pub fn peers(&self) -> &[PolicyPeer] {
+        self.from.as_deref().or(self.to.as_deref()).unwrap_or_default()
+    }
+
+    /// Empty if the rule allows every port.
+    pub fn ports(&self) -> &[PolicyPort] {
+        self.ports.as_deref().unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyPeer {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ip_block: Option<IpBlock>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<LabelSelector>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_selector: Option<LabelSelector>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IpBlock {
+    #[serde(default)]
+    pub cidr: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub except: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyPort {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_port: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<NumberOrName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum NumberOrName {
+    Number(i32),
+    Name(String),
+}

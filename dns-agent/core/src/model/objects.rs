@@ -1,0 +1,149 @@
+//! API objects, cut down to what Reflex reads.
+//!
+//! The snapshot stores these types. A new field needs a default that is safe for old snapshots.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{network_policy::PolicySpec, selector::Labels};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Object {
+    Namespace(Arc<Namespace>),
+    Service(Arc<Service>),
+    Slice(Arc<Slice>),
+    Pod(Arc<Pod>),
+    Policy(Arc<Policy>),
+    ConfigMap(Arc<ConfigMap>),
+    /// An object of which only the name is read. A cluster-wide one has an empty namespace.
+    Other(Arc<Key>),
+}
+
+impl Object {
+    pub fn key(&self) -> &Key {
+        match self {
+            Self::Namespace(namespace) => &namespace.key,
+            Self::Policy(policy) => &policy.key,
+            Self::ConfigMap(map) => &map.key,
+            Self::Other(key) => key,
+            Self::Service(service) => &service.key,
+            Self::Slice(slice) => &slice.key,
+            Self::Pod(pod) => &pod.key,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub key: Key,
+    pub kind: ServiceKind,
+    pub ports: Vec<Port>,
+    /// External and load balancer addresses that are open to every source.
+    pub external_addresses: Vec<IpAddr>,
+    /// `internalTrafficPolicy: Local`.
+    pub is_node_local: bool,
+    /// In the form of a request's `labelSelector`.
+    #[serde(default)]
+    pub selector: Option<Box<str>>,
+}
+
+impl Service {
+    pub fn cluster_ips(&self) -> &[IpAddr] {
+        match &self.kind {
+            ServiceKind::ClusterIp(addresses) => addresses,
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ServiceKind {
+    /// Empty in a manifest that leaves the address to the API server.
+    ClusterIp(Vec<IpAddr>),
+    Headless {
+        has_selector: bool,
+    },
+    ExternalName(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    /// In lower case.
+    pub protocol: String,
+    pub number: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slice {
+    pub key: Key,
+    pub service: String,
+    /// The slice lists names, not addresses.
+    pub is_fqdn: bool,
+    pub ports: Vec<Port>,
+    /// Only those that are ready.
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub hostname: Option<Box<str>>,
+    pub node: Option<Box<str>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    pub key: Key,
+    pub uid: String,
+    /// Empty for a pod on the host's network, and for one that has finished.
+    pub addresses: Vec<IpAddr>,
+    pub has_opted_out: bool,
+    #[serde(default)]
+    pub labels: Labels,
+    #[serde(default)]
+    pub udp_ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Namespace {
+    #[serde(flatten)]
+    pub key: Key,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub key: Key,
+    pub spec: PolicySpec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConfigMap {
+    pub key: Key,
+    pub data: ConfigData,
+}
+
+pub type ConfigData = BTreeMap<String, String>;

@@ -1,0 +1,128 @@
+//! The sets of objects that the agent lists and watches.
+//!
+//! The snapshot stores these under their serialised names, so those must never change.
+
+use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoEnumIterator};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, EnumIter,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum WatchKind {
+    Namespaces,
+    Services,
+    /// The EndpointSlices that the zone is built from.
+    Slices,
+    /// The EndpointSlices of the DNS Service and of the API server's Service.
+    ServerSlices,
+    /// The pods of this node.
+    Pods,
+    /// The pods that the DNS Service selects.
+    DnsPods,
+    Policies,
+    /// APIServices, which show what other kinds of policy the cluster has.
+    ApiGroups,
+    Corefile,
+    /// The ConfigMap `coredns-custom`, which a Corefile may import from.
+    #[serde(rename = "custom_rules")]
+    CorefileImports,
+    KubeDns,
+    /// The ConfigMap that sets every agent's mode.
+    #[serde(rename = "switch")]
+    ModeOverride,
+    #[serde(untagged)]
+    #[strum(disabled)]
+    Foreign(ForeignPolicy),
+}
+
+macro_rules! foreign_policies {
+    ($($name:ident = $version:literal $group:literal $resource:literal,)*) => {
+        /// A kind of policy that may deny DNS, and that Reflex does not evaluate.
+        #[derive(
+            Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, EnumIter,
+        )]
+        #[serde(rename_all = "snake_case")]
+        pub enum ForeignPolicy {
+            $($name,)*
+        }
+
+        impl ForeignPolicy {
+            pub fn version_group_resource(self) -> [&'static str; 3] {
+                match self {
+                    $(Self::$name => [$version, $group, $resource],)*
+                }
+            }
+        }
+    };
+}
+
+foreign_policies! {
+    Cilium = "v2" "cilium.io" "ciliumnetworkpolicies",
+    CiliumClusterwide = "v2" "cilium.io" "ciliumclusterwidenetworkpolicies",
+    Calico = "v1" "crd.projectcalico.org" "networkpolicies",
+    CalicoGlobal = "v1" "crd.projectcalico.org" "globalnetworkpolicies",
+    Antrea = "v1beta1" "crd.antrea.io" "networkpolicies",
+    AntreaCluster = "v1beta1" "crd.antrea.io" "clusternetworkpolicies",
+    Admin = "v1alpha1" "policy.networking.k8s.io" "adminnetworkpolicies",
+    BaselineAdmin = "v1alpha1" "policy.networking.k8s.io" "baselineadminnetworkpolicies",
+    Cluster = "v1alpha2" "policy.networking.k8s.io" "clusternetworkpolicies",
+    AwsApplication = "v1alpha1" "networking.k8s.aws" "applicationnetworkpolicies",
+    AwsCluster = "v1alpha1" "networking.k8s.aws" "clusternetworkpolicies",
+    GkeFqdn = "v1alpha1" "networking.gke.io" "fqdnnetworkpolicies",
+    OvnEgressFirewall = "v1" "k8s.ovn.org" "egressfirewalls",
+}
+
+impl ForeignPolicy {
+    /// The name of the APIService that exists if this kind does.
+    pub fn api_service(self) -> String {
+        let [version, group, _] = self.version_group_resource();
+        format!("{version}.{group}")
+    }
+}
+
+impl WatchKind {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::iter().chain(Self::foreign_policies())
+    }
+
+    pub fn foreign_policies() -> impl Iterator<Item = Self> {
+        ForeignPolicy::iter().map(Self::Foreign)
+    }
+
+    /// What it lists, in words for a message about RBAC.
+    pub fn resource(self) -> String {
+        let resource = match self {
+            Self::Namespaces => "namespaces",
+            Self::Services => "services",
+            Self::Slices | Self::ServerSlices => "endpointslices",
+            Self::Pods | Self::DnsPods => "pods",
+            Self::Policies => "networkpolicies",
+            Self::ApiGroups => "apiservices",
+            Self::Corefile => "the ConfigMap with the Corefile",
+            Self::CorefileImports => "the ConfigMap coredns-custom",
+            Self::KubeDns => "the ConfigMap kube-dns",
+            Self::ModeOverride => "the ConfigMap with its mode",
+            Self::Foreign(policy) => {
+                let [_, group, resource] = policy.version_group_resource();
+                return format!("{resource}.{group}");
+            }
+        };
+        resource.to_owned()
+    }
+
+    /// Whether the zone's records are built from it.
+    pub fn is_zone_input(self) -> bool {
+        matches!(self, Self::Namespaces | Self::Services | Self::Slices)
+    }
+
+    /// Without an optional kind the agent serves less, but it can still become ready.
+    pub fn is_optional(self) -> bool {
+        !self.is_zone_input() && !matches!(self, Self::ServerSlices | Self::Pods)
+    }
+
+    /// Whether its list grows with the cluster.
+    pub fn is_large(self) -> bool {
+        self.is_zone_input() || self == Self::Policies
+    }
+}

@@ -1,0 +1,13 @@
+//! Answers the queries that the kernel does not: from the zone, from the cache, or by forwarding.
+
+mod audit;
+mod cache;
+mod effect;
+mod fallback;
+mod serving;
+
+pub use self::{
+    audit::{AuditCounts, AuditNotice},
+    effect::{Client, Effect, HotReply, Reply, ReplySource},
+    serving::Resolver,
+};

@@ -1,0 +1,307 @@
+//! The route table, with the zone that it answers from.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use dns_common::wire::flag;
+use hickory_proto::{
+    op::ResponseCode,
+    rr::{RData, Record, rdata},
+};
+
+use super::{
+    decision::{Action, Arrival, Decision, Forward, LocalAnswer, Reason},
+    inputs::{ClusterDns, Misses, RouteInputs, RouteSettings},
+    route::{Route, RouteServers},
+    rows::{self, Handling, Row},
+    trust::{Freshness, ZoneTrust},
+};
+use crate::{
+    model::Change,
+    rules::DnsRules,
+    upstream::Upstream,
+    wire::{Answer, Name, Question, Sections},
+    zone::{Certainty, Found, Scope, Zone, ZoneLookup, ZoneSettings},
+};
+
+const DENIED_ZONE_TTL: u32 = 30;
+
+/// Lets whoever keeps copies of answers notice that they are out of date.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Revision {
+    /// Counts changes to the rules or the zone's settings. Any answer may differ after one.
+    pub rules: u64,
+    /// Counts changes to who is asked. Any forwarded reply may differ after one.
+    pub routes: u64,
+}
+
+/// For how long a server's reply may be kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Caching {
+    ForItsTtl,
+    /// It is about a cluster name, and nothing would tell the agent when that changes.
+    Briefly,
+    Never,
+}
+
+pub struct RouteTable {
+    zone: Zone,
+    inputs: RouteInputs,
+    freshness: Freshness,
+    is_disputed: bool,
+    rows: Vec<Row>,
+    revision: Revision,
+}
+
+impl RouteTable {
+    pub fn new(zone: ZoneSettings, settings: RouteSettings) -> Self {
+        let inputs = RouteInputs { settings, ..RouteInputs::default() };
+        Self {
+            rows: rows::build(&inputs, &zone.domain, Freshness::Empty),
+            zone: Zone::new(zone),
+            inputs,
+            freshness: Freshness::Empty,
+            is_disputed: false,
+            revision: Revision::default(),
+        }
+    }
+
+    /// Returns the scopes whose answers may now differ.
+    pub fn apply(&mut self, change: Change) -> BTreeSet<Scope> {
+        self.zone.apply(change)
+    }
+
+    /// Returns every scope, old and new.
+    pub fn set_rules(&mut self, rules: Arc<DnsRules>, zone: ZoneSettings) -> BTreeSet<Scope> {
+        let scopes = self.zone.reconfigure(zone);
+        self.inputs.rules = rules;
+        self.revision.rules += 1;
+        self.revision.routes += 1;
+        self.rebuild_rows();
+        scopes
+    }
+
+    pub fn set_cluster_dns(&mut self, cluster_dns: ClusterDns) {
+        self.inputs.cluster_dns = cluster_dns;
+        self.rebuild_rows();
+    }
+
+    pub fn set_upstreams(&mut self, servers: Vec<Upstream>) {
+        self.inputs.upstreams = servers;
+        self.revision.routes += 1;
+        self.rebuild_rows();
+    }
+
+    pub fn set_freshness(&mut self, freshness: Freshness) {
+        self.freshness = freshness;
+        self.rebuild_rows();
+    }
+
+    pub fn set_disputed(&mut self, is_disputed: bool) {
+        self.is_disputed = is_disputed;
+    }
+
+    fn rebuild_rows(&mut self) {
+        let rows = rows::build(&self.inputs, self.zone.domain(), self.freshness);
+        self.revision.routes += u64::from(rows != self.rows);
+        self.rows = rows;
+    }
+
+    pub fn zone(&self) -> &Zone {
+        &self.zone
+    }
+
+    pub fn rules(&self) -> &DnsRules {
+        &self.inputs.rules
+    }
+
+    pub fn cluster_dns(&self) -> &ClusterDns {
+        &self.inputs.cluster_dns
+    }
+
+    pub fn freshness(&self) -> Freshness {
+        self.freshness
+    }
+
+    pub fn is_disputed(&self) -> bool {
+        self.is_disputed
+    }
+
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn routes(&self) -> Vec<RouteServers> {
+        self.inputs.routes(self.zone.domain())
+    }
+
+    /// Whether the zone may answer. The agent and the kernel both follow this.
+    pub fn trust(&self) -> ZoneTrust {
+        match (&self.rules().deferral, self.freshness) {
+            (Some(deferral), _) => ZoneTrust::Deferred(deferral.clone()),
+            _ if self.is_disputed => ZoneTrust::Disputed,
+            (None, Freshness::Live) => ZoneTrust::Trusted,
+            (None, freshness) => ZoneTrust::NotLive(freshness),
+        }
+    }
+
+    pub fn decide(&self, question: &Question, arrival: Arrival) -> Decision {
+        self.decide_under(&self.trust(), question, arrival)
+    }
+
+    /// The answer that the zone gives by itself whenever it is trusted. The kernel holds these
+    /// answers even while it is not, and one flag there says whether they may be served.
+    pub fn zone_answer(&self, question: &Question) -> Option<LocalAnswer> {
+        match self.decide_under(&ZoneTrust::Trusted, question, Arrival::Direct) {
+            Decision { action: Action::Answer(local), reason: Reason::InZone } => Some(local),
+            _ => None,
+        }
+    }
+
+    fn matching_rows(&self, question: &Question, arrival: Arrival) -> impl Iterator<Item = &Row> {
+        let domain = self.zone.domain();
+        self.rows
+            .iter()
+            .filter(move |row| row.condition.holds(question, arrival, self.rules(), domain))
+    }
+
+    fn decide_under(&self, trust: &ZoneTrust, question: &Question, arrival: Arrival) -> Decision {
+        let decide = |row: &Row| {
+            let action = match &row.handling {
+                Handling::ConsultZone => return self.consult_zone(trust, question),
+                Handling::Deny(zone) => Action::Deny(Answer::pack(question, denial(zone)).into()),
+                Handling::Forward(route) => forward(route.clone(), question, Vec::new()),
+                Handling::OrdinaryPath => Action::OrdinaryPath,
+            };
+            Some(Decision { action, reason: row.reason.clone() })
+        };
+        self.matching_rows(question, arrival).find_map(decide).expect("the last row matches all")
+    }
+
+    /// `None` if the name is not the zone's.
+    fn consult_zone(&self, trust: &ZoneTrust, question: &Question) -> Option<Decision> {
+        let ZoneLookup { found, certainty, scopes } = self.look_up(question)?;
+        let objection = match (trust, certainty) {
+            (ZoneTrust::Trusted, Certainty::Sure) => None,
+            (ZoneTrust::Trusted, Certainty::Partial) => Some(Reason::PartialRecords),
+            (ZoneTrust::Trusted, Certainty::Guess) => Some(Reason::DependsOnClusterDns),
+            // With no cluster DNS to ask, following an old alias is the only way to an address.
+            (ZoneTrust::NotLive(Freshness::Stale), _)
+                if matches!(found, Found::Alias { .. }) && !self.cluster_dns().is_ready() =>
+            {
+                None
+            }
+            _ => Some(Reason::Untrusted(trust.clone())),
+        };
+        Some(match (objection, found) {
+            (Some(reason), _) => {
+                Decision { action: forward(Route::ClusterDns, question, scopes), reason }
+            }
+            (None, Found::Reply(reply)) => {
+                let local = LocalAnswer { answer: self.zone.pack(question, reply), scopes };
+                Decision { action: Action::Answer(local), reason: Reason::InZone }
+            }
+            (None, Found::Alias { chain, target }) => Decision {
+                action: self.follow_alias(question, chain, target.clone(), scopes),
+                reason: Reason::AliasOf(target),
+            },
+        })
+    }
+
+    /// The target is outside the zone, so it is either forwarded or denied by a flag.
+    fn follow_alias(
+        &self,
+        question: &Question,
+        aliases: Vec<Record>,
+        target: Name,
+        scopes: Vec<Scope>,
+    ) -> Action {
+        let of_target = Question { name: target, ..question.clone() };
+        if let Action::Forward(forward) = self.decide(&of_target, Arrival::Direct).action {
+            return Action::Forward(Forward { aliases, scopes, ..forward });
+        }
+        let answer = Answer::pack(question, Sections::behind_aliases(aliases, None)).into();
+        Action::Answer(LocalAnswer { answer, scopes })
+    }
+
+    fn look_up(&self, question: &Question) -> Option<ZoneLookup> {
+        let mut lookup = self.zone.lookup(question)?;
+        let is_empty = matches!(&lookup.found, Found::Reply(reply) if reply.answers.is_empty());
+        if is_empty && self.rules().falls_through {
+            lookup.certainty = Certainty::Guess;
+        }
+        Some(lookup)
+    }
+
+    /// What the zone can say when cluster DNS was asked and gave no answer.
+    pub fn last_known_answer(&self, question: &Question) -> Option<Sections> {
+        let is_usable =
+            matches!(self.trust(), ZoneTrust::Trusted | ZoneTrust::NotLive(Freshness::Stale));
+        let first_row = self.matching_rows(question, Arrival::Direct).next()?;
+        if !is_usable || first_row.handling != Handling::ConsultZone {
+            return None;
+        }
+        let ZoneLookup { found, certainty, .. } = self.look_up(question)?;
+        let reply = match found {
+            Found::Reply(reply) => reply,
+            Found::Alias { chain, .. } => Sections::behind_aliases(chain, None),
+        };
+        let is_good_enough = match certainty {
+            Certainty::Sure => true,
+            Certainty::Partial if !reply.answers.is_empty() => true,
+            Certainty::Partial | Certainty::Guess => {
+                !self.cluster_dns().is_ready() && self.zone.sees_all_endpoints()
+            }
+        };
+        is_good_enough.then_some(reply)
+    }
+
+    /// Whether a name that the zone lacks is sure to exist nowhere else, so that the kernel may
+    /// deny it.
+    pub fn allows_denial(&self) -> bool {
+        let domain = self.zone.domain();
+        let mut stub_zones = self.inputs.settings.stub_zones.iter();
+        self.rules().allows_denial(domain)
+            && !stub_zones.any(|(zone, _)| zone.within(domain).is_some())
+    }
+
+    /// Whether the kernel sends its misses to cluster DNS itself, and not to the agent.
+    pub fn steers_misses(&self) -> bool {
+        self.inputs.settings.misses == Misses::Steer || self.rules().reads_client()
+    }
+
+    /// Whether a query for this route may take the ordinary path if forwarding fails.
+    pub fn allows_hand_back(&self, route: &Route) -> bool {
+        self.cluster_dns().is_ready() && route.stub_zone().is_none()
+    }
+
+    pub fn is_cluster_name(&self, route: &Route, name: &Name) -> bool {
+        *route == Route::ClusterDns
+            && (name.is_reverse() || name.within(self.zone.domain()).is_some())
+    }
+
+    pub fn caching(&self, route: &Route, name: &Name) -> Caching {
+        if *route == Route::ClusterDns && self.rules().reads_client() {
+            Caching::Never
+        } else if !self.is_cluster_name(route, name) {
+            Caching::ForItsTtl
+        } else if self.rules().forbids_caching {
+            Caching::Never
+        } else {
+            Caching::Briefly
+        }
+    }
+}
+
+fn forward(route: Route, question: &Question, scopes: Vec<Scope>) -> Action {
+    Action::Forward(Forward { route, question: question.clone(), aliases: Vec::new(), scopes })
+}
+
+fn denial(zone: &Name) -> Sections {
+    let owner = zone.to_wire();
+    let soa = rdata::SOA::new(owner.clone(), owner.clone(), 1, 7200, 1800, 86400, DENIED_ZONE_TTL);
+    Sections {
+        flags: flag::AUTHORITATIVE | flag::RECURSION_AVAILABLE | u16::from(ResponseCode::NXDomain),
+        authorities: vec![Record::from_rdata(owner, DENIED_ZONE_TTL, RData::SOA(soa))],
+        ..Sections::default()
+    }
+}

@@ -1,0 +1,332 @@
+//! What the zone says about a question, and how far that can be trusted.
+//!
+//! Whether a name exists is decided once, whatever the type. Where CoreDNS does otherwise, or its
+//! versions or settings differ, the result is not `Sure` and cluster DNS is asked.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use hickory_proto::rr::{RData, Record, RecordType, rdata};
+
+use super::{
+    index::{Scope, Zone},
+    records::Target,
+    settings::{PodNames, WatchedEndpoints},
+};
+use crate::{
+    model::{Endpoint, Port, Service, ServiceKind},
+    wire::{Name, Question, Sections},
+};
+
+/// CoreDNS follows at least this many aliases, and how many more depends on its version.
+const MAX_ALIASES: usize = 7;
+const SPECIFICATION: &str = "1.1.0";
+const SPECIFICATION_TTL: u32 = 28800;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
+    /// It depends on the version or the settings of cluster DNS.
+    Guess,
+    /// Its records are right, but there may be more that the agent does not see.
+    Partial,
+    Sure,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Found {
+    Reply(Sections),
+    /// A chain of CNAMEs that leaves the zone.
+    Alias {
+        chain: Vec<Record>,
+        target: Name,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ZoneLookup {
+    pub found: Found,
+    pub certainty: Certainty,
+    /// What the result depends on, the question's own scope first. If this is empty, no change would
+    /// invalidate the result, so it must not be stored in the kernel.
+    pub scopes: Vec<Scope>,
+}
+
+/// What there is at a name.
+enum Contents<'a> {
+    Absent,
+    /// Only names below it have records.
+    Empty,
+    Apex,
+    Version,
+    Targets(Vec<Target<'a>>),
+    Alias(Name),
+    Pod(IpAddr),
+}
+
+struct Located<'a> {
+    contents: Contents<'a>,
+    certainty: Certainty,
+    scope: Option<Scope>,
+}
+
+impl Zone {
+    /// `None` for an outside name.
+    pub fn lookup(&self, question: &Question) -> Option<ZoneLookup> {
+        if question.name.is_reverse() {
+            return self.lookup_reverse(question);
+        }
+        let mut name = question.name.clone();
+        let mut chain = Vec::new();
+        let mut scopes = Vec::new();
+        let mut certainty = Certainty::Sure;
+        let found = loop {
+            let Some(located) = self.locate(&name) else {
+                break (!chain.is_empty()).then_some(Found::Alias { chain, target: name })?;
+            };
+            certainty = certainty
+                .min(located.certainty)
+                .min(certainty_of(&located.contents, question.qtype));
+            scopes.extend(located.scope.clone());
+            match located.contents {
+                Contents::Alias(target) if question.qtype.is_ip_addr() => {
+                    chain.push(self.record(&name, RData::CNAME(rdata::CNAME(target.to_wire()))));
+                    let is_loop = chain.iter().any(|link| Name::from(&link.name) == target);
+                    if is_loop || chain.len() > MAX_ALIASES {
+                        certainty = if is_loop { certainty } else { Certainty::Guess };
+                        break Found::Reply(self.no_data());
+                    }
+                    name = target;
+                }
+                _ => break Found::Reply(self.reply(&name, question.qtype, located, chain)),
+            }
+        };
+        Some(ZoneLookup { found, certainty, scopes })
+    }
+
+    fn reply(&self, name: &Name, qtype: RecordType, at: Located, chain: Vec<Record>) -> Sections {
+        let (answers, additionals) = match (at.contents, qtype, at.scope) {
+            (Contents::Absent, _, _) if chain.is_empty() && qtype != RecordType::SOA => {
+                return self.no_such_name();
+            }
+            (Contents::Apex, RecordType::SOA, _) => (vec![self.soa.clone()], Vec::new()),
+            (Contents::Version, RecordType::TXT, _) => {
+                let text = RData::TXT(SPECIFICATION.to_owned().try_into().expect("it is short"));
+                (vec![Record::from_rdata(name.to_wire(), SPECIFICATION_TTL, text)], Vec::new())
+            }
+            (Contents::Alias(target), RecordType::CNAME, _) => {
+                (vec![self.record(name, RData::CNAME(rdata::CNAME(target.to_wire())))], Vec::new())
+            }
+            (Contents::Targets(targets), RecordType::A | RecordType::AAAA, _) => {
+                (self.addresses(name, qtype, &targets), Vec::new())
+            }
+            (Contents::Pod(address), RecordType::A | RecordType::AAAA, _) => (
+                self.addresses(name, qtype, &[Target { address, endpoint: None, port: None }]),
+                Vec::new(),
+            ),
+            (Contents::Targets(targets), RecordType::SRV, Some(service)) => {
+                self.service_records(name, &service, &targets)
+            }
+            _ => Default::default(),
+        };
+        if answers.is_empty() {
+            return self.no_data();
+        }
+        self.positive([chain, answers].concat(), additionals)
+    }
+
+    fn lookup_reverse(&self, question: &Question) -> Option<ZoneLookup> {
+        let name = Some(&question.name).filter(|_| question.qtype == RecordType::PTR)?;
+        let (targets, certainty, scopes) = match self.cluster_ips.get(name) {
+            Some(service) => {
+                (BTreeSet::from([service.clone()]), Certainty::Sure, vec![name.clone()])
+            }
+            // Any slice may come to list the address, so this result has no scope.
+            None if self.sees_all_endpoints() => {
+                (self.endpoint_names(name)?, Certainty::Sure, Vec::new())
+            }
+            None => (self.endpoint_names(name)?, Certainty::Partial, Vec::new()),
+        };
+        let pointers = targets
+            .iter()
+            .map(|target| self.record(name, RData::PTR(rdata::PTR(target.to_wire()))));
+        Some(ZoneLookup {
+            found: Found::Reply(self.positive(pointers.collect(), Vec::new())),
+            certainty,
+            scopes,
+        })
+    }
+
+    /// The names of the endpoints that have the address which `reverse` spells, if there are any.
+    fn endpoint_names(&self, reverse: &Name) -> Option<BTreeSet<Name>> {
+        let address = reverse.to_wire().parse_arpa_name().ok()?.addr();
+        let holders =
+            self.holders.get(&address).filter(|_| Name::reverse_of(address) == *reverse)?;
+        let mut names = BTreeSet::new();
+        for service in holders.iter().filter(|service| self.services.contains_key(*service)) {
+            let endpoints =
+                self.slices.get(service).into_iter().flatten().flat_map(|slice| &slice.endpoints);
+            names.extend(
+                endpoints
+                    .filter(|endpoint| endpoint.address == address)
+                    .filter_map(|endpoint| service.under(&endpoint.label())),
+            );
+        }
+        Some(names).filter(|names| !names.is_empty())
+    }
+
+    fn locate(&self, name: &Name) -> Option<Located<'_>> {
+        let front = name.within(self.domain())?;
+        let labels = Vec::from_iter(front.split_terminator('.'));
+        let fixed = |contents, certainty| Located { contents, certainty, scope: None };
+        Some(match labels[..] {
+            [] => fixed(Contents::Apex, Certainty::Sure),
+            ["ns", "dns", ..] | [.., "dns"] => fixed(Contents::Absent, Certainty::Guess),
+            ["dns-version"] => fixed(Contents::Version, Certainty::Sure),
+            [.., "pod"] => self.locate_pod(&labels),
+            ["svc"] => fixed(Contents::Empty, Certainty::Sure),
+            [_, "svc"] => {
+                let contents = if self.namespaces.contains_key(name) {
+                    Contents::Empty
+                } else {
+                    Contents::Absent
+                };
+                Located { contents, certainty: Certainty::Sure, scope: Some(name.clone()) }
+            }
+            [ref below @ .., _, _, "svc"] => {
+                let scope = name.ancestor(below.len());
+                let (contents, certainty) = match self.services.get(&scope) {
+                    Some(service) => self.locate_in(service, &scope, below),
+                    None => (Contents::Absent, Certainty::Sure),
+                };
+                Located { contents, certainty, scope: Some(scope) }
+            }
+            _ => fixed(Contents::Absent, Certainty::Sure),
+        })
+    }
+
+    fn locate_pod(&self, labels: &[&str]) -> Located<'static> {
+        let fixed = |contents, certainty| Located { contents, certainty, scope: None };
+        match (labels, self.settings.pod_names) {
+            ([_, _, _], PodNames::Disabled) => fixed(Contents::Absent, Certainty::Sure),
+            (&[dashed, namespace, _], PodNames::Insecure) => {
+                let address = dashed
+                    .replace('-', ".")
+                    .parse()
+                    .or_else(|_| dashed.replace('-', ":").parse::<IpAddr>());
+                let scope = self.domain().under(&format!("{namespace}.svc"));
+                let has_namespace =
+                    scope.as_ref().is_some_and(|scope| self.namespaces.contains_key(scope));
+                match address
+                    .ok()
+                    .filter(|address| has_namespace && address.to_canonical() == *address)
+                {
+                    Some(address) => Located {
+                        contents: Contents::Pod(address),
+                        certainty: Certainty::Sure,
+                        scope,
+                    },
+                    None => fixed(Contents::Absent, Certainty::Guess),
+                }
+            }
+            ([_] | [_, _], _) => fixed(Contents::Empty, Certainty::Guess),
+            _ => fixed(Contents::Absent, Certainty::Guess),
+        }
+    }
+
+    fn locate_in<'a>(
+        &'a self,
+        service: &'a Service,
+        scope: &Scope,
+        below: &[&str],
+    ) -> (Contents<'a>, Certainty) {
+        let (endpoint, port) = match *below {
+            [] => (None, None),
+            [endpoint] => (Some(endpoint), None),
+            [port, protocol] => (None, Some((port, protocol))),
+            // The option `zonal` of CoreDNS's `kubernetes` plugin gives these a meaning.
+            [_, "pin" | "prefer", "_zone"] => return (Contents::Absent, Certainty::Guess),
+            _ => return (Contents::Absent, Certainty::Sure),
+        };
+        // A lone underscore matches any port or protocol in some versions only.
+        let mut certainty = if below.contains(&"_") { Certainty::Guess } else { Certainty::Sure };
+        let mut targets = Vec::new();
+        let mut add = |address: IpAddr, endpoint: Option<&'a Endpoint>, ports: &[Port]| {
+            let matching =
+                ports.iter().filter(|offered| port.is_none_or(|wanted| matches(offered, wanted)));
+            targets.extend(matching.map(|offered| Target {
+                address,
+                endpoint,
+                port: Some(offered.number),
+            }));
+            if ports.is_empty() && port.is_none() {
+                targets.push(Target { address, endpoint, port: None });
+            }
+        };
+        match &service.kind {
+            ServiceKind::ExternalName(_) if !below.is_empty() => {}
+            ServiceKind::ExternalName(target) => {
+                return match target.parse() {
+                    Ok(name) if target.parse::<IpAddr>().is_err() => {
+                        (Contents::Alias(name), Certainty::Sure)
+                    }
+                    _ => (Contents::Absent, Certainty::Guess),
+                };
+            }
+            ServiceKind::ClusterIp(addresses) if addresses.is_empty() => {
+                certainty = Certainty::Guess
+            }
+            ServiceKind::ClusterIp(addresses) if endpoint.is_none() => {
+                addresses.iter().for_each(|&address| add(address, None, &service.ports));
+            }
+            ServiceKind::ClusterIp(_) | ServiceKind::Headless { .. } => {
+                certainty = certainty.min(self.certainty_of_endpoints(service, scope));
+                for slice in self.slices.get(scope).into_iter().flatten() {
+                    for ready in &slice.endpoints {
+                        if endpoint.is_none_or(|label| ready.has_label(label)) {
+                            add(ready.address, Some(ready), &slice.ports);
+                        }
+                    }
+                }
+            }
+        }
+        (if targets.is_empty() { Contents::Absent } else { Contents::Targets(targets) }, certainty)
+    }
+
+    fn certainty_of_endpoints(&self, service: &Service, scope: &Scope) -> Certainty {
+        let slices = self.slices.get(scope).map_or(&[][..], Vec::as_slice);
+        let sees_all = match (self.settings.endpoints, &service.kind) {
+            (WatchedEndpoints::All, _) => true,
+            // The EndpointSlice controller labels its slices, and always keeps one. Slices that
+            // are written by hand may lack the label that the agent's watch selects.
+            (WatchedEndpoints::Headless, ServiceKind::Headless { has_selector }) => {
+                !slices.is_empty() && (*has_selector || self.settings.sees_unlabelled)
+            }
+            _ => false,
+        };
+        let is_sure = sees_all && !slices.iter().any(|slice| slice.is_fqdn);
+        if is_sure { Certainty::Sure } else { Certainty::Partial }
+    }
+}
+
+fn matches(port: &Port, (name, protocol): (&str, &str)) -> bool {
+    let is = |label: &str, value: &str| {
+        label == "_" || label.strip_prefix('_').unwrap_or(label) == value
+    };
+    is(name, &port.name) && is(protocol, &port.protocol)
+}
+
+/// How sure it is that CoreDNS treats this type at this kind of name in the regular way.
+fn certainty_of(contents: &Contents, qtype: RecordType) -> Certainty {
+    use RecordType::{A, AAAA, ANY, CNAME, NS, SOA, TXT};
+    match (contents, qtype) {
+        (_, ANY) | (Contents::Apex, NS) => Certainty::Guess,
+        // Each backend has a serial of its own.
+        (Contents::Apex, SOA) => Certainty::Partial,
+        (Contents::Version, TXT) | (Contents::Alias(_), A | AAAA | CNAME) | (_, SOA) => {
+            Certainty::Sure
+        }
+        (Contents::Pod(_), A | AAAA) => Certainty::Sure,
+        (Contents::Version | Contents::Alias(_) | Contents::Pod(_), _) => Certainty::Guess,
+        (Contents::Absent | Contents::Empty | Contents::Apex, TXT) => Certainty::Guess,
+        _ => Certainty::Sure,
+    }
+}

@@ -1,0 +1,17 @@
+//! The core's logic, tested without root, servers or a clock.
+#![allow(
+    clippy::disallowed_methods,
+    reason = "tests read fixtures, and need an instant to start from"
+)]
+
+mod builders;
+mod corefile;
+mod desired;
+mod frames;
+mod hooks;
+mod policies;
+mod records;
+mod resolv_conf;
+mod resolver;
+mod routes;
+mod rules;

@@ -1,0 +1,293 @@
+//! Which records the kernel holds, with plain collections in place of its maps.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use dns_common::verdict::Outcome;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use reflex_core::{
+    forwarder::Origin,
+    model::{Change, Object},
+    records::{Capacity, KernelRecord, RecordMaps, RecordTable, SizeClass},
+    resolver::HotReply,
+    routes::{ClusterDns, Freshness, RouteSettings, RouteTable},
+    wire::{Answer, Sections},
+    zone::ZoneSettings,
+};
+
+use crate::builders::{added, deleted, external_name, question, route_table, rules_with, service};
+
+const WEB: &str = "web.shop.svc.cluster.local";
+const GONE: &str = "gone.shop.svc.cluster.local";
+
+#[derive(Default)]
+struct FakeMaps {
+    capacity: Capacity,
+    records: HashMap<(SizeClass, u64), KernelRecord>,
+    names: HashSet<u64>,
+    is_zone_live: bool,
+    all_were_asked: bool,
+    writes: usize,
+}
+
+impl RecordMaps for FakeMaps {
+    type Error = &'static str;
+
+    fn insert_record(&mut self, record: &KernelRecord) -> Result<(), Self::Error> {
+        let place = (record.size, record.key);
+        let others = self.records.keys().filter(|&&other| other.0 == record.size && other != place);
+        if others.count() == self.capacity.records(record.size) {
+            return Err("the map is full");
+        }
+        self.writes += 1;
+        self.records.insert(place, record.clone());
+        Ok(())
+    }
+
+    fn remove_record(&mut self, key: u64, size: SizeClass) {
+        self.records.remove(&(size, key));
+    }
+
+    fn was_asked(&self, _: u64, _: SizeClass) -> bool {
+        self.all_were_asked
+    }
+
+    fn insert_name(&mut self, hash: u64) -> Result<bool, Self::Error> {
+        if !self.names.contains(&hash) && self.names.len() == self.capacity.names() {
+            return Err("the map is full");
+        }
+        Ok(self.names.insert(hash))
+    }
+
+    fn remove_name(&mut self, hash: u64) -> bool {
+        self.names.remove(&hash)
+    }
+
+    fn has_name(&self, hash: u64) -> bool {
+        self.names.contains(&hash)
+    }
+
+    fn set_zone(&mut self, labels: u8, is_live: bool) -> Result<(), Self::Error> {
+        assert_eq!(labels, 2);
+        self.is_zone_live = is_live;
+        Ok(())
+    }
+
+    fn clock_ns(&self, _: Instant) -> u64 {
+        1
+    }
+}
+
+struct Node {
+    routes: RouteTable,
+    records: RecordTable<FakeMaps>,
+    now: Instant,
+}
+
+impl Node {
+    fn new(maps: FakeMaps) -> Self {
+        let capacity = maps.capacity;
+        let routes = route_table(RouteSettings::default(), &[]);
+        let mut node =
+            Self { routes, records: RecordTable::new(maps, capacity, 7), now: Instant::now() };
+        node.apply([added(service("shop/web", "10.96.0.20"))]);
+        node
+    }
+
+    fn sync(&mut self) {
+        self.records.sync(&self.routes, usize::MAX).unwrap();
+    }
+
+    fn apply(&mut self, changes: impl IntoIterator<Item = Change>) {
+        for change in changes {
+            self.records.invalidate(self.routes.apply(change));
+        }
+        self.sync();
+    }
+
+    fn set_rules(&mut self, plugins: &str) {
+        self.records
+            .invalidate(self.routes.set_rules(rules_with(plugins), ZoneSettings::default()));
+    }
+
+    fn insert_hot(&mut self, asked: &str, seconds: u64) {
+        let question = question(asked);
+        let answer = Arc::new(Answer::pack(&question, Sections::default()));
+        let expires_at = self.now + Duration::from_secs(seconds);
+        let scopes =
+            self.routes.zone().lookup(&question).map_or(Vec::new(), |lookup| lookup.scopes);
+        let hot = HotReply {
+            question,
+            answer,
+            expires_at,
+            ttl_surplus: 0,
+            scopes,
+            origin: Origin::Pod(1),
+        };
+        self.records.insert_hot(hot, self.now);
+    }
+
+    fn outcome(&self, asked: &str) -> Option<Outcome> {
+        self.records.outcome(&question(asked), &self.routes)
+    }
+
+    /// Every record in the maps, as `question: answers`.
+    fn contents(&self) -> Vec<String> {
+        let decoded = self.records.maps().records.values().map(|record| record.decode(0).unwrap());
+        let mut lines = Vec::from_iter(
+            decoded.map(|(asked, reply, _)| format!("{asked}: {}", reply.summary())),
+        );
+        lines.sort();
+        lines
+    }
+
+    fn holds(&self, line: &str) -> bool {
+        self.contents().iter().any(|held| held == line)
+    }
+}
+
+fn numbered(number: u16) -> Object {
+    let [high, low] = number.to_be_bytes();
+    service(&format!("shop/s{number}"), &format!("10.97.{high}.{low}"))
+}
+
+#[test]
+fn records_follow_their_service_and_an_unchanged_one_is_not_written_again() {
+    let mut node = Node::new(FakeMaps::default());
+    assert!(node.holds("web.shop.svc.cluster.local. A: 10.96.0.20"));
+    assert!(node.holds("20.0.96.10.in-addr.arpa. PTR: web.shop.svc.cluster.local."));
+    assert_eq!(
+        [WEB, GONE].map(|asked| node.outcome(asked)),
+        [Outcome::AnswerRecord, Outcome::AnswerProof].map(Some)
+    );
+
+    let writes = node.records.maps().writes;
+    node.apply([
+        deleted(service("shop/web", "10.96.0.20")),
+        added(service("shop/web", "10.96.0.20")),
+    ]);
+    assert_eq!(node.records.maps().writes, writes);
+
+    node.apply([added(external_name("shop/alias", WEB))]);
+    node.apply([
+        deleted(service("shop/web", "10.96.0.20")),
+        added(service("shop/web", "10.96.0.21")),
+    ]);
+    assert!(node.holds("alias.shop.svc.cluster.local. A: 10.96.0.21, web.shop.svc.cluster.local."));
+    assert!(!node.contents().concat().contains("20"), "{:?}", node.contents());
+}
+
+#[test]
+fn the_zone_is_served_only_while_it_is_trusted_and_its_records_are_current() {
+    let mut node = Node::new(FakeMaps::default());
+    let is_live = |node: &Node| node.records.maps().is_zone_live;
+    for is_disputed in [true, false] {
+        node.routes.set_disputed(is_disputed);
+        node.sync();
+        assert_eq!((is_live(&node), node.outcome(WEB).is_some()), (!is_disputed, !is_disputed));
+    }
+
+    for number in 0..10 {
+        node.records.invalidate(node.routes.apply(added(numbered(number))));
+    }
+    node.records.sync(&node.routes, 1).unwrap();
+    assert!(is_live(&node) && !node.records.is_synced(), "new Services do not interrupt it");
+
+    node.set_rules(&format!("rewrite name {WEB} other.example"));
+    while !node.records.is_synced() {
+        node.records.sync(&node.routes, 1).unwrap();
+        assert_eq!(is_live(&node), node.records.is_synced());
+    }
+    assert_eq!([WEB, GONE].map(|asked| node.outcome(asked)), [None, None]);
+    assert_eq!(node.outcome("s1.shop.svc.cluster.local"), Some(Outcome::AnswerRecord));
+}
+
+#[test]
+fn a_backends_reply_gives_way_when_the_zone_is_live_again() {
+    let mut node = Node::new(FakeMaps::default());
+    node.routes.set_freshness(Freshness::Stale);
+    node.sync();
+    node.insert_hot(WEB, 60);
+    node.sync();
+    assert_eq!(node.outcome(WEB), Some(Outcome::AnswerHot));
+    node.routes.set_freshness(Freshness::Live);
+    node.sync();
+    assert!(
+        node.outcome(WEB) == Some(Outcome::AnswerRecord)
+            && node.holds(&format!("{WEB}. A: 10.96.0.20"))
+    );
+}
+
+#[test]
+fn hot_replies_go_when_the_routes_change() {
+    let mut node = Node::new(FakeMaps::default());
+    let before = node.contents();
+    node.insert_hot("www.example", 60);
+    assert_eq!(node.outcome("www.example"), Some(Outcome::AnswerHot));
+    node.routes.set_cluster_dns(ClusterDns::ReflexOnly);
+    node.records.sync(&node.routes, 0).unwrap();
+    assert!(node.contents() == before && node.records.maps().is_zone_live);
+}
+
+#[test]
+fn a_hot_reply_is_refreshed_only_if_it_was_asked_for_and_goes_when_it_expires() {
+    for all_were_asked in [false, true] {
+        let mut node = Node::new(FakeMaps { all_were_asked, ..FakeMaps::default() });
+        let before = node.contents();
+        node.insert_hot("www.example", 60);
+        let mut refreshed_at =
+            |millis| node.records.poll(node.now + Duration::from_millis(millis)).len();
+        assert_eq!([59_000, 59_600, 60_000].map(&mut refreshed_at), [0, all_were_asked.into(), 0]);
+        assert_eq!((node.contents(), node.records.wakes_at()), (before, None));
+    }
+}
+
+#[test]
+fn nothing_is_denied_while_a_name_does_not_fit_in_the_index() {
+    let mut node = Node::new(FakeMaps { capacity: Capacity(64), ..FakeMaps::default() });
+    node.apply((0..40).map(numbered).map(added));
+    assert!(node.records.take_overflow().unwrap().to_string().contains("Raise --max-records"));
+    assert!(node.outcome(GONE).is_none() && !node.contents().concat().contains("Non-Existent"));
+    node.apply((0..20).map(numbered).map(deleted));
+    assert_eq!(
+        (node.outcome(GONE), node.records.take_overflow().is_none()),
+        (Some(Outcome::AnswerProof), true)
+    );
+    assert!(node.contents().concat().contains("Non-Existent"));
+}
+
+#[test]
+fn after_any_changes_the_maps_equal_those_of_a_new_agent() {
+    for seed in 0..20 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut node = Node::new(FakeMaps::default());
+        let mut objects = HashMap::new();
+        for _ in 0..150 {
+            let number = random.random_range(0..12);
+            let new = match random.random_range(0..3) {
+                0 => None,
+                1 => Some(numbered(number)),
+                _ => Some(external_name(&format!("shop/s{number}"), WEB)),
+            };
+            let old = objects.remove(&number);
+            objects.extend(new.clone().map(|object| (number, object)));
+            node.records.invalidate(node.routes.apply(Change { old, new }));
+            node.routes.set_freshness(if random.random_bool(0.8) {
+                Freshness::Live
+            } else {
+                Freshness::Stale
+            });
+            node.records.sync(&node.routes, random.random_range(0..4)).unwrap();
+        }
+        node.routes.set_freshness(Freshness::Live);
+        node.sync();
+        let mut fresh = Node::new(FakeMaps::default());
+        fresh.apply(objects.into_values().map(added));
+        assert_eq!(node.contents(), fresh.contents(), "seed {seed}");
+        assert_eq!(node.records.maps().names, fresh.records.maps().names, "seed {seed}");
+        assert_eq!(node.records.record_count() + 1, node.contents().len(), "seed {seed}");
+    }
+}

@@ -1,0 +1,8 @@
+//! The resolver on fake time.
+
+mod backends;
+mod caching;
+mod limits;
+mod routing;
+mod simulation;
+mod upstreams;

@@ -1,0 +1,83 @@
+//! Routes that change while questions are open or replies are cached.
+
+use hickory_proto::op::ResponseCode::{NXDomain, NoError};
+use reflex_core::{
+    resolver::ReplySource::{Backend, Cache, Zone},
+    routes::{ClusterDns, RouteSettings},
+    zone::ZoneSettings,
+};
+
+use super::simulation::{Simulation, denied, found, ms, silent};
+use crate::builders::{kube_dns_rules, name, rules_with, server};
+
+/// It goes to cluster DNS while that is ready, and otherwise to the upstream.
+const REVERSE: &str = "5.0.1.10.in-addr.arpa";
+
+/// Cluster DNS at host 1 knows every name. The upstream at host 2 denies it after 100 ms.
+fn simulation() -> Simulation {
+    let mut simulation = Simulation::with_upstreams(&[2], RouteSettings::default());
+    simulation.set(2, |_| Some((ms(100), denied(600, 600))));
+    simulation
+}
+
+#[test]
+fn a_cached_reply_is_used_only_for_the_route_that_it_came_by() {
+    let mut simulation = simulation();
+    assert_eq!(simulation.ask(REVERSE).code, NXDomain);
+    simulation.set_backends(&[1]);
+    let reply = simulation.ask(REVERSE);
+    assert_eq!((reply.code, reply.source, reply.server), (NoError, Some(Backend), Some(server(1))));
+    simulation.set_backends(&[]);
+    let reply = simulation.ask(REVERSE);
+    assert_eq!((reply.code, reply.source, reply.server), (NXDomain, Some(Cache), None));
+}
+
+#[test]
+fn a_late_reply_by_an_old_route_reaches_only_those_who_asked_by_it() {
+    let mut simulation = simulation();
+    (1..=2).for_each(|pod| simulation.send(pod, REVERSE));
+    simulation.set_backends(&[1]);
+    assert_eq!(simulation.ask(REVERSE).code, NoError);
+    simulation.pass(ms(200));
+    let codes = Vec::from_iter(simulation.replies.iter().map(|(_, reply)| reply.code));
+    assert_eq!(codes, [NoError, NXDomain, NXDomain]);
+    assert_eq!(simulation.hot, []);
+    assert_eq!(simulation.ask(REVERSE).code, NoError);
+}
+
+#[test]
+fn an_open_question_is_routed_again_if_its_route_is_removed() {
+    let mut simulation = Simulation::with_backends(&[]);
+    simulation.resolver.set_cluster_dns(ClusterDns::ReflexOnly, simulation.now);
+    let set_stub_domains = |simulation: &mut Simulation, json| {
+        let rules =
+            kube_dns_rules(&[("stubDomains", json), ("upstreamNameservers", r#"["10.0.0.3"]"#)]);
+        simulation.resolver.set_rules(rules, ZoneSettings::default(), simulation.now);
+    };
+    simulation.set(1, silent);
+    simulation.set(3, |question| Some((ms(1), found(question, 60))));
+    set_stub_domains(&mut simulation, r#"{"a.example": ["10.0.0.1"]}"#);
+    simulation.send(1, "x.a.example");
+    set_stub_domains(&mut simulation, r#"{"b.example": ["10.0.0.2"]}"#);
+    simulation.pass(ms(5));
+    assert_eq!([1, 2, 3].map(|host| simulation.queries_to(host)), [1, 0, 1]);
+    assert_eq!((simulation.replies[0].1.code, simulation.resolver.waiting()), (NoError, 0));
+}
+
+#[test]
+fn a_query_that_was_punted_before_a_rule_about_clients_is_handed_back() {
+    let mut simulation = Simulation::with_backends(&[1]);
+    simulation.resolver.set_rules(rules_with("acl"), ZoneSettings::default(), simulation.now);
+    assert_eq!((simulation.ask("a.example").source, simulation.sent.len()), (None, 0));
+}
+
+#[test]
+fn a_denied_name_goes_to_the_kernel_when_it_is_asked_for_again() {
+    let settings =
+        RouteSettings { denied_zones: vec![name("ads.example")], ..RouteSettings::default() };
+    let mut simulation = Simulation::new(&[1], settings);
+    for hot in [0, 1] {
+        let reply = simulation.ask("a.ads.example");
+        assert_eq!((reply.code, reply.source, simulation.hot.len()), (NXDomain, Some(Zone), hot));
+    }
+}

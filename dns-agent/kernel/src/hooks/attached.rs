@@ -1,0 +1,191 @@
+//! Makes the hooks and their maps match a plan.
+//!
+//! Permissions are revoked first, since that is quick and must not wait. Each attach and detach waits
+//! for the kernel, so after each one the work stops if there is a newer plan.
+
+use std::collections::{BTreeSet, HashMap, HashSet, hash_map::Entry};
+
+use dns_common::verdict::Hook;
+use reflex_core::hooks::{
+    AttachPoint, AttachedHook, HookPlan, HookStatus, Interface, NodeNetwork, PlannedHook,
+    TrustedClients,
+};
+use tokio::sync::watch;
+use tracing::{debug, info};
+
+use super::attach::{self, Attacher, Attachment, OtherPrograms};
+use crate::permissions::Permissions;
+
+struct LiveHook {
+    attachment: Attachment,
+    attach_point: AttachPoint,
+    trusted: TrustedClients,
+    /// `None` until the maps describe the interface and its clients.
+    mtu: Option<u32>,
+}
+
+pub struct AttachedHooks {
+    attacher: Attacher,
+    permissions: Permissions,
+    /// By interface index.
+    hooks: HashMap<u32, LiveHook>,
+    status: watch::Sender<HookStatus>,
+}
+
+impl AttachedHooks {
+    pub fn new(
+        attacher: Attacher,
+        permissions: Permissions,
+        status: watch::Sender<HookStatus>,
+    ) -> Self {
+        Self { attacher, permissions, hooks: HashMap::new(), status }
+    }
+
+    pub fn publish_warnings(&self, warnings: BTreeSet<String>) {
+        self.status.send_modify(|status| status.warnings = warnings);
+    }
+
+    /// Returns the plan's warnings, and those about whatever has failed here.
+    pub fn apply(
+        &mut self,
+        node: &NodeNetwork,
+        mut plan: HookPlan,
+        generation: u64,
+        is_outdated: impl Fn() -> bool,
+    ) -> BTreeSet<String> {
+        let mut warnings = std::mem::take(&mut plan.warnings);
+        let planned =
+            HashMap::from_iter(plan.hooks.iter().map(|hook| (hook.interface.index, hook)));
+        self.revoke_addresses(&planned);
+        let results = [
+            self.permissions.set_allowed_hosts(&plan.allowed_hosts, &plan.own_addresses),
+            self.permissions.set_served(&plan.served, &plan.served_backends),
+        ];
+        self.status.send_modify(|status| status.served = plan.served.clone());
+        for error in results.into_iter().filter_map(Result::err) {
+            warnings.insert(format!("some queries take the ordinary path: {error}"));
+        }
+
+        let with_filters = node.interfaces.iter().filter(|interface| interface.filters.is_some());
+        let with_filters =
+            HashMap::<_, _>::from_iter(with_filters.map(|interface| (interface.index, interface)));
+        for index in
+            HashSet::<u32>::from_iter(self.hooks.keys().chain(with_filters.keys()).copied())
+        {
+            let interface = with_filters.get(&index).copied();
+            let wanted = planned.get(&index).map(|hook| hook.attach_point);
+            if let Some(live) =
+                self.hooks.get(&index).filter(|live| Some(live.attach_point) == wanted)
+            {
+                if self.attacher.has_tcx || has_its_filters(live, interface) {
+                    continue;
+                }
+                warnings.insert(format!(
+                    "the filter on interface {index} was removed by someone else, and is put back"
+                ));
+            }
+            // This also removes the filters that a killed agent has left.
+            interface.into_iter().for_each(attach::remove_filters);
+            if self.detach(index) && is_outdated() {
+                return warnings;
+            }
+        }
+
+        for hook in &plan.hooks {
+            let Interface { index, name, .. } = &hook.interface;
+            let is_new = !self.hooks.contains_key(index);
+            warnings.extend(match self.attach_or_update(hook) {
+                Ok(OtherPrograms::InFront) => Some(format!(
+                    "another program runs ahead of the hook on {name:?}, and may shadow it"
+                )),
+                Ok(_) => None,
+                Err(error) => Some(format!(
+                    "cannot hook {name:?}, so its queries take the ordinary path: {error}"
+                )),
+            });
+            if is_new && self.hooks.contains_key(index) && is_outdated() {
+                return warnings;
+            }
+        }
+        self.status.send_modify(|status| status.generation = generation);
+        warnings
+    }
+
+    fn revoke_addresses(&mut self, planned: &HashMap<u32, &PlannedHook>) {
+        for (&index, live) in &mut self.hooks {
+            let TrustedClients::Pod { addresses, .. } = &mut live.trusted else { continue };
+            let kept = planned.get(&index).map_or(&[][..], |hook| hook.trusted.pod_addresses());
+            for address in addresses.extract_if(.., |address| !kept.contains(address)) {
+                self.permissions.disallow(index, address);
+            }
+        }
+    }
+
+    /// Returns whether the interface was hooked.
+    fn detach(&mut self, index: u32) -> bool {
+        let Some(live) = self.hooks.remove(&index) else { return false };
+        for &address in live.trusted.pod_addresses() {
+            self.permissions.disallow(index, address);
+        }
+        self.permissions.remove_link(index);
+        drop(live);
+        self.status.send_modify(|status| _ = status.interfaces.remove(&index));
+        debug!("released interface {index}");
+        true
+    }
+
+    /// A pod's addresses are allowed last, so none of its queries is taken until all else is ready.
+    fn attach_or_update(&mut self, hook: &PlannedHook) -> Result<OtherPrograms, attach::Error> {
+        let PlannedHook { interface, attach_point, mut trusted } = hook.clone();
+        let Interface { index, ref name, mtu, .. } = interface;
+        let live = match self.hooks.entry(index) {
+            Entry::Occupied(live) => live.into_mut(),
+            Entry::Vacant(place) => {
+                let attachment = self.attacher.attach(&interface, attach_point)?;
+                match &trusted {
+                    TrustedClients::Pod { addresses, .. } => {
+                        debug!("serving {addresses:?} on {name:?}")
+                    }
+                    TrustedClients::AllowedHosts => {
+                        info!("serving other hosts on {name:?}, hook {}", attachment.hook.label());
+                    }
+                }
+                place.insert(LiveHook {
+                    attachment,
+                    attach_point,
+                    trusted: trusted.clone(),
+                    mtu: None,
+                })
+            }
+        };
+        let others = self.attacher.other_programs(index, attach_point);
+        // A steered query would bypass or confuse another program on the interface.
+        if let TrustedClients::Pod { may_steer, .. } = &mut trusted {
+            *may_steer &= others == OtherPrograms::None;
+        }
+        if live.trusted != trusted || live.mtu != Some(mtu) {
+            let may_steer = matches!(trusted, TrustedClients::Pod { may_steer: true, .. });
+            self.permissions.set_link(index, mtu, may_steer)?;
+            live.trusted = trusted.clone();
+            live.mtu = None;
+            for &address in trusted.pod_addresses() {
+                self.permissions.allow(index, address)?;
+            }
+            live.mtu = Some(mtu);
+            let attached = AttachedHook {
+                interface: interface.name,
+                mtu,
+                hook: live.attachment.hook,
+                trusted,
+            };
+            self.status.send_modify(|status| _ = status.interfaces.insert(index, attached));
+        }
+        Ok(others)
+    }
+}
+
+/// Without tcx, a hook is one classic filter at egress, and one at ingress unless that side is XDP.
+fn has_its_filters(live: &LiveHook, interface: Option<&Interface>) -> bool {
+    let filters = interface.and_then(|interface| interface.filters).unwrap_or_default();
+    filters.has_own_egress && filters.has_own_ingress == (live.attachment.hook != Hook::NicXdp)
+}

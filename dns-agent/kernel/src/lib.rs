@@ -1,0 +1,38 @@
+//! The agent's side of the datapath: loads it, writes its maps, and attaches it to interfaces.
+//!
+//! This crate is a part of the `dns-agent` program. It is not an interface, and any release may
+//! change it.
+
+mod clock;
+mod controls;
+mod counters;
+mod error;
+pub mod hooks;
+mod inject;
+mod lease;
+mod load;
+mod permissions;
+mod plain;
+pub mod preflight;
+mod programs;
+mod record_maps;
+mod rings;
+mod sentinel;
+mod state;
+mod traces;
+
+pub use self::{
+    clock::monotonic_ns,
+    controls::Controls,
+    counters::Counters,
+    error::Error,
+    inject::Injector,
+    lease::Lease,
+    load::Datapath,
+    permissions::Permissions,
+    programs::Programs,
+    record_maps::{BpfRecordMaps, RecordReader},
+    rings::{AsyncRing, DatapathLog, Punt, Ring, relay_log},
+    sentinel::Sentinel,
+    traces::read_trace,
+};

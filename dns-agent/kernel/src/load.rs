@@ -1,0 +1,58 @@
+//! Loads the committed eBPF object, and splits it into parts for the agent's threads.
+
+use aya::{EbpfLoader, VerifierLogLevel};
+use aya_log::EbpfLogger;
+use reflex_core::records::{Capacity, RecordTable};
+
+use crate::{
+    controls::Controls,
+    counters::Counters,
+    error::Error,
+    lease::Lease,
+    permissions::Permissions,
+    programs::Programs,
+    record_maps::BpfRecordMaps,
+    rings::{DatapathLog, Ring},
+    state::SharedState,
+};
+
+pub struct Datapath {
+    pub programs: Programs,
+    pub permissions: Permissions,
+    pub lease: Lease,
+    pub controls: Controls,
+    pub records: RecordTable<BpfRecordMaps>,
+    pub counters: Counters,
+    pub punts: Ring,
+    pub traces: Ring,
+    pub log: DatapathLog,
+}
+
+impl Datapath {
+    /// Nothing is attached yet, and without a lease the programs would pass everything.
+    pub fn load(seed: u64, capacity: Capacity) -> Result<Self, Error> {
+        let mut loader = EbpfLoader::new();
+        for (map, entries) in capacity.by_map() {
+            loader.map_max_entries(map, entries as u32);
+        }
+        // At this level the verifier says why it refuses a program, and lists no instructions.
+        let mut object = loader.verifier_log_level(VerifierLogLevel::STATS).load(
+            aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/bpf/reflex.o")),
+        )?;
+        let log = EbpfLogger::init(&mut object)?;
+        let mut programs = Programs(object);
+        let state = SharedState::new(&mut programs, seed)?;
+        let maps = BpfRecordMaps::new(&mut programs, state.clone(), capacity)?;
+        Ok(Self {
+            permissions: Permissions::new(&mut programs)?,
+            lease: Lease::new(state.clone()),
+            controls: Controls::new(&mut programs, state)?,
+            records: RecordTable::new(maps, capacity, seed),
+            counters: Counters::new(&mut programs)?,
+            punts: programs.map("reflex_punts")?,
+            traces: programs.map("reflex_traces")?,
+            log,
+            programs,
+        })
+    }
+}

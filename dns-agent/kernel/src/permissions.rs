@@ -1,0 +1,131 @@
+//! The maps that say whose queries are taken on which interface.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use aya::maps::{
+    MapData,
+    lpm_trie::{Key, LpmTrie},
+};
+use dns_common::{
+    limits::SERVED_ADDRESSES,
+    maps::{Address, Link, PodKey, SERVED_BACKEND, SERVED_SERVICE},
+};
+use ipnet::IpNet;
+use reflex_core::ip_set::IpSet;
+
+use crate::{
+    error::Error,
+    plain::{Array, HashMap, Plain},
+    programs::Programs,
+};
+
+/// The values of `reflex_allowed`. The longest matching prefix decides.
+const DENIED: u8 = 0;
+const ALLOWED: u8 = 1;
+
+pub struct Permissions {
+    pods: HashMap<PodKey, u8>,
+    revocations: u64,
+    revocations_map: Array<u64>,
+    links: HashMap<u32, Link>,
+    served: BTreeMap<IpAddr, u8>,
+    served_map: HashMap<Address, u8>,
+    sources: BTreeMap<IpNet, u8>,
+    sources_map: LpmTrie<MapData, [u8; 16], u8>,
+}
+
+fn pod_key(ifindex: u32, address: IpAddr) -> Plain<PodKey> {
+    Plain(PodKey { address: address.into(), ifindex: ifindex.into() })
+}
+
+impl Permissions {
+    pub(crate) fn new(programs: &mut Programs) -> Result<Self, Error> {
+        Ok(Self {
+            pods: programs.map("reflex_pods")?,
+            revocations: 0,
+            revocations_map: programs.map("reflex_revoked")?,
+            links: programs.map("reflex_links")?,
+            served: BTreeMap::new(),
+            served_map: programs.map("reflex_served")?,
+            sources: BTreeMap::new(),
+            sources_map: programs.map("reflex_allowed")?,
+        })
+    }
+
+    pub fn set_served(&mut self, services: &[IpAddr], backends: &[IpAddr]) -> Result<(), Error> {
+        let all = services
+            .iter()
+            .map(|&address| (address, SERVED_SERVICE))
+            .chain(backends.iter().map(|&address| (address, SERVED_BACKEND)));
+        let wanted = BTreeMap::from_iter(all.take(SERVED_ADDRESSES));
+        let gone = self.served.extract_if(.., |address, kind| wanted.get(address) != Some(kind));
+        for (gone, _) in Vec::from_iter(gone) {
+            self.served_map.remove(&Plain(gone.into()))?;
+            self.note_revocation();
+        }
+        for (address, kind) in wanted {
+            if !self.served.contains_key(&address) {
+                self.served_map.insert(Plain(address.into()), Plain(kind), 0)?;
+                self.served.insert(address, kind);
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the NIC hook serve `hosts`, except for martians and for the node's `own` addresses.
+    pub fn set_allowed_hosts(&mut self, hosts: &IpSet, own: &[IpAddr]) -> Result<(), Error> {
+        let key = |network: IpNet| {
+            let bits =
+                u32::from(network.prefix_len()) + if network.addr().is_ipv4() { 96 } else { 0 };
+            Key::new(bits, bytemuck::cast(Address::from(network.network())))
+        };
+        let mut wanted = BTreeMap::from_iter(
+            hosts.without(&IpSet::martians()).networks().map(|network| (network, ALLOWED)),
+        );
+        wanted.extend(own.iter().map(|&address| (address.into(), DENIED)));
+        for (gone, _) in
+            self.sources.extract_if(.., |network, value| wanted.get(network) != Some(value))
+        {
+            self.sources_map.remove(&key(gone))?;
+        }
+        // Denials are written first, so that a full map serves too few hosts and never too many.
+        for value in [DENIED, ALLOWED] {
+            for (&network, _) in wanted.iter().filter(|(_, own)| **own == value) {
+                if !self.sources.contains_key(&network) {
+                    self.sources_map.insert(&key(network), value, 0)?;
+                    self.sources.insert(network, value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn set_link(&mut self, ifindex: u32, mtu: u32, may_steer: bool) -> Result<(), Error> {
+        Ok(self.links.insert(
+            Plain(ifindex),
+            Plain(Link { punt_due_ns: 0, mtu, may_steer: may_steer.into() }),
+            0,
+        )?)
+    }
+
+    pub fn allow(&mut self, ifindex: u32, address: IpAddr) -> Result<(), Error> {
+        Ok(self.pods.insert(pod_key(ifindex, address), Plain(1), 0)?)
+    }
+
+    /// Removal fails only for a key that is not there.
+    pub fn disallow(&mut self, ifindex: u32, address: IpAddr) {
+        let _ = self.pods.remove(&pod_key(ifindex, address));
+        self.note_revocation();
+    }
+
+    /// The datapath caches the last client that it admitted, and this invalidates that cache. Writing
+    /// to an array cannot fail.
+    fn note_revocation(&mut self) {
+        self.revocations += 1;
+        let _ = self.revocations_map.set(0, Plain(self.revocations), 0);
+    }
+
+    pub fn remove_link(&mut self, ifindex: u32) {
+        let _ = self.links.remove(&Plain(ifindex));
+    }
+}

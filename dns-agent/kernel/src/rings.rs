@@ -1,0 +1,69 @@
+//! Reads the ring buffers by which the datapath sends punts, traces and its log.
+
+use std::io;
+
+use aya::maps::{MapData, RingBuf};
+use aya_log::EbpfLogger;
+use dns_common::maps::PUNT_HEADER_LEN;
+use reflex_core::wire::frame::Datagram;
+use tokio::io::{
+    Interest,
+    unix::{AsyncFd, AsyncFdReadyMutGuard},
+};
+
+pub type Ring = RingBuf<MapData>;
+pub type DatapathLog = EbpfLogger<&'static dyn log::Log>;
+
+/// A ring that wakes a task of the runtime that it was made in.
+pub struct AsyncRing(AsyncFd<Ring>);
+
+pub struct ReadyRing<'a>(AsyncFdReadyMutGuard<'a, Ring>);
+
+impl AsyncRing {
+    pub fn new(ring: Ring) -> io::Result<Self> {
+        // SAFETY: the ring owns its descriptor, and nothing here replaces the ring.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE)? }))
+    }
+
+    pub async fn ready(&mut self) -> io::Result<ReadyRing<'_>> {
+        self.0.readable_mut().await.map(ReadyRing)
+    }
+}
+
+impl ReadyRing<'_> {
+    /// Passes up to `max_items` items to `take`. Returns whether the ring is empty now.
+    pub fn read(mut self, max_items: usize, mut take: impl FnMut(&[u8])) -> bool {
+        for _ in 0..max_items {
+            if self.0.get_inner_mut().next().map(|item| take(&item)).is_none() {
+                self.0.clear_ready();
+                return true;
+            }
+        }
+        false
+    }
+}
+
+/// A query that the datapath has handed to the agent.
+pub struct Punt {
+    pub ifindex: u32,
+    pub datagram: Datagram,
+}
+
+impl Punt {
+    /// Reads an item of `reflex_punts`.
+    pub fn read(item: &[u8]) -> Option<Self> {
+        let (ifindex, frame) = item.split_first_chunk::<PUNT_HEADER_LEN>()?;
+        Some(Self { ifindex: u32::from_ne_bytes(*ifindex), datagram: Datagram::parse(frame)? })
+    }
+}
+
+/// Copies the datapath's rare messages into the agent's log.
+pub async fn relay_log(log: DatapathLog) -> io::Result<()> {
+    // SAFETY: the logger owns its descriptor, and nothing here replaces the logger.
+    let mut log = unsafe { AsyncFd::register_with_interest(log, Interest::READABLE)? };
+    loop {
+        let mut ready = log.readable_mut().await?;
+        ready.get_inner_mut().flush();
+        ready.clear_ready();
+    }
+}

@@ -1,0 +1,142 @@
+//! The running agent: three threads, started and stopped in order.
+//!
+//! The main thread follows the cluster, and serves HTTP and the control socket. The engine answers
+//! queries. The third thread attaches programs. So neither a large list nor a slow verifier can hold
+//! a query up.
+
+use std::{io, sync::Arc, time::Instant};
+
+use reflex_cluster::{Informer, ObjectSource, OpenError};
+use reflex_core::{
+    desired::{DesiredState, Mode},
+    resolver::Resolver,
+    rules::DnsRules,
+};
+use reflex_kernel::{
+    Datapath, Sentinel,
+    hooks::{HookManager, HookRequest},
+    preflight, relay_log,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+use tracing::info;
+
+use crate::{
+    config::Config,
+    controller::Controller,
+    engine::Engine,
+    heap,
+    inspect::{self, Inspector},
+    lock,
+    observe::{Telemetry, http},
+    sockets::{BindError, Sockets},
+    threads,
+    upstreams::{ResolvConfError, Upstreams},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Preflight(#[from] preflight::Error),
+    #[error(transparent)]
+    Lock(#[from] lock::Error),
+    #[error(transparent)]
+    Source(#[from] OpenError),
+    #[error(transparent)]
+    Kernel(#[from] reflex_kernel::Error),
+    #[error(transparent)]
+    ResolvConf(#[from] ResolvConfError),
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error("{0}. Queries take the ordinary path until the agent is started again")]
+    Io(#[from] io::Error),
+}
+
+/// Returns after SIGTERM or SIGINT.
+pub fn run(config: &Config) -> Result<(), Error> {
+    heap::tune();
+    threads::block_on(serve(config))?
+}
+
+/// The sentinel needs a loopback interface. Without one, the lease alone covers the agent's death.
+fn load_datapath(config: &Config) -> Result<(Datapath, Option<Sentinel>), reflex_kernel::Error> {
+    let mut datapath = Datapath::load(rand::random(), config.datapath.capacity)?;
+    datapath.programs.verify()?;
+    datapath.controls.set_nic_rate(config.datapath.nic_rate)?;
+    datapath.controls.set_observing(config.cluster.mode != Mode::Serve)?;
+    let sentinel = Sentinel::open().ok();
+    sentinel.iter().try_for_each(|sentinel| datapath.lease.tie_to(sentinel))?;
+    heap::trim();
+    Ok((datapath, sentinel))
+}
+
+async fn serve(config: &Config) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    preflight::check()?;
+    let _lock = lock::acquire(&config.state_dir)?;
+    let started_at = Instant::now();
+    let source = ObjectSource::open(config.source.clone()).await?;
+    let upstreams = Upstreams::open(&config.upstreams, &config.sockets.listen)?;
+    let sockets = Sockets::open(&config.sockets, &config.state_dir).await?;
+    let (datapath, _sentinel) = load_datapath(config)?;
+    let Datapath { programs, permissions, lease, controls, records, counters, punts, traces, log } =
+        datapath;
+
+    let (hook_requests, requested_hooks) = watch::channel(HookRequest::default());
+    let hook_status = watch::Sender::default();
+    let initial = DesiredState { mode: config.cluster.mode, ..DesiredState::default() };
+    let desired = watch::Sender::new(Arc::new(initial));
+    let (commands, engine_commands) = mpsc::channel(64);
+    let telemetry =
+        Arc::new(Telemetry::new(counters, hook_status.subscribe(), desired.subscribe()));
+
+    let mut tasks = JoinSet::new();
+    tasks.spawn(relay_log(log));
+    tasks.spawn(inspect::relay_traces(traces, telemetry.clone()));
+    let inspector =
+        Arc::new(Inspector::new(&config.cluster.node, started_at, &commands, telemetry.clone()));
+    if let Some(socket) = sockets.control {
+        tasks.spawn(inspect::serve(inspector.clone(), socket));
+    }
+    let engine_metrics = move || inspect::engine_metrics(inspector.clone());
+    tasks.spawn(http::serve(sockets.http, telemetry.clone(), engine_metrics));
+
+    let tc_mode = config.datapath.tc_mode;
+    let hooks = HookManager::new(config.hooks.clone(), tc_mode, programs, permissions, hook_status);
+    let mut hooks = threads::spawn("hooks", move || hooks.run(requested_hooks))?;
+
+    let zone = config.cluster.zone(&DnsRules::default());
+    let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
+    resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
+    let engine = Engine::new(resolver, records, controls, lease, telemetry.clone())?;
+    let mut engine =
+        threads::spawn("engine", move || engine.run(punts, sockets.dns, engine_commands))?;
+
+    let (mut informer, restored) =
+        Informer::start(source, config.cluster.clone(), Some(&config.state_dir));
+    let controller = Controller::new(
+        config,
+        commands.clone(),
+        hook_requests.clone(),
+        desired,
+        telemetry.clone(),
+    );
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        _ = async { tokio::join!(controller.run(&mut informer, restored), upstreams.follow(commands)) } => {}
+        result = &mut engine => return Ok(result?),
+        result = &mut hooks => return Ok(result?),
+    }
+    info!("stopping");
+    telemetry.vitals.set_ready(false);
+    // The senders of commands are gone now, so the engine finishes the queries that it holds and
+    // ends. Its last replies need the hooks, so those are detached afterwards.
+    tokio::join!(engine, informer.close()).0?;
+    drop(hook_requests);
+    Ok(hooks.await?)
+}

@@ -1,0 +1,115 @@
+//! Checks cluster DNS, its Corefile, and the policies.
+
+use futures::future::join_all;
+use hickory_proto::rr::RecordType;
+use reflex_core::{
+    desired::{BypassReason, DesiredState},
+    model::Key,
+    policy::PolicyObstacle,
+    rules::{Deferral, DnsRules},
+    wire::Question,
+};
+
+use super::report::{APPLY_RBAC, IF_INTENDED, Level, Report, first_few};
+use crate::{config::Config, control::Status, sockets::ask_once};
+
+pub async fn check_backends(config: &Config, desired: &DesiredState, report: &mut Report) {
+    const CHECK: &str = "cluster DNS";
+    let dns = &desired.dns_service;
+    let Some(service) = dns.key.as_ref().filter(|_| !dns.addresses.is_empty()) else {
+        let serves_nothing =
+            config.cluster.extra_addresses.is_empty() && config.sockets.listen.is_empty();
+        let level = if serves_nothing { Level::Problem } else { Level::Warning };
+        let finding = "there is no DNS Service with a cluster IP";
+        return report.add(CHECK, level, finding, "Name it with --dns-service");
+    };
+    let endpoints = &dns.endpoints;
+    if endpoints.is_empty() {
+        let finding = format!("{service} has no ready endpoint");
+        return report.warn(CHECK, finding, "Check the pods of cluster DNS");
+    }
+    let domain = config.cluster.zone(&desired.dns_config.rules).domain;
+    let probe =
+        Question::new(domain.under("kubernetes.default.svc").unwrap_or_default(), RecordType::A);
+    let replies = join_all(endpoints.iter().map(|&endpoint| ask_once(endpoint, &probe))).await;
+    let silent = endpoints.iter().zip(replies).filter(|(_, reply)| reply.is_none());
+    match &Vec::from_iter(silent.map(|(server, _)| server.to_string()))[..] {
+        [] => report.ok(CHECK, format!("all {} endpoints of {service} reply", endpoints.len())),
+        silent => report.add(
+            CHECK,
+            if silent.len() == endpoints.len() { Level::Problem } else { Level::Warning },
+            format!("{service} lists endpoints that do not reply: {}", first_few(silent)),
+            "Check those pods, and that no policy or firewall keeps the node from them",
+        ),
+    }
+}
+
+pub fn check_rules(rules: &DnsRules, agent: Option<&Status>, report: &mut Report) {
+    const CHECK: &str = "Corefile";
+    const IF_NEEDED: &str = "Nothing, if the rule is needed. Without it, the kernel would answer";
+    const ALL_ASKED: &str = "so cluster DNS is asked for every name";
+    // Only a running agent knows what its audit has found.
+    let dispute = agent.and_then(|status| status.zone.deferred.clone());
+    match (&rules.deferral, &rules.domain, dispute) {
+        (Some(Deferral::Unreadable(why)), ..) => report.warn(
+            CHECK,
+            format!("{why}, {ALL_ASKED}"),
+            "Correct it, or name its ConfigMap with --corefile",
+        ),
+        (Some(Deferral::Unsupported(why)), ..) => {
+            report.warn(CHECK, format!("{why}, {ALL_ASKED}"), IF_NEEDED)
+        }
+        (Some(Deferral::ReadsClient(why)), ..) => {
+            report.warn(CHECK, format!("{why}, so every query goes on to cluster DNS"), IF_NEEDED);
+        }
+        (_, _, Some(why)) => {
+            report.warn(CHECK, why, "Run `dns-agent explain` on the name in the agent's log");
+        }
+        (_, Some(domain), _) if !rules.allows_denial(domain) => report.warn(
+            CHECK,
+            format!("rules may add names to {domain}, so absent names are left to the agent"),
+            IF_NEEDED,
+        ),
+        (_, Some(domain), _) => {
+            report.ok(CHECK, format!("the kernel answers for {domain}, absent names included"));
+        }
+        _ if rules.is_from_kube_dns() => report.ok(CHECK, "the settings of kube-dns are followed"),
+        _ => report.warn(
+            CHECK,
+            "none was found, so only the audit guards its rules",
+            "If cluster DNS has one, name its ConfigMap with --corefile",
+        ),
+    }
+    for source in rules.sources() {
+        report.ok(CHECK, format!("cluster DNS is asked for the names of {source}"));
+    }
+}
+
+pub fn check_policies(config: &Config, desired: &DesiredState, report: &mut Report) {
+    const CHECK: &str = "policies";
+    if !desired.knows_pods() {
+        return report.ok(CHECK, "none is read from manifests");
+    }
+    if desired.pods.is_empty() {
+        let finding = format!("no Pod is on the node {:?}", config.cluster.node);
+        return report.warn(CHECK, finding, "Check --node-name against `kubectl get nodes`");
+    }
+    let servable = desired.pods_with(None).count();
+    report.ok(CHECK, format!("{servable} of the node's {} pods may be served", desired.pods.len()));
+    for reason in BypassReason::COUNTED {
+        let fix = match reason {
+            BypassReason::Policy(PolicyObstacle::Unread) => APPLY_RBAC,
+            BypassReason::Policy(PolicyObstacle::ForeignKind) => {
+                "If those policies allow DNS, add --assume-dns-allowed"
+            }
+            BypassReason::Policy(_) => {
+                "If they should have DNS, allow UDP to the pods of cluster DNS, by their labels"
+            }
+            _ => IF_INTENDED,
+        };
+        let pods = Vec::from_iter(desired.pods_with(Some(reason)).map(Key::to_string));
+        if !pods.is_empty() {
+            report.warn(CHECK, format!("{}: {}", first_few(&pods), reason.meaning()), fix);
+        }
+    }
+}

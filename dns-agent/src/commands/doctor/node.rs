@@ -1,0 +1,116 @@
+//! Checks the kernel, the process's privileges, and the interfaces.
+
+use std::collections::BTreeSet;
+
+use reflex_core::{
+    desired::DesiredState,
+    hooks::{HookPlan, Interface, TrustedClients},
+    model::Key,
+};
+use reflex_kernel::{Datapath, hooks, preflight};
+
+use super::report::{IF_INTENDED, Level, Report, first_few};
+use crate::{config::Config, control::Status};
+
+/// With tcx, a hook is one program at ingress or XDP and one at egress.
+const PROGRAMS_PER_HOOK: usize = 2;
+
+/// Returns whether this process may list the node's programs.
+pub fn check_kernel(config: &Config, report: &mut Report) -> bool {
+    let release = preflight::release();
+    match preflight::check_kernel(&release) {
+        Ok(()) if config.datapath.tc_mode.uses_tcx() => {
+            report.ok("kernel", format!("Linux {release}, with tcx"));
+        }
+        Ok(()) => report.warn(
+            "kernel",
+            format!("Linux {release}, without tcx: a veth with another tc filter is left alone"),
+            "Use Linux 6.6 or later if the CNI attaches programs",
+        ),
+        Err(error) => report.add_error("kernel", Level::Problem, error, ""),
+    }
+    if let Err(error) = preflight::check_capabilities() {
+        report.add_error("privileges", Level::Problem, error, "");
+        return false;
+    }
+    report.ok("privileges", "CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW");
+    let verified = Datapath::load(1, config.datapath.capacity).and_then(|mut datapath| {
+        datapath.programs.verify()?;
+        datapath.programs.xdp().map(drop)
+    });
+    match verified {
+        Ok(()) => {
+            report.ok("programs", "the kernel makes the maps, and its verifier accepts tc and XDP");
+        }
+        Err(error) => report.add_error("programs", Level::Problem, error, ""),
+    }
+    true
+}
+
+pub async fn check_interfaces(
+    config: &Config,
+    desired: &DesiredState,
+    agent: Option<&Status>,
+    report: &mut Report,
+) {
+    const CHECK: &str = "interfaces";
+    let plan =
+        match hooks::preview(config.hooks.clone(), config.datapath.tc_mode, &desired.hooks).await {
+            Ok(plan) => plan,
+            Err(error) => {
+                let finding = format!("cannot list them: {error}");
+                return report.add(CHECK, Level::Problem, finding, "Allow netlink sockets");
+            }
+        };
+    let for_hosts =
+        plan.hooks.iter().filter(|hook| hook.trusted == TrustedClients::AllowedHosts).count();
+    let for_pods = plan.hooks.len() - for_hosts;
+    report.ok(CHECK, format!("to be hooked: {for_pods} for pods, {for_hosts} for other hosts"));
+    let has_no_hook = |pod: &&Key| plan.hooks.iter().all(|hook| hook.trusted.pod() != Some(pod));
+    let unhooked = Vec::from_iter(desired.pods_with(None).filter(has_no_hook).map(Key::to_string));
+    if !unhooked.is_empty() && desired.hooks.is_on {
+        report.warn(
+            CHECK,
+            format!("no veth that can be hooked leads to {}", first_few(&unhooked)),
+            "Run in the node's network namespace, and check --interface. netkit and ipvlan pods \
+             cannot be served",
+        );
+    }
+    let of_agent = agent.iter().flat_map(|status| &status.warnings);
+    for warning in BTreeSet::from_iter(plan.warnings.iter().chain(of_agent)) {
+        report.add_error(CHECK, Level::Warning, warning, IF_INTENDED);
+    }
+    check_other_programs(config, &plan, agent, report);
+}
+
+fn check_other_programs(
+    config: &Config,
+    plan: &HookPlan,
+    agent: Option<&Status>,
+    report: &mut Report,
+) {
+    const CHECK: &str = "neighbours";
+    let has_others = |interface: &&Interface| {
+        let mut hooked = agent.iter().flat_map(|status| &status.hooks);
+        let own = match hooked.find(|hooked| hooked.interface == interface.name) {
+            Some(_) if config.datapath.tc_mode.uses_tcx() => PROGRAMS_PER_HOOK,
+            Some(hooked) => (hooked.hook == "xdp").into(),
+            None => 0,
+        };
+        interface.has_foreign_filter() || hooks::program_count(interface) > own
+    };
+    let shared = plan.hooks.iter().map(|hook| &hook.interface).filter(has_others);
+    match &Vec::from_iter(shared.map(|interface| interface.name.escape_default().to_string()))[..] {
+        [] => report.ok(CHECK, "no other program is attached to them"),
+        shared => report.warn(
+            CHECK,
+            format!(
+                "other programs are attached to {}. They stay. Queries are not steered there, and \
+                 a NIC whose XDP slot is taken is served at tc",
+                first_few(shared)
+            ),
+            "Nothing, as a rule. If the CNI balances Services in the socket, as Cilium does, add \
+             --serve-backends",
+        ),
+    }
+}

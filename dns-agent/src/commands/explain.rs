@@ -1,0 +1,47 @@
+//! `dns-agent explain`
+
+use super::session::{Error, Session};
+use crate::control::{Explanation, ReplyText, Request, SearchStep};
+
+pub fn run(request: Request, session: &Session) -> Result<(), Error> {
+    session.print(&session.request(&request)?, text)
+}
+
+fn reply_lines(reply: Option<&ReplyText>) -> Vec<String> {
+    match reply {
+        None => vec!["no reply".to_owned()],
+        Some(reply) if reply.records.is_empty() => vec![reply.rcode_or_nodata().to_owned()],
+        Some(reply) => reply.records.clone(),
+    }
+}
+
+fn step_text(step: &SearchStep) -> String {
+    let theirs = match (&step.backend, step.agrees) {
+        (None, _) => vec!["not asked".to_owned()],
+        (Some(backend), Some(true)) => vec![format!("{backend} says the same")],
+        (Some(backend), None) if step.cluster_dns.is_none() => {
+            vec![format!("{backend} does not reply")]
+        }
+        (Some(backend), _) => {
+            [vec![format!("{backend} DIFFERS:")], reply_lines(step.cluster_dns.as_ref())].concat()
+        }
+    };
+    let fields = [
+        ("answer", reply_lines(step.answer.as_ref())),
+        ("given by", vec![step.by.clone()]),
+        ("because", vec![step.why.clone()]),
+        ("behind it", step.behind.clone()),
+        ("cluster DNS", theirs),
+    ];
+    let field = |(label, lines): (&str, Vec<String>)| {
+        let labels = [label].into_iter().chain(std::iter::repeat(""));
+        String::from_iter(labels.zip(lines).map(|(label, line)| format!("\n  {label:<13}{line}")))
+    };
+    format!("{} {}{}", step.name, step.r#type, fields.map(field).concat())
+}
+
+fn text(Explanation { search, steps }: &Explanation) -> String {
+    let list = (!search.is_empty())
+        .then(|| format!("With ndots:5 and the search list {}", search.join(" ")));
+    Vec::from_iter(list.into_iter().chain(steps.iter().map(step_text))).join("\n\n")
+}

@@ -1,0 +1,74 @@
+//! `dns-agent status`
+
+use super::{
+    output::{percent, table, time},
+    session::{Error, Session},
+};
+use crate::control::{QueryCounts, Request, ServerStatus, Status, ZoneStatus};
+
+pub fn run(session: &Session) -> Result<(), Error> {
+    session.print(&session.request(&Request::Status)?, text)
+}
+
+pub fn headline(status: &Status) -> String {
+    let Status { version, node, mode, .. } = status;
+    let ready = if status.ready { "ready" } else { "NOT READY" };
+    let up = time(status.uptime_seconds as f64);
+    format!("Reflex {version} on {node}: {ready}, mode {mode}, up {up}")
+}
+
+pub const BACKEND_COLUMNS: [&str; 4] = ["BACKEND", "POOL", "HEALTH", "ROUND TRIP"];
+
+pub fn backend_row(backend: &ServerStatus) -> [String; 4] {
+    let ServerStatus { pool, server, health, rtt_seconds } = backend.clone();
+    [server, pool, health, rtt_seconds.map_or("-".to_owned(), time)]
+}
+
+fn text(status: &Status) -> String {
+    let ZoneStatus { domain, state, age_seconds, services, deferred } = &status.zone;
+    let age = age_seconds.map(|age| format!(", confirmed {} ago", time(age))).unwrap_or_default();
+    let QueryCounts { answer, punt, steer, pass, kernel_share } = &status.queries;
+    let share = kernel_share
+        .map_or("none yet".to_owned(), |share| percent(share) + " answered in the kernel");
+    let addresses = Vec::from_iter(status.addresses.iter().map(ToString::to_string)).join(", ");
+    let served = status.hooks.iter().filter(|hooked| hooked.hook == "tc").count();
+    let mut lines = vec![
+        headline(status),
+        format!("Serving   {}", if addresses.is_empty() { "no address" } else { &addresses }),
+        format!("Zone      {domain} is {state}{age}, with {services} Services"),
+        format!("Pods      {served} served, {} passed", status.passed_pods.len()),
+        format!("Queries   {share} (answer {answer}, punt {punt}, steer {steer}, pass {pass})"),
+    ];
+    lines.extend(
+        deferred.iter().map(|why| format!("Deferred  cluster DNS is asked for every name: {why}")),
+    );
+    lines.extend(
+        status
+            .forbidden
+            .iter()
+            .map(|what| format!("Forbidden {what}. Apply the chart's RBAC rules, or see the log")),
+    );
+    lines.extend(status.warnings.iter().map(|warning| format!("Warning   {warning}")));
+
+    let maps = status.maps.iter().map(|map| {
+        let fill = percent(map.entries as f64 / map.capacity as f64);
+        [map.map.clone(), map.entries.to_string(), map.capacity.to_string(), fill]
+    });
+    let passed = status
+        .passed_pods
+        .iter()
+        .map(|passed| [&passed.pod, &passed.reason, &passed.meaning].map(String::clone));
+    let hooks = status.hooks.iter().map(|hooked| {
+        let anyone = if hooked.hook == "tc" { "its far end" } else { "other hosts" };
+        [&hooked.interface, &hooked.hook, hooked.pod.as_deref().unwrap_or(anyone)]
+            .map(str::to_owned)
+    });
+    [
+        lines.join("\n"),
+        table(BACKEND_COLUMNS, status.backends.iter().map(backend_row)),
+        table(["MAP", "ENTRIES", "CAPACITY", "FULL"], maps),
+        table(["PASSED POD", "REASON", ""], passed),
+        table(["INTERFACE", "HOOK", "SERVES"], hooks),
+    ]
+    .concat()
+}

@@ -1,0 +1,7 @@
+//! `dns-agent top`
+
+mod screen;
+mod view;
+mod window;
+
+pub use self::screen::run;

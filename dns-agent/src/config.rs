@@ -1,0 +1,48 @@
+//! The agent's configuration. The command line builds it, and nothing else knows of flags.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use ipnet::IpNet;
+use reflex_cluster::SourceSettings;
+use reflex_core::{
+    desired::ClusterSettings, hooks::HookSettings, records::Capacity, routes::RouteSettings,
+    upstream::Upstream,
+};
+use reflex_kernel::hooks::TcMode;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub source: SourceSettings,
+    pub cluster: ClusterSettings,
+    pub routes: RouteSettings,
+    pub upstreams: UpstreamSettings,
+    pub hooks: HookSettings,
+    pub datapath: DatapathSettings,
+    pub sockets: SocketSettings,
+    /// The folder of the lock, the snapshot and the control socket.
+    pub state_dir: PathBuf,
+}
+
+/// The servers for outside names. With none, cluster DNS is asked.
+#[derive(Clone, Debug)]
+pub enum UpstreamSettings {
+    Listed(Vec<Upstream>),
+    ResolvConf(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DatapathSettings {
+    pub capacity: Capacity,
+    pub tc_mode: TcMode,
+    /// The most queries a second that the NIC hook takes from one prefix. Zero is no limit.
+    pub nic_rate: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct SocketSettings {
+    /// Where to serve DNS over UDP and TCP.
+    pub listen: Vec<SocketAddr>,
+    /// Whom those sockets serve.
+    pub allowed_clients: Vec<IpNet>,
+    pub http: SocketAddr,
+}

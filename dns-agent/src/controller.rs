@@ -1,0 +1,180 @@
+//! Passes each change in the cluster on to the engine and the hooks.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use reflex_cluster::{Delta, Informer};
+use reflex_core::{
+    desired::{BypassReason, ClusterSettings, DesiredState, Mode, dns_config_map},
+    model::{Key, Store, WatchKind},
+    policy::PolicyObstacle,
+    rules::Deferral,
+};
+use reflex_kernel::hooks::HookRequest;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::JoinSet,
+};
+use tracing::{info, warn};
+
+use crate::{config::Config, engine::Command, heap, observe::Telemetry, sockets::own_sockets};
+
+/// The engine takes this many changes at a time, and answers queries in between.
+const CHANGES_PER_COMMAND: usize = 128;
+
+pub struct Controller {
+    settings: ClusterSettings,
+    listen: Vec<SocketAddr>,
+    engine: mpsc::Sender<Command>,
+    hooks: watch::Sender<HookRequest>,
+    desired: watch::Sender<Arc<DesiredState>>,
+    telemetry: Arc<Telemetry>,
+    /// It is dropped with the controller, so that a stopping agent never turns ready.
+    readiness: JoinSet<()>,
+}
+
+impl Controller {
+    pub fn new(
+        config: &Config,
+        engine: mpsc::Sender<Command>,
+        hooks: watch::Sender<HookRequest>,
+        desired: watch::Sender<Arc<DesiredState>>,
+        telemetry: Arc<Telemetry>,
+    ) -> Self {
+        let settings = config.cluster.clone();
+        let listen = config.sockets.listen.clone();
+        Self { settings, listen, engine, hooks, desired, telemetry, readiness: JoinSet::new() }
+    }
+
+    /// Runs for as long as it is polled.
+    pub async fn run(mut self, informer: &mut Informer, first: Delta) {
+        if self.settings.mode != Mode::Serve {
+            info!("the mode is {}", self.settings.mode.label());
+        }
+        self.apply(first, informer).await;
+        while !informer.is_synced() {
+            self.apply(informer.next().await, informer).await;
+        }
+        self.become_ready().await;
+        loop {
+            self.apply(informer.next().await, informer).await;
+        }
+    }
+
+    async fn apply(&mut self, delta: Delta, informer: &Informer) {
+        for changes in delta.zone_changes.chunks(CHANGES_PER_COMMAND) {
+            self.send(Command::ApplyChanges(changes.to_vec())).await;
+        }
+        drop(delta.zone_changes);
+        if delta.affects_desired_state {
+            self.reconcile(informer.store()).await;
+        }
+        if let Some(at) = informer.confirmed_at() {
+            self.telemetry.vitals.confirm_zone(at);
+        }
+        if let Some(freshness) = delta.freshness {
+            self.send(Command::SetFreshness(freshness)).await;
+        }
+        if delta.is_from_large_list {
+            heap::trim();
+        }
+    }
+
+    /// A failure means that the engine has ended, and then the process is about to end too.
+    async fn send(&self, command: Command) {
+        let _ = self.engine.send(command).await;
+    }
+
+    /// The engine is told before the hooks, so that a new hook never runs under old rules.
+    async fn reconcile(&mut self, store: &Store) {
+        let old = self.desired.borrow().clone();
+        let new = DesiredState::compute(store, &self.settings, &own_sockets(&self.listen), &old);
+        log_changes(&old, &new, &self.settings);
+        if new.cluster_dns != old.cluster_dns {
+            self.send(Command::SetClusterDns(new.cluster_dns.clone())).await;
+        }
+        let rules = &new.dns_config.rules;
+        if *rules != old.dns_config.rules {
+            self.send(Command::SetRules(rules.clone(), self.settings.zone(rules))).await;
+        }
+        if new.mode != old.mode {
+            self.send(Command::SetObserving(new.mode != Mode::Serve)).await;
+        }
+        if new.hooks != old.hooks {
+            self.hooks.send_modify(|request| request.goal = new.hooks.clone());
+        }
+        self.desired.send_replace(new.into());
+    }
+
+    /// The first sync is complete. The agent is ready once that has reached the maps and the hooks.
+    async fn become_ready(&mut self) {
+        if self.hooks.borrow().goal.served.is_empty() {
+            let names = Vec::from_iter(self.settings.dns_services().iter().map(Key::to_string));
+            warn!(
+                "there is no Service {} with a cluster IP, so the hooks have no address to serve. \
+                 Name one with --dns-service or --cluster-dns",
+                names.join(" or ")
+            );
+        }
+        let (notify, maps_synced) = oneshot::channel();
+        self.send(Command::NotifyWhenSynced(notify)).await;
+        self.hooks.send_modify(|request| request.generation += 1);
+        let generation = self.hooks.borrow().generation;
+        let telemetry = self.telemetry.clone();
+        self.readiness.spawn(async move {
+            let mut hooks = telemetry.hooks.clone();
+            if maps_synced.await.is_ok()
+                && hooks.wait_for(|status| status.generation >= generation).await.is_ok()
+            {
+                heap::trim();
+                telemetry.vitals.set_ready(true);
+                info!("ready, with {} interfaces hooked", hooks.borrow().interfaces.len());
+            }
+        });
+    }
+}
+
+fn log_changes(old: &DesiredState, new: &DesiredState, settings: &ClusterSettings) {
+    let service = &new.dns_service;
+    if let Some(key) =
+        service.key.as_ref().filter(|_| service.addresses != old.dns_service.addresses)
+    {
+        info!("serving {:?}, the addresses of {key}", service.addresses);
+    }
+    if new.dns_config != old.dns_config {
+        log_dns_config(old, new);
+    }
+    if let Some(word) = new.unknown_mode.as_ref().filter(|_| new.unknown_mode != old.unknown_mode) {
+        warn!(
+            "{}: the mode {word:?} is unknown, so queries are only observed. Write serve, observe \
+             or off",
+            settings.mode_config_map
+        );
+    }
+    if new.mode != old.mode {
+        info!("the mode is {}", new.mode.label());
+    }
+    for (pod, reason) in new.pods.iter().filter(|(pod, reason)| old.pods.get(pod) != Some(reason)) {
+        match reason {
+            None | Some(BypassReason::NoAddress | BypassReason::Policy(PolicyObstacle::Unread)) => {
+            }
+            Some(reason) => info!("the pod {pod} takes the ordinary path: {}", reason.label()),
+        }
+    }
+}
+
+fn log_dns_config(old: &DesiredState, DesiredState { corefile, dns_config, .. }: &DesiredState) {
+    if let Some(mistake) = &dns_config.kube_dns_mistake {
+        let config_map = dns_config_map(WatchKind::KubeDns, corefile);
+        let mistake = mistake.escape_debug();
+        warn!("{config_map}: {mistake}; keeping its last good settings until that is fixed");
+    }
+    match &dns_config.rules.deferral {
+        _ if dns_config.rules == old.dns_config.rules => {}
+        None if dns_config.rules.domain.is_some() => info!("following the Corefile in {corefile}"),
+        None => {}
+        Some(Deferral::ReadsClient(why)) => warn!(
+            "{corefile}: {why}. So every query goes on to cluster DNS, under the pod's own address"
+        ),
+        Some(why) => warn!("{corefile}: {why}. So cluster DNS is asked for every name"),
+    }
+}

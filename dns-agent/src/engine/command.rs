@@ -1,0 +1,37 @@
+//! What the other threads can ask of the engine.
+
+use std::sync::Arc;
+
+use reflex_core::{
+    model::Change,
+    records::RecordTable,
+    resolver::Resolver,
+    routes::{ClusterDns, Freshness},
+    rules::DnsRules,
+    upstream::Upstream,
+    zone::ZoneSettings,
+};
+use reflex_kernel::BpfRecordMaps;
+use tokio::sync::oneshot;
+
+use super::responder::ReplyPath;
+
+pub enum Command {
+    ApplyChanges(Vec<Change>),
+    SetFreshness(Freshness),
+    SetClusterDns(ClusterDns),
+    SetRules(Arc<DnsRules>, ZoneSettings),
+    SetObserving(bool),
+    SetUpstreams(Vec<Upstream>),
+    /// The engine replies once the effects of all earlier commands are in the maps.
+    NotifyWhenSynced(oneshot::Sender<()>),
+    /// The function runs between two queries, so it must be quick.
+    Inspect(Box<dyn FnOnce(EngineView) + Send>),
+}
+
+/// The engine's state, for reading.
+#[derive(Clone, Copy)]
+pub struct EngineView<'a> {
+    pub resolver: &'a Resolver<ReplyPath>,
+    pub records: &'a RecordTable<BpfRecordMaps>,
+}

@@ -1,0 +1,276 @@
+//! The engine's loop: it waits for queries, replies, commands and timers, and carries out the
+//! resolver's effects. It also renews the lease, so if it stops, the kernel stops relying on it.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use dns_common::verdict::Hook;
+use reflex_core::{
+    forwarder::{Attempt, Health, Origin},
+    hooks::TrustedClients,
+    records::RecordTable,
+    resolver::{Client, Effect, Resolver},
+    routes::{Arrival, Route},
+    wire::Query,
+};
+use reflex_kernel::{AsyncRing, BpfRecordMaps, Controls, Lease, Punt, Ring};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::{JoinSet, yield_now},
+    time::sleep_until,
+};
+use tracing::warn;
+
+use super::{
+    command::{Command, EngineView},
+    log,
+    responder::{ReplyPath, Responder},
+};
+use crate::{
+    observe::Telemetry,
+    sockets::{Channel, Exchanged, HookedLink, Listener, ReceivedQuery, exchange},
+};
+
+const LEASE: Duration = Duration::from_millis(600);
+const TICK: Duration = Duration::from_millis(100);
+/// A backend is probed once it has left a steered query unanswered for this long.
+const MAX_SILENCE: Duration = Duration::from_millis(20);
+/// The most punts, or scopes of the zone, that are handled before anything else gets a turn.
+const BATCH: usize = 64;
+/// After the lease has ended, queries that were punted or steered just before get this long to arrive.
+const LINGER: Duration = Duration::from_millis(100);
+/// Assumed for an interface that has just been unhooked.
+const MIN_MTU: u32 = 1280;
+
+type KernelResult = Result<(), reflex_kernel::Error>;
+
+pub struct Engine {
+    resolver: Resolver<ReplyPath>,
+    records: RecordTable<BpfRecordMaps>,
+    controls: Controls,
+    lease: Lease,
+    responder: Responder,
+    exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
+    waiting_for_sync: Vec<oneshot::Sender<()>>,
+    telemetry: Arc<Telemetry>,
+}
+
+impl Engine {
+    pub fn new(
+        resolver: Resolver<ReplyPath>,
+        records: RecordTable<BpfRecordMaps>,
+        controls: Controls,
+        lease: Lease,
+        telemetry: Arc<Telemetry>,
+    ) -> io::Result<Self> {
+        controls.set_steering(resolver.routes().steers_misses()).map_err(io::Error::other)?;
+        Ok(Self {
+            resolver,
+            records,
+            controls,
+            lease,
+            responder: Responder::new(telemetry.clone())?,
+            exchanges: JoinSet::new(),
+            waiting_for_sync: Vec::new(),
+            telemetry,
+        })
+    }
+
+    /// When `commands` closes, it takes no more queries, finishes those that it holds, and returns.
+    pub async fn run(
+        mut self,
+        punts: Ring,
+        listeners: Vec<Listener>,
+        mut commands: mpsc::Receiver<Command>,
+    ) -> io::Result<()> {
+        let mut punts = AsyncRing::new(punts)?;
+        let (sender, mut received) = mpsc::channel(BATCH);
+        let mut listening = JoinSet::new();
+        listeners.into_iter().try_for_each(|listener| listener.start(&sender, &mut listening))?;
+        let mut tick_at = Instant::now();
+        let mut ends_at = None;
+        let mut timer = std::pin::pin!(sleep_until(tick_at.into()));
+        while ends_at.is_none_or(|at| Instant::now() < at || self.resolver.waiting() > 0) {
+            tokio::select! {
+                ready = punts.ready() => {
+                    let is_empty = ready?.read(BATCH, |item| self.handle_punt(item));
+                    if !is_empty {
+                        yield_now().await;
+                    }
+                }
+                Some(ReceivedQuery { message, channel }) = received.recv() => {
+                    let (source, _) = channel.addresses();
+                    self.handle_query(&message, Origin::Host(source), channel);
+                }
+                Some(finished) = self.exchanges.join_next() => {
+                    if let Some((attempt, exchanged)) = finished? {
+                        self.handle_exchange(&attempt, exchanged);
+                    }
+                }
+                command = commands.recv(), if ends_at.is_none() => match command {
+                    Some(command) => self.handle_command(command).map_err(io::Error::other)?,
+                    None => {
+                        self.lease.end().map_err(io::Error::other)?;
+                        listening.abort_all();
+                        received.close();
+                        ends_at = Some(Instant::now() + LINGER);
+                    }
+                },
+                () = yield_now(), if !self.records.is_synced() => {}
+                () = &mut timer => {}
+            }
+            let now = Instant::now();
+            self.responder.flush();
+            if now >= tick_at {
+                tick_at = now + TICK;
+                self.tick(ends_at.is_none(), now).map_err(io::Error::other)?;
+            }
+            self.do_due_work(now).map_err(io::Error::other)?;
+            let timers = self.resolver.wakes_at().into_iter().chain(self.records.wakes_at());
+            let wakes_at = timers.fold(tick_at, Instant::min);
+            if timer.is_elapsed() || wakes_at < timer.deadline().into_std() {
+                timer.as_mut().reset(wakes_at.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_punt(&mut self, item: &[u8]) {
+        let Some(Punt { ifindex, datagram }) = Punt::read(item) else { return };
+        let (link, origin) = match self.telemetry.hooks.borrow().interfaces.get(&ifindex) {
+            Some(attached) => {
+                let origin = match attached.trusted {
+                    TrustedClients::Pod { .. } => Origin::Pod(ifindex),
+                    TrustedClients::AllowedHosts => Origin::Host(datagram.from.socket.ip()),
+                };
+                (HookedLink { ifindex, hook: attached.hook, mtu: attached.mtu }, origin)
+            }
+            None => (HookedLink { ifindex, hook: Hook::Pod, mtu: MIN_MTU }, Origin::Pod(ifindex)),
+        };
+        self.handle_query(&datagram.payload.clone(), origin, Channel::Punt(link, datagram));
+    }
+
+    fn handle_query(&mut self, message: &Bytes, origin: Origin, channel: Channel) {
+        let now = Instant::now();
+        match Query::parse(message) {
+            Ok(query) => {
+                let arrival = channel.punted_at().map_or(Arrival::Direct, |_| Arrival::Hook);
+                let channel = ReplyPath { channel, arrived_at: now };
+                self.resolver.ask(Client { query, origin, arrival, channel }, now);
+                self.apply_effects(now);
+            }
+            Err(rejection) => self.responder.reject(channel, rejection),
+        }
+    }
+
+    fn handle_exchange(&mut self, attempt: &Attempt, Exchanged { result, socket }: Exchanged) {
+        let now = Instant::now();
+        self.resolver.report(attempt, result, now);
+        self.apply_effects(now);
+        // Closing a socket takes time, so the client gets its reply first.
+        self.responder.flush();
+        drop(socket);
+    }
+
+    fn handle_command(&mut self, command: Command) -> KernelResult {
+        let now = Instant::now();
+        match command {
+            Command::ApplyChanges(changes) => {
+                for change in changes {
+                    self.records.invalidate(self.resolver.apply(change));
+                }
+            }
+            Command::SetFreshness(freshness) => {
+                self.resolver.set_freshness(freshness);
+                log::freshness(freshness);
+            }
+            Command::SetClusterDns(cluster_dns) => {
+                self.resolver.set_cluster_dns(cluster_dns, now);
+                self.update_steered_backends();
+            }
+            Command::SetRules(rules, zone) => {
+                self.records.invalidate(self.resolver.set_rules(rules, zone, now));
+                self.controls.set_steering(self.resolver.routes().steers_misses())?;
+            }
+            Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,
+            Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
+            Command::NotifyWhenSynced(notify) => self.waiting_for_sync.push(notify),
+            Command::Inspect(inspect) => {
+                // `trace` relies on this to know that tracing has begun.
+                self.controls.set_tracing(self.telemetry.tracer.is_on())?;
+                inspect(EngineView { resolver: &self.resolver, records: &self.records });
+            }
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self, is_serving: bool, now: Instant) -> KernelResult {
+        if is_serving {
+            self.lease.renew(LEASE)?;
+        }
+        self.telemetry.vitals.note_progress();
+        for (address, silence) in self.controls.take_silent(MAX_SILENCE) {
+            self.resolver.suspect(address, now - silence, now);
+        }
+        self.resolver.poll_audit(|| self.telemetry.zone_answers(), now);
+        self.controls.set_tracing(self.telemetry.tracer.is_on())
+    }
+
+    /// Does whatever the passing of time, or the last event, has made due.
+    fn do_due_work(&mut self, now: Instant) -> KernelResult {
+        self.records.sync(self.resolver.routes(), BATCH)?;
+        if let Some(overflow) = self.records.take_overflow() {
+            warn!("{overflow}");
+        }
+        if self.records.is_synced() {
+            self.waiting_for_sync.drain(..).for_each(|notify| _ = notify.send(()));
+        }
+        for question in self.records.poll(now) {
+            self.resolver.refresh(&question, now);
+        }
+        self.resolver.poll(now);
+        self.apply_effects(now);
+        self.responder.flush();
+        Ok(())
+    }
+
+    fn apply_effects(&mut self, now: Instant) {
+        while let Some(effect) = self.resolver.next_effect() {
+            match effect {
+                Effect::Reply(client, reply) => {
+                    self.responder.reply(client, reply, self.resolver.routes().rules().max_reply);
+                }
+                Effect::HandBack(client) => self.responder.hand_back(client),
+                Effect::Send(attempt) => {
+                    self.telemetry.metrics.count_attempt(attempt.purpose);
+                    self.exchanges.spawn(async move {
+                        exchange(&attempt).await.map(|exchanged| (attempt, exchanged))
+                    });
+                }
+                Effect::InsertKernelRecord(question, local) => {
+                    self.records.insert_on_demand(question, local);
+                }
+                Effect::InsertHotReply(hot) => self.records.insert_hot(hot, now),
+                Effect::HealthChanged { route, server, health } => {
+                    log::health(&route, server, health);
+                    self.update_steered_backends();
+                }
+                Effect::Audit(notice) => log::audit(&notice),
+            }
+        }
+    }
+
+    /// The kernel steers only to real endpoints, and never to the Service's own address.
+    fn update_steered_backends(&mut self) {
+        let mut backends = self.resolver.healthiest(&Route::ClusterDns, Health::Degraded);
+        backends.retain(|_| self.resolver.routes().cluster_dns().is_ready());
+        let addresses = Vec::from_iter(backends.iter().map(|backend| backend.address));
+        if let Err(error) = self.controls.set_backends(&addresses) {
+            warn!("cannot tell the kernel about the backends: {error}");
+        }
+    }
+}

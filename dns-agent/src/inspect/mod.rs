@@ -1,0 +1,13 @@
+//! Reports the running agent's state over the control socket and in scrapes.
+//!
+//! All of this runs on the main thread, but for short reads of the engine's state.
+
+mod dump;
+mod explain;
+mod inspector;
+mod metrics;
+mod server;
+mod status;
+mod trace;
+
+pub use self::{inspector::Inspector, metrics::engine_metrics, server::serve, trace::relay_traces};

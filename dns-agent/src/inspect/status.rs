@@ -1,0 +1,91 @@
+//! Gathers what `status` shows.
+
+use dns_common::verdict::{Outcome, Verdict};
+use reflex_core::{forwarder::Pool, model::Key, routes::ZoneTrust};
+use reflex_kernel::Counters;
+
+use super::inspector::Inspector;
+use crate::{
+    control::{HookedInterface, MapFill, PassedPod, QueryCounts, ServerStatus, Status, ZoneStatus},
+    engine::EngineView,
+    observe::Telemetry,
+};
+
+pub async fn status(inspector: &Inspector) -> Result<Status, String> {
+    let Telemetry { counters, vitals, hooks, desired, .. } = &*inspector.telemetry;
+    let (zone, backends, maps) = inspector.read_engine(engine_status).await?;
+    let desired = desired.borrow();
+    let hooks = hooks.borrow();
+    let mut interfaces =
+        Vec::from_iter(hooks.interfaces.values().map(|attached| HookedInterface {
+            interface: attached.interface.escape_default().to_string(),
+            hook: attached.hook.label().to_owned(),
+            pod: attached.trusted.pod().map(Key::to_string),
+        }));
+    interfaces.sort_by_key(|hooked| (hooked.pod.clone(), hooked.interface.clone()));
+    let passed_pods = desired.pods.keys().filter_map(|pod| {
+        let reason = desired.bypass_reason(pod, &hooks)?;
+        Some(PassedPod {
+            pod: pod.to_string(),
+            reason: reason.label().to_owned(),
+            meaning: reason.meaning().to_owned(),
+        })
+    });
+    Ok(Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        node: inspector.node.clone(),
+        uptime_seconds: inspector.started_at.elapsed().as_secs(),
+        ready: vitals.is_ready(),
+        mode: desired.mode.label().to_owned(),
+        addresses: hooks.served.clone(),
+        zone: ZoneStatus { age_seconds: vitals.zone_age().map(|age| age.as_secs_f64()), ..zone },
+        queries: query_counts(counters),
+        hooks: interfaces,
+        passed_pods: passed_pods.collect(),
+        backends,
+        maps,
+        forbidden: desired.forbidden.iter().map(|kind| kind.resource()).collect(),
+        warnings: hooks.warnings.iter().cloned().collect(),
+    })
+}
+
+fn engine_status(
+    EngineView { resolver, records }: EngineView,
+) -> (ZoneStatus, Vec<ServerStatus>, Vec<MapFill>) {
+    let routes = resolver.routes();
+    let zone = ZoneStatus {
+        domain: routes.zone().domain().to_string(),
+        state: routes.freshness().label().to_owned(),
+        age_seconds: None,
+        services: routes.zone().service_count(),
+        deferred: match routes.trust() {
+            ZoneTrust::Trusted | ZoneTrust::NotLive(_) => None,
+            distrust => Some(distrust.to_string()),
+        },
+    };
+    let maps = records.usage().map(|usage| MapFill {
+        map: usage.map.to_owned(),
+        entries: usage.entries,
+        capacity: usage.capacity,
+    });
+    (zone, resolver.pools().iter().flat_map(servers).collect(), maps.collect())
+}
+
+fn servers(pool: &Pool) -> impl Iterator<Item = ServerStatus> {
+    pool.members().iter().map(|member| ServerStatus {
+        pool: pool.route().label(),
+        server: member.server.to_string(),
+        health: <&str>::from(member.health).to_owned(),
+        rtt_seconds: member.smoothed_rtt().map(|rtt| rtt.as_secs_f64()),
+    })
+}
+
+fn query_counts(counters: &Counters) -> QueryCounts {
+    let [answer, punt, steer, pass] =
+        [Verdict::Answer, Verdict::Punt, Verdict::Steer, Verdict::Pass]
+            .map(|verdict| counters.of_verdict(verdict));
+    let unrelated = counters.sum([Outcome::PassNotServed, Outcome::PassFromAgent]);
+    let to_served = answer + punt + steer + pass.saturating_sub(unrelated);
+    let kernel_share = (to_served > 0).then(|| answer as f64 / to_served as f64);
+    QueryCounts { answer, punt, steer, pass, kernel_share }
+}

@@ -1,0 +1,92 @@
+//! Gathers the metrics that do not need the engine.
+
+use std::{fmt, sync::Arc};
+
+use dns_common::verdict::{Hook, Outcome, Tally};
+use prometheus_client::{
+    collector::Collector,
+    encoding::DescriptorEncoder,
+    metrics::{MetricType, gauge::ConstGauge, info::Info},
+    registry::Registry,
+};
+use reflex_core::desired::{BypassReason, DesiredState, Mode};
+use reflex_kernel::Counters;
+use strum::VariantArray;
+
+use super::{
+    metrics::{Label, PREFIX, labelled_gauges},
+    telemetry::Telemetry,
+};
+
+/// The values are those of this moment, so a registry is made for each scrape.
+pub fn registry(telemetry: &Telemetry) -> Registry {
+    let mut registry = Registry::with_prefix(PREFIX);
+    telemetry.metrics.register(&mut registry);
+    register_desired(&Arc::clone(&telemetry.desired.borrow()), &mut registry);
+    let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
+    registry.register("build", "The agent's version", version);
+
+    let hooks = telemetry.hooks.borrow();
+    let count = |hook| hooks.interfaces.values().filter(|attached| attached.hook == hook).count();
+    let hooked = labelled_gauges("hook", Hook::ALL.map(|hook| (hook.label(), count(hook))));
+    registry.register("hooked_interfaces", "Interfaces that are served, by hook", hooked);
+
+    let ready = ConstGauge::new(f64::from(telemetry.vitals.is_ready()));
+    registry.register("ready", "Whether /readyz says 200", ready);
+    if let Some(age) = telemetry.vitals.zone_age() {
+        let help = "Since an API server last showed that the zone is current";
+        registry.register("watch_lag_seconds", help, ConstGauge::new(age.as_secs_f64()));
+    }
+    registry.register_collector(Box::new(KernelCounts(telemetry.counters.clone())));
+    registry
+}
+
+fn register_desired(desired: &DesiredState, registry: &mut Registry) {
+    let modes = Mode::VARIANTS.iter().map(|&mode| (mode.label(), (mode == desired.mode).into()));
+    registry.register("mode", "Which mode is in force", labelled_gauges("mode", modes));
+    let count = |reason| desired.pods_with(Some(reason)).count();
+    let with_address =
+        ConstGauge::new((desired.pods.len() - count(BypassReason::NoAddress)) as i64);
+    let help = "Pods of this node that have an address of their own";
+    registry.register("node_pods", help, with_address);
+    let passed = BypassReason::COUNTED.map(|reason| (reason.label(), count(reason)));
+    let help = "Pods that are left to the ordinary path, by reason";
+    registry.register("passed_pods", help, labelled_gauges("reason", passed));
+}
+
+struct KernelCounts(Counters);
+
+impl fmt::Debug for KernelCounts {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("KernelCounts")
+    }
+}
+
+impl Collector for KernelCounts {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let help = "DNS queries that the kernel has seen.";
+        let mut family = encoder.encode_descriptor("queries", help, None, MetricType::Counter)?;
+        for hook in Hook::ALL {
+            for &outcome in Outcome::ALL {
+                let count = self.0.get(hook, outcome).map_err(|_| fmt::Error)?;
+                let labels = [
+                    ("hook", hook.label()),
+                    ("verdict", outcome.verdict().label()),
+                    ("reason", outcome.reason()),
+                ];
+                family.encode_family(&labels)?.encode_counter::<Label, _, u64>(&count, None)?;
+            }
+        }
+
+        let help = "The kernel's answers, by response code.";
+        let mut family =
+            encoder.encode_descriptor("kernel_rcodes", help, None, MetricType::Counter)?;
+        for (rcode, tally) in [("NOERROR", Tally::Affirmed), ("NXDOMAIN", Tally::Denied)] {
+            let count = self.0.tally(tally);
+            family
+                .encode_family(&[("rcode", rcode)])?
+                .encode_counter::<Label, _, u64>(&count, None)?;
+        }
+        Ok(())
+    }
+}

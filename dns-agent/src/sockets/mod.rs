@@ -1,0 +1,15 @@
+//! The agent's own sockets: those that it listens on, and those by which it asks servers.
+
+mod bind;
+mod channel;
+mod exchange;
+mod framing;
+mod listener;
+mod udp;
+
+pub use self::{
+    bind::{BindError, Sockets, own_sockets},
+    channel::{Channel, HookedLink},
+    exchange::{Exchanged, ask_once, exchange},
+    listener::{Listener, ReceivedQuery},
+};

@@ -1,0 +1,19 @@
+//! One fuzz target for each parser. Each gives its input to the parser, uses the result as the agent
+//! would, and panics if a property does not hold.
+
+mod files;
+mod wire;
+
+/// Returns whether the parser has accepted the input.
+pub type Target = fn(&[u8]) -> bool;
+
+/// Each name is also a folder of `corpus`.
+pub const TARGETS: [(&str, Target); 7] = [
+    ("corefile", files::corefile),
+    ("frame", wire::frame),
+    ("name", wire::name),
+    ("query", wire::query),
+    ("reply", wire::reply),
+    ("resolv-conf", files::resolv_conf),
+    ("snapshot", files::snapshot),
+];
