@@ -36,6 +36,10 @@ fn released(kinds: &[&str]) -> Offered {
 #[track_caller]
 fn assert_still_offered(kinds: &[&str], offered: &Offered) {
     let released = released(kinds);
+    // With `--nocapture`, this shows what the next release adds to the list.
+    for (group, item) in offered.difference(&released) {
+        println!("not listed: {group}: {item}");
+    }
     for kind in kinds {
         assert!(released.iter().any(|(group, _)| group.starts_with(kind)), "no {kind} is listed");
     }
