@@ -34,7 +34,7 @@ fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String])
     )
 }
 
-/// The demo puts no load on the agent, so it optimises only the packages that the dev profile names.
+/// The demo puts no load on the agent, and optimising would double the time of a first build.
 pub const QUICK_BUILD: &str = "--config=profile.dev.opt-level=0";
 pub const RELEASE_BUILD: &str = "--release";
 

@@ -5,10 +5,10 @@ mod files;
 mod wire;
 
 /// Returns whether the parser has accepted the input.
-pub type Target = fn(&[u8]) -> bool;
+pub type FuzzTarget = fn(&[u8]) -> bool;
 
 /// Each name is also a folder of `corpus`.
-pub const TARGETS: [(&str, Target); 7] = [
+pub const TARGETS: [(&str, FuzzTarget); 7] = [
     ("corefile", files::corefile),
     ("frame", wire::frame),
     ("name", wire::name),

@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use reflex_fuzz::{TARGETS, Target};
+use reflex_fuzz::{FuzzTarget, TARGETS};
 
-static TARGET: LazyLock<Target> = LazyLock::new(|| {
+static TARGET: LazyLock<FuzzTarget> = LazyLock::new(|| {
     let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
     let found = TARGETS.into_iter().find(|(name, _)| *name == wanted);
     found.expect("FUZZ_TARGET must name a folder of the corpus").1

@@ -237,6 +237,9 @@ pub fn parse(text: &str, mounts: &Mounts) -> Result<(Vec<Directive>, Vec<Locatio
         directives: 0,
         imported_bytes: 0,
     };
-    let blocks = importer.expand(parse_file("Corefile", text)?, 0)?;
-    Ok((blocks, importer.unread))
+    match importer.expand(parse_file("Corefile", text)?, 0) {
+        // An unread import may hold a rule that reads the client, so a later error must not hide it.
+        Err(_) if !importer.unread.is_empty() => Ok((Vec::new(), importer.unread)),
+        blocks => Ok((blocks?, importer.unread)),
+    }
 }

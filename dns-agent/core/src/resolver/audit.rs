@@ -56,12 +56,17 @@ pub struct Audit {
     pub counts: AuditCounts,
 }
 
+/// A backend may serve an old answer from its cache for as long as the zone's TTL.
+fn dispute_after(ttl: u32) -> Duration {
+    GRACE + Duration::from_secs(ttl.into())
+}
+
 impl Audit {
     /// Each node starts at its own `position`, so that together they cover a large cluster.
-    pub fn new(position: usize, now: Instant) -> Self {
+    pub fn new(position: usize, ttl: u32, now: Instant) -> Self {
         Self {
             due_at: now + FIRST_AFTER,
-            dispute_after: GRACE,
+            dispute_after: dispute_after(ttl),
             position,
             quick_samples_left: QUICK_SAMPLES,
             sent: 0,
@@ -74,7 +79,7 @@ impl Audit {
     pub fn restart(&mut self, ttl: u32, now: Instant) {
         self.due_at = now + FIRST_AFTER;
         self.quick_samples_left = QUICK_SAMPLES;
-        self.dispute_after = GRACE + Duration::from_secs(ttl.into());
+        self.dispute_after = dispute_after(ttl);
     }
 
     /// `zone_answers` counts the queries that the zone has answered. While that number stays the
@@ -165,4 +170,11 @@ impl Audit {
         mismatch.confirmations = 0;
         Some(AuditNotice::DisputeBegan { question, ours, theirs })
     }
+}
+
+#[test]
+#[expect(clippy::disallowed_methods, reason = "an Instant can come only from the clock")]
+fn a_mismatch_must_outlast_the_ttl_even_if_no_rules_ever_arrive() {
+    let audit = Audit::new(0, 30, Instant::now());
+    assert_eq!(audit.dispute_after, Duration::from_secs(45));
 }

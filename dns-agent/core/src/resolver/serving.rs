@@ -3,6 +3,7 @@
 //! Every method that takes the time may queue `Effect`s. The caller takes them with `next_effect`.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeSet, VecDeque},
     net::SocketAddr,
     sync::Arc,
@@ -57,13 +58,14 @@ pub struct Resolver<C> {
 /// Changes to what the resolver knows.
 impl<C> Resolver<C> {
     pub fn new(zone: ZoneSettings, settings: RouteSettings, seed: u64, now: Instant) -> Self {
+        let audit = Audit::new(seed as u32 as usize, zone.ttl, now);
         let mut resolver = Self {
             routes: RouteTable::new(zone, settings),
             large_answers: unsync::Cache::new(LARGE_ANSWERS),
             recent_denials: unsync::Cache::new(RECENT_DENIALS),
             cache: Cache::new(),
             forwarder: Forwarder::new(seed),
-            audit: Audit::new(seed as u32 as usize, now),
+            audit,
             effects: VecDeque::new(),
         };
         resolver.update_pools(now);
@@ -135,7 +137,7 @@ impl<C> Resolver<C> {
 
     /// The reply that `forward` would get from the cache, and the TTL that it has left.
     pub fn cached(&self, forward: &Forward, now: Instant) -> Option<(&Arc<Answer>, u32)> {
-        let cached = self.cache.peek(&key_of(forward))?;
+        let cached = self.cache.peek(&self.cache_key(&key_of(forward)))?;
         Some((&cached.answer, cached.ttl(now)?))
     }
 
@@ -244,7 +246,9 @@ impl<C> Resolver<C> {
 
     fn forward(&mut self, client: Client<C>, forward: Forward, now: Instant) {
         let key = key_of(&forward);
-        if let Some(cached) = self.cache.get(&key).filter(|cached| cached.ttl(now).is_some()) {
+        let cache_key = self.cache_key(&key);
+        if let Some(cached) = self.cache.get(&cache_key).filter(|cached| cached.ttl(now).is_some())
+        {
             return self.serve_cached(client, forward, cached.clone(), None, true, now);
         }
         if self.is_down(&key.route) {
@@ -255,8 +259,8 @@ impl<C> Resolver<C> {
         }
         let query_id = client.query.id;
         let origin = client.origin;
-        let waiter = if self.cache.stale(&key, now).is_some_and(|old| old.has_failed_recently(now))
-        {
+        let stale = self.cache.stale(&cache_key, now);
+        let waiter = if stale.is_some_and(|old| old.has_failed_recently(now)) {
             self.fail(client, &forward, &Failure::Timeout, now);
             None
         } else {
@@ -289,7 +293,7 @@ impl<C> Resolver<C> {
                     self.accept(&key, (server, reply), origin, waiters, now);
                 }
                 ForwarderEvent::Failed { key, failure, waiters } => {
-                    self.cache.note_failure(&key, now);
+                    self.cache.note_failure(&self.cache_key(&key), now);
                     self.fail_all(waiters, &failure, now);
                 }
                 ForwarderEvent::RouteRemoved(waiters) => self.ask_again(waiters, now),
@@ -358,8 +362,9 @@ impl<C> Resolver<C> {
 
     /// The question stays open, so that a late reply still reaches the cache.
     fn serve_stale(&mut self, key: &RoutedQuestion, now: Instant) {
-        self.cache.note_failure(key, now);
-        if self.cache.stale(key, now).is_some()
+        let cache_key = self.cache_key(key);
+        self.cache.note_failure(&cache_key, now);
+        if self.cache.stale(&cache_key, now).is_some()
             || self.routes.last_known_answer(&key.question).is_some()
         {
             let waiters = self.forwarder.take_waiters(key, Option::is_some);
@@ -391,15 +396,27 @@ impl<C> Resolver<C> {
         now: Instant,
     ) -> Fallback<'a> {
         let health = self.forwarder.pool(&forward.route).and_then(Pool::best_health);
+        let stale = self.cache.stale(&self.cache_key(&key_of(forward)), now);
         Fallback {
             routes: &self.routes,
             asked: &client.query.question,
             forward,
-            stale: self.cache.stale(&key_of(forward), now).map(|cached| &cached.answer),
+            stale: stale.map(|cached| &cached.answer),
             // A forwarding loop has to end at the agent.
             may_hand_back: self.routes.allows_hand_back(&forward.route)
                 && health != Some(Health::Looping),
         }
+    }
+
+    /// The entry to read for `key`. Servers that only stand in for cluster DNS may know less than it
+    /// did, so its own reply is used for as long as that is the one that expires last.
+    fn cache_key<'a>(&self, key: &'a RoutedQuestion) -> Cow<'a, RoutedQuestion> {
+        if self.routes.cluster_dns().is_ready() {
+            return Cow::Borrowed(key);
+        }
+        let original = RoutedQuestion { route: Route::ClusterDns, question: key.question.clone() };
+        let expiry = |key| self.cache.peek(key).map(|cached| cached.expires_at);
+        if expiry(&original) > expiry(key) { Cow::Owned(original) } else { Cow::Borrowed(key) }
     }
 
     fn is_down(&self, route: &Route) -> bool {

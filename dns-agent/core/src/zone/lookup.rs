@@ -9,7 +9,7 @@ use hickory_proto::rr::{RData, Record, RecordType, rdata};
 
 use super::{
     index::{Scope, Zone},
-    records::Target,
+    records::ServiceAddress,
     settings::{PodNames, WatchedEndpoints},
 };
 use crate::{
@@ -57,7 +57,7 @@ enum Contents<'a> {
     Empty,
     Apex,
     Version,
-    Targets(Vec<Target<'a>>),
+    Targets(Vec<ServiceAddress<'a>>),
     Alias(Name),
     Pod(IpAddr),
 }
@@ -119,7 +119,11 @@ impl Zone {
                 (self.addresses(name, qtype, &targets), Vec::new())
             }
             (Contents::Pod(address), RecordType::A | RecordType::AAAA, _) => (
-                self.addresses(name, qtype, &[Target { address, endpoint: None, port: None }]),
+                self.addresses(
+                    name,
+                    qtype,
+                    &[ServiceAddress { address, endpoint: None, port: None }],
+                ),
                 Vec::new(),
             ),
             (Contents::Targets(targets), RecordType::SRV, Some(service)) => {
@@ -252,13 +256,13 @@ impl Zone {
         let mut add = |address: IpAddr, endpoint: Option<&'a Endpoint>, ports: &[Port]| {
             let matching =
                 ports.iter().filter(|offered| port.is_none_or(|wanted| matches(offered, wanted)));
-            targets.extend(matching.map(|offered| Target {
+            targets.extend(matching.map(|offered| ServiceAddress {
                 address,
                 endpoint,
                 port: Some(offered.number),
             }));
             if ports.is_empty() && port.is_none() {
-                targets.push(Target { address, endpoint, port: None });
+                targets.push(ServiceAddress { address, endpoint, port: None });
             }
         };
         match &service.kind {

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// An address and port at which a Service is offered.
-pub struct Target<'a> {
+pub struct ServiceAddress<'a> {
     pub address: IpAddr,
     /// `None` for a cluster IP.
     pub endpoint: Option<&'a Endpoint>,
@@ -80,7 +80,7 @@ impl Zone {
         &self,
         name: &Name,
         qtype: RecordType,
-        targets: &[Target],
+        targets: &[ServiceAddress],
     ) -> Vec<Record> {
         let owner = name.to_wire();
         let mut seen = HashSet::new();
@@ -98,7 +98,7 @@ impl Zone {
         &self,
         name: &Name,
         service: &Name,
-        targets: &[Target],
+        targets: &[ServiceAddress],
     ) -> (Vec<Record>, Vec<Record>) {
         let weight = (100 / targets.len().max(1)).max(1) as u16;
         let mut records = Vec::new();

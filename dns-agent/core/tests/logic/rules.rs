@@ -175,6 +175,11 @@ fn imports_and_host_files_count_and_so_does_their_absence() {
             && with("aks", Some(&[("a.server", "a.example {\n acl {\n block\n }\n}")]))
                 .reads_client()
     );
+    let main = data(&[("Corefile", "import /opt/acl.conf\nimport extra\n"), ("extra", "hosts {")]);
+    assert!(
+        DnsRules::from_corefile(&Mounts { main: &main, custom: None }, None).reads_client(),
+        "a syntax error does not hide an earlier import that cannot be read"
+    );
     let custom = [
         ("a.override", "rewrite name prefix old. new."),
         ("b.server", "corp.example:53 {\nforward . 10.0.0.1\n}"),

@@ -2,7 +2,7 @@
 
 use hickory_proto::op::ResponseCode::{NXDomain, NoError};
 use reflex_core::{
-    resolver::ReplySource::{Backend, Cache, Zone},
+    resolver::ReplySource::{Backend, Cache, Stale, Zone},
     routes::{ClusterDns, RouteSettings},
     zone::ZoneSettings,
 };
@@ -21,15 +21,30 @@ fn simulation() -> Simulation {
 }
 
 #[test]
-fn a_cached_reply_is_used_only_for_the_route_that_it_came_by() {
+fn a_stand_ins_cached_reply_is_not_used_once_cluster_dns_is_back() {
     let mut simulation = simulation();
     assert_eq!(simulation.ask(REVERSE).code, NXDomain);
+    assert_eq!(simulation.ask(REVERSE).source, Some(Cache));
     simulation.set_backends(&[1]);
     let reply = simulation.ask(REVERSE);
     assert_eq!((reply.code, reply.source, reply.server), (NoError, Some(Backend), Some(server(1))));
+}
+
+#[test]
+fn a_reply_of_cluster_dns_outlives_its_last_endpoint() {
+    let mut simulation = simulation();
+    simulation.set_backends(&[1]);
+    simulation.set(1, |question| Some((ms(1), found(question, 300))));
+    assert_eq!(simulation.ask(REVERSE).source, Some(Backend));
     simulation.set_backends(&[]);
     let reply = simulation.ask(REVERSE);
-    assert_eq!((reply.code, reply.source, reply.server), (NXDomain, Some(Cache), None));
+    assert_eq!((reply.code, reply.source), (NoError, Some(Cache)));
+
+    simulation.set(2, silent);
+    simulation.pass(ms(301_000));
+    let reply = simulation.ask(REVERSE);
+    assert_eq!((reply.code, reply.source), (NoError, Some(Stale)));
+    assert_eq!(simulation.ask(REVERSE).took, ms(0), "the failure is remembered");
 }
 
 #[test]
