@@ -1,6 +1,6 @@
 //! `trace` and `top`, against a running agent.
 
-use std::{io::Read, process::Stdio};
+use std::{io::Read, net::SocketAddr, process::Stdio};
 
 use hickory_proto::rr::{Name, RecordType};
 use nix::{
@@ -75,8 +75,9 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
             r"shop/client tc punt backend NOERROR \027\0912j\010.example.",
         ]
     );
-    // The backend that the agent has asked is named for its one forwarded query.
-    let backends = cluster.backends.each_ref().map(|backend| format!("{}:53", backend.address));
+    // The query ID picks the backend, and each backend is listed once for each address family.
+    let addresses = cluster.backends.iter().flat_map(|pod| [pod.address, pod.address6]);
+    let backends = Vec::from_iter(addresses.map(|ip| SocketAddr::new(ip, 53).to_string()));
     for trace in &parse_json_lines(&all)[1..] {
         let asked =
             if trace["hook"] == "socket" { "127.0.0.1".to_owned() } else { DNS.to_string() };
