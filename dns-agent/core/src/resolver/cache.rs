@@ -1,13 +1,18 @@
 //! Replies of other servers, fresh (RFC 2308 for denials) and stale (RFC 8767).
 
 use std::{
+    iter,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use quick_cache::{Weighter, unsync};
 
-use crate::{forwarder::RoutedQuestion, routes::Caching, wire::Answer};
+use crate::{
+    forwarder::RoutedQuestion,
+    routes::{Caching, Route},
+    wire::Answer,
+};
 
 const BYTES: u64 = 16 << 20;
 const ENTRY_OVERHEAD: usize = 320;
@@ -63,30 +68,43 @@ impl Weighter<RoutedQuestion, CachedReply> for BytesInMemory {
 }
 
 /// Eviction favours names that were asked for twice, so a flood of new names displaces few others.
-pub struct Cache(unsync::Cache<RoutedQuestion, CachedReply, BytesInMemory>);
+pub struct Cache {
+    replies: unsync::Cache<RoutedQuestion, CachedReply, BytesInMemory>,
+    /// The routes that replies have come by.
+    routes: Vec<Route>,
+}
 
 impl Cache {
     pub fn new() -> Self {
-        Self(unsync::Cache::with_weighter(BYTES as usize / 512, BYTES, BytesInMemory))
+        let replies = unsync::Cache::with_weighter(BYTES as usize / 512, BYTES, BytesInMemory);
+        Self { replies, routes: Vec::new() }
     }
 
     /// The reply, even if it has expired.
     pub fn get(&self, key: &RoutedQuestion) -> Option<&CachedReply> {
-        self.0.get(key)
+        self.replies.get(key)
     }
 
     /// Like `get`, but it does not count as a use.
     pub fn peek(&self, key: &RoutedQuestion) -> Option<&CachedReply> {
-        self.0.peek(key)
+        self.replies.peek(key)
     }
 
     /// A reply that may be served if forwarding fails. A denial never may.
     pub fn stale(&self, key: &RoutedQuestion, now: Instant) -> Option<&CachedReply> {
-        let cached = self.0.peek(key)?;
+        let cached = self.replies.peek(&self.stale_key(key)?)?;
         (cached.answer.is_positive() && now < cached.expires_at + MAX_STALENESS).then_some(cached)
     }
 
-    /// Returns the new entry. An answer that may not be kept still removes the one that it replaces.
+    /// A route with no reply of its own falls back on another's. That happens when cluster DNS is
+    /// listed as ready again but does not answer, and a stand-in has answered meanwhile.
+    fn stale_key(&self, key: &RoutedQuestion) -> Option<RoutedQuestion> {
+        let mut keys = iter::once(key.clone()).chain(by_other_routes(&self.routes, key));
+        keys.find(|key| self.replies.contains_key(key))
+    }
+
+    /// Returns the new entry. An answer that may not be kept still removes the older ones, by
+    /// whichever route they came.
     pub fn put(
         &mut self,
         key: &RoutedQuestion,
@@ -96,20 +114,40 @@ impl Cache {
     ) -> Option<CachedReply> {
         let cached = CachedReply::new(answer.clone(), caching, now);
         match &cached {
-            Some(cached) => self.0.insert(key.clone(), cached.clone()),
-            None if answer.is_conclusive() => _ = self.0.remove(key),
+            Some(cached) => {
+                if !self.routes.contains(&key.route) {
+                    self.routes.push(key.route.clone());
+                }
+                self.replies.insert(key.clone(), cached.clone());
+            }
+            None if answer.is_conclusive() => {
+                self.replies.remove(key);
+                for other in by_other_routes(&self.routes, key) {
+                    self.replies.remove(&other);
+                }
+            }
             None => {}
         }
         cached
     }
 
     pub fn note_failure(&mut self, key: &RoutedQuestion, now: Instant) {
-        if let Some(mut cached) = self.0.peek_mut(key) {
+        if let Some(mut cached) = self.stale_key(key).and_then(|key| self.replies.peek_mut(&key)) {
             cached.failed_at = Some(now);
         }
     }
 
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.replies.clear();
+        self.routes.clear();
     }
+}
+
+/// The same question by each other of `routes` that could have carried it.
+fn by_other_routes(routes: &[Route], key: &RoutedQuestion) -> impl Iterator<Item = RoutedQuestion> {
+    let holds_name = |zone| key.question.name.within(zone).is_some();
+    routes
+        .iter()
+        .filter(move |route| **route != key.route && route.stub_zone().is_none_or(holds_name))
+        .map(|route| RoutedQuestion { route: route.clone(), question: key.question.clone() })
 }

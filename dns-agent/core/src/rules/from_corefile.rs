@@ -175,8 +175,9 @@ impl ClusterZone<'_> {
                     rules.defer(Matcher::of_zone(zone.clone()), &source);
                 }
             }
-            // `derive` defers every name for such a rule.
-            PluginConfig::Rule(_) if plugin.reads_client() => {}
+            // `derive` defers every name for such a rule while cluster DNS is ready. A template also
+            // makes up names, which no other server may be asked for even while it is not.
+            PluginConfig::Rule(_) if plugin.reads_client() && plugin.line.name != "template" => {}
             PluginConfig::Rule(matchers) => {
                 matchers.iter().for_each(|matcher| rules.defer(matcher.clone(), &source));
             }

@@ -161,6 +161,20 @@ fn a_rule_that_reads_the_client_leaves_hooked_queries_to_the_ordinary_path() {
 }
 
 #[test]
+fn the_names_of_a_template_that_reads_the_client_never_go_to_an_upstream() {
+    for reads in ["{{ .Remote }}", "{{ .Meta \\\"geoip/ip\\\" }}"] {
+        let template = format!("template IN A corp {{\nanswer \"a.corp 30 IN A {reads}\"\n}}");
+        let mut routes = table(&[], &[]);
+        routes.set_rules(rules_with(&template), ZoneSettings::default());
+        assert_eq!(decide(&routes, "a.corp").0, Taken::OrdinaryPath, "{reads}");
+        routes.set_cluster_dns(ClusterDns::NoReadyEndpoint { service: Vec::new() });
+        let decide_direct = |asked| decide_for(&routes, asked, Arrival::Direct);
+        assert_eq!(decide_direct("a.corp"), (ASK_CLUSTER_DNS, Reason::ClusterDnsRule), "{reads}");
+        assert_eq!(decide_direct("www.example").0, ASK_UPSTREAM, "{reads}");
+    }
+}
+
+#[test]
 fn the_servers_of_kube_dns_are_asked_only_while_it_cannot_be() {
     let stub_domains = r#"{"corp.example": ["10.5.0.1"], "lab.corp.example": ["10.5.0.2"]}"#;
     let rules = kube_dns_rules(&[

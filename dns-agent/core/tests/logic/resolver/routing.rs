@@ -1,13 +1,13 @@
 //! Routes that change while questions are open or replies are cached.
 
-use hickory_proto::op::ResponseCode::{NXDomain, NoError};
+use hickory_proto::op::ResponseCode::{NXDomain, NoError, ServFail};
 use reflex_core::{
     resolver::ReplySource::{Backend, Cache, Stale, Zone},
     routes::{ClusterDns, RouteSettings},
     zone::ZoneSettings,
 };
 
-use super::simulation::{Simulation, denied, found, ms, silent};
+use super::simulation::{Simulation, denied, error, found, ms, silent};
 use crate::builders::{kube_dns_rules, name, rules_with, server};
 
 /// It goes to cluster DNS while that is ready, and otherwise to the upstream.
@@ -45,6 +45,49 @@ fn a_reply_of_cluster_dns_outlives_its_last_endpoint() {
     let reply = simulation.ask(REVERSE);
     assert_eq!((reply.code, reply.source), (NoError, Some(Stale)));
     assert_eq!(simulation.ask(REVERSE).took, ms(0), "the failure is remembered");
+}
+
+#[test]
+fn a_stand_ins_reply_is_served_stale_if_cluster_dns_is_listed_again_but_silent() {
+    let mut simulation = simulation();
+    simulation.set(2, |question| Some((ms(1), found(question, 30))));
+    assert_eq!(simulation.ask(REVERSE).server, Some(server(2)));
+    simulation.set(1, silent);
+    simulation.set_backends(&[1]);
+    let reply = simulation.ask(REVERSE);
+    assert_eq!((reply.code, reply.source), (NoError, Some(Stale)));
+    assert!(simulation.queries_to(1) > 0, "cluster DNS is asked first");
+    assert_eq!(simulation.ask(REVERSE).took, ms(0), "the failure is remembered");
+}
+
+#[test]
+fn a_denial_by_cluster_dns_ends_the_use_of_a_stand_ins_reply() {
+    for denial in [denied(5, 5), error(NXDomain)] {
+        let mut simulation = simulation();
+        simulation.set(2, |question| Some((ms(1), found(question, 300))));
+        assert_eq!(simulation.ask(REVERSE).code, NoError);
+        simulation.set(1, move |_| Some((ms(1), denial.clone())));
+        simulation.set_backends(&[1]);
+        assert_eq!(simulation.ask(REVERSE).code, NXDomain);
+        simulation.set(1, silent);
+        simulation.pass(ms(6000));
+        assert_eq!(simulation.ask(REVERSE).code, ServFail);
+    }
+}
+
+#[test]
+fn a_stand_ins_reply_that_cannot_be_kept_still_replaces_an_expired_one() {
+    let mut simulation = simulation();
+    simulation.set_backends(&[1]);
+    assert_eq!(simulation.ask(REVERSE).server, Some(server(1)));
+    simulation.set_backends(&[]);
+    simulation.pass(ms(2000));
+    simulation.set(2, |_| Some((ms(1), error(ServFail))));
+    assert_eq!(simulation.ask(REVERSE).source, Some(Stale));
+    simulation.set(2, |question| Some((ms(1), found(question, 0))));
+    simulation.ask(REVERSE);
+    simulation.pass(ms(5));
+    assert_eq!(simulation.ask(REVERSE).server, Some(server(2)));
 }
 
 #[test]
