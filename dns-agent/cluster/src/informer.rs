@@ -163,7 +163,7 @@ impl Informer {
                     StoreEvent::Put(object) | StoreEvent::Deleted(object) => {
                         Some(object.key().clone())
                     }
-                    StoreEvent::Listed(_) => None,
+                    _ => None,
                 };
                 if self.apply(kind, event, delta)
                     && let Some(saver) = &mut self.saver
@@ -199,8 +199,9 @@ impl Informer {
 
     /// Returns whether the store has changed.
     fn apply(&mut self, kind: WatchKind, event: StoreEvent, delta: &mut Delta) -> bool {
-        let is_first = !self.store.has_listed(kind);
-        delta.is_from_large_list |= kind.is_large() && matches!(event, StoreEvent::Listed(_));
+        let ends_list = matches!(event, StoreEvent::Listed(_) | StoreEvent::ListEnded);
+        let is_first = ends_list && !self.store.has_listed(kind);
+        delta.is_from_large_list |= kind.is_large() && ends_list;
         let mut changes = self.store.apply(kind, event);
         let has_changed = is_first || !changes.is_empty();
         delta.affects_desired_state |= self.store.set_forbidden(kind, false);

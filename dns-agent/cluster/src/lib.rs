@@ -10,7 +10,7 @@ mod document;
 pub mod files;
 mod informer;
 pub mod manifests;
-mod raw;
+pub mod raw;
 mod saver;
 pub mod snapshot;
 mod source;

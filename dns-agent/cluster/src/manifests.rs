@@ -83,7 +83,7 @@ pub fn as_lists(objects: &[Object]) -> Vec<(WatchKind, StoreEvent)> {
                     | WatchKind::ModeOverride
             )
         }
-        Object::Pod(_) | Object::Policy(_) | Object::Other(_) => false,
+        Object::Pod(_) | Object::Policy(_) | Object::Other(_) | Object::StandIn(_) => false,
     };
     let list = |kind| {
         StoreEvent::Listed(objects.iter().filter(|object| belongs(kind, object)).cloned().collect())

@@ -8,8 +8,8 @@ mod watch_kind;
 
 pub use self::{
     objects::{
-        ConfigData, ConfigMap, Endpoint, Key, Namespace, Object, Pod, Policy, Port, Service,
-        ServiceKind, Slice,
+        ConfigData, ConfigMap, Endpoint, Key, Namespace, Object, Omission, Pod, Policy, Port,
+        Service, ServiceKind, Slice, StandIn,
     },
     selector::{LabelSelector, Labels},
     store::{Change, Store, StoreEvent},

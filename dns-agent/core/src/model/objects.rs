@@ -37,6 +37,7 @@ pub enum Object {
     ConfigMap(Arc<ConfigMap>),
     /// An object of which only the name is read. A cluster-wide one has an empty namespace.
     Other(Arc<Key>),
+    StandIn(Arc<StandIn>),
 }
 
 impl Object {
@@ -49,8 +50,27 @@ impl Object {
             Self::Service(service) => &service.key,
             Self::Slice(slice) => &slice.key,
             Self::Pod(pod) => &pod.key,
+            Self::StandIn(stand_in) => &stand_in.key,
         }
     }
+}
+
+/// Takes the place of an object that exists but is not stored. Whatever that object could affect is
+/// left to the cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StandIn {
+    pub key: Key,
+    pub cause: Omission,
+    /// The Service of a slice. Without it, the slice may belong to any in its namespace.
+    pub service: Option<String>,
+}
+
+/// Why an object is not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Omission {
+    TooLarge,
+    Unreadable,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -15,6 +15,11 @@ use super::{
 pub enum StoreEvent {
     /// Every object of the kind. Any that is not among them has been deleted.
     Listed(Vec<Object>),
+    /// A list follows, one `ListItem` at a time. Any earlier list that has not ended is abandoned.
+    ListBegan,
+    ListItem(Object),
+    /// The kind now counts as listed. Any object that was not in the list has been deleted.
+    ListEnded,
     Put(Object),
     Deleted(Object),
 }
@@ -28,8 +33,10 @@ pub struct Change {
 
 #[derive(Default)]
 pub struct Store {
-    /// A kind that has not been listed has no entry.
     objects: BTreeMap<WatchKind, HashMap<Key, Object>>,
+    listed: BTreeSet<WatchKind>,
+    /// What each list that is arriving has held so far.
+    seen: BTreeMap<WatchKind, HashSet<Key>>,
     forbidden: BTreeSet<WatchKind>,
 }
 
@@ -48,7 +55,24 @@ impl Store {
         match event {
             StoreEvent::Put(object) => Vec::from_iter(put(known, object)),
             StoreEvent::Deleted(object) => Vec::from_iter(known.remove(object.key()).map(deletion)),
+            StoreEvent::ListBegan => {
+                self.seen.insert(kind, HashSet::new());
+                Vec::new()
+            }
+            StoreEvent::ListItem(object) => {
+                self.seen.entry(kind).or_default().insert(object.key().clone());
+                Vec::from_iter(put(known, object))
+            }
+            StoreEvent::ListEnded => {
+                self.listed.insert(kind);
+                let seen = self.seen.remove(&kind).unwrap_or_default();
+                known
+                    .extract_if(|key, _| !seen.contains(key))
+                    .map(|(_, old)| deletion(old))
+                    .collect()
+            }
             StoreEvent::Listed(objects) => {
+                self.listed.insert(kind);
                 let listed = HashSet::<&Key>::from_iter(objects.iter().map(Object::key));
                 let removed = known.extract_if(|key, _| !listed.contains(key));
                 let mut changes = Vec::from_iter(removed.map(|(_, old)| deletion(old)));
@@ -61,6 +85,7 @@ impl Store {
     /// Marks a kind as not listed. Its objects are then unknown, which is not the same as absent.
     pub fn forget(&mut self, kind: WatchKind) {
         self.objects.remove(&kind);
+        self.listed.remove(&kind);
     }
 
     /// Records whether the API server refuses to list a kind. Returns whether that has changed.
@@ -73,7 +98,7 @@ impl Store {
     }
 
     pub fn has_listed(&self, kind: WatchKind) -> bool {
-        self.objects.contains_key(&kind)
+        self.listed.contains(&kind)
     }
 
     /// Whether the agent goes on without a kind, because it cannot be read and is optional.
@@ -125,7 +150,7 @@ impl Store {
     }
 
     pub fn contents(&self) -> BTreeMap<WatchKind, Vec<Object>> {
-        let lists = self.objects.iter();
+        let lists = self.objects.iter().filter(|(kind, _)| self.has_listed(**kind));
         lists.map(|(kind, known)| (*kind, known.values().cloned().collect())).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Objects as the API server and manifests write them, and their conversion into the model. Fields
 //! that are not listed here are skipped.
 //!
-//! One object that cannot be parsed stops its whole watch, so these must accept all that the API does.
+//! An object that cannot be parsed is left to the cluster, so these must accept all that the API does.
 
 use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr, sync::Arc};
 

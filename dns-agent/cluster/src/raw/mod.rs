@@ -1,0 +1,9 @@
+//! Turns objects, as the API server and manifests write them, into the model.
+
+mod objects;
+mod read;
+
+pub use self::{
+    objects::*,
+    read::{read, read_start},
+};

@@ -1,0 +1,111 @@
+//! Reads the JSON of one object from an API server. One that cannot be read yields a stand-in, and
+//! the informer logs its name when it stores that.
+
+use std::{fmt, sync::Arc};
+
+use reflex_core::model::{Key, Object, Omission, StandIn, WatchKind};
+use serde::{
+    Deserializer,
+    de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor},
+};
+
+use super::objects::{self as raw, Raw};
+
+/// The object and its resource version. `None` if the text does not even name an object.
+pub fn read(kind: WatchKind, json: &[u8]) -> Option<(Object, String)> {
+    let parsed = match kind {
+        WatchKind::Namespaces => parse::<raw::RawNamespace>(json),
+        WatchKind::Services => parse::<raw::RawService>(json),
+        WatchKind::Slices | WatchKind::ServerSlices => parse::<raw::RawSlice>(json),
+        WatchKind::Pods | WatchKind::DnsPods => parse::<raw::RawPod>(json),
+        WatchKind::Policies => parse::<raw::RawPolicy>(json),
+        WatchKind::Corefile
+        | WatchKind::CorefileImports
+        | WatchKind::KubeDns
+        | WatchKind::ModeOverride => parse::<raw::RawConfigMap>(json),
+        WatchKind::ApiGroups | WatchKind::Foreign(_) => parse::<raw::RawOther>(json),
+    };
+    parsed.or_else(|| stand_in(kind, json, Omission::Unreadable))
+}
+
+/// As `read`, from the first bytes of an object that is too large to hold. The API server writes the
+/// name, the namespace and the resource version first.
+pub fn read_start(kind: WatchKind, start: &[u8]) -> Option<(Object, String)> {
+    stand_in(kind, start, Omission::TooLarge)
+}
+
+fn parse<R: Raw>(json: &[u8]) -> Option<(Object, String)> {
+    let raw: R = serde_json::from_slice(json).ok()?;
+    let version = raw.metadata().resource_version.clone();
+    Some((raw.into_object(), version))
+}
+
+fn stand_in(kind: WatchKind, json: &[u8], cause: Omission) -> Option<(Object, String)> {
+    let mut found = Identity::default();
+    // What was found before an error, or before the text broke off, still holds.
+    let _ = Search { found: &mut found, within: Part::Object }
+        .deserialize(&mut serde_json::Deserializer::from_slice(json));
+    let key = Key { namespace: found.namespace, name: found.name? };
+    let object = match kind {
+        WatchKind::ApiGroups | WatchKind::Foreign(_) => Object::Other(Arc::new(key)),
+        _ => Object::StandIn(Arc::new(StandIn { key, cause, service: found.service })),
+    };
+    Some((object, found.version))
+}
+
+#[derive(Default)]
+struct Identity {
+    name: Option<String>,
+    namespace: String,
+    version: String,
+    service: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Part {
+    Object,
+    Metadata,
+    Labels,
+}
+
+/// Notes each field of an `Identity` as soon as it is met.
+struct Search<'a> {
+    found: &'a mut Identity,
+    within: Part,
+}
+
+impl<'de> DeserializeSeed<'de> for Search<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        from.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Search<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        let Self { found, within } = self;
+        while let Some(field) = fields.next_key::<String>()? {
+            match (within, field.as_str()) {
+                (Part::Object, "metadata") => {
+                    fields.next_value_seed(Search { found, within: Part::Metadata })?;
+                }
+                (Part::Metadata, "labels") => {
+                    fields.next_value_seed(Search { found, within: Part::Labels })?;
+                }
+                (Part::Metadata, "name") => found.name = fields.next_value()?,
+                (Part::Metadata, "namespace") => found.namespace = fields.next_value()?,
+                (Part::Metadata, "resourceVersion") => found.version = fields.next_value()?,
+                (Part::Labels, raw::SERVICE_LABEL) => found.service = fields.next_value()?,
+                _ => drop(fields.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+}
