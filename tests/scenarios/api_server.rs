@@ -25,8 +25,8 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
     let cluster = Cluster::start("");
     let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
-    // A watch that has gone silent is trusted for 15 s, so the wait must be longer than that.
-    thread::sleep(millis(20_000));
+    // A watch that has gone silent is trusted for 20 s, so the wait must be longer than that.
+    thread::sleep(millis(25_000));
     assert_eq!(agent.metric("zone_state", &["live"]), 1);
     assert_eq!(
         agent.lookup_and_count(&["proof"], &client, &shop_fqdn("gone")),

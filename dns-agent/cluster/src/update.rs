@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use reflex_core::model::{Object, StoreEvent, WatchKind};
 
 /// The zone stays live for this long after the last evidence that it is current.
-pub const LIVE_FOR: Duration = Duration::from_secs(15);
+pub const LIVE_FOR: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub enum Update {

@@ -7,8 +7,8 @@ use std::{
 };
 
 pub const SERVICES: usize = 20;
-/// A watch that has gone silent is trusted for 15 s, and CoreDNS needs a moment after that too.
-const LAG: Duration = Duration::from_secs(20);
+/// A watch that has gone silent is trusted for 20 s, and CoreDNS needs a moment after that too.
+const LAG: Duration = Duration::from_secs(25);
 
 /// Every answer that a Service has had, and when each was superseded.
 type States = Vec<(String, Option<Instant>)>;
