@@ -193,7 +193,7 @@ impl Engine {
                 self.update_steered_backends();
             }
             Command::SetRules(rules, zone) => {
-                self.records.invalidate(self.resolver.set_rules(rules, zone, now));
+                self.resolver.set_rules(rules, zone, now);
                 self.controls.set_steering(self.resolver.routes().steers_misses())?;
             }
             Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,

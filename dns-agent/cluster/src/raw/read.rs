@@ -48,7 +48,10 @@ fn stand_in(kind: WatchKind, json: &[u8], cause: Omission) -> Option<(Object, St
     let key = Key { namespace: found.namespace, name: found.name? };
     let object = match kind {
         WatchKind::ApiGroups | WatchKind::Foreign(_) => Object::Other(Arc::new(key)),
-        _ => Object::StandIn(Arc::new(StandIn { key, cause, service: found.service })),
+        _ => Object::StandIn(Arc::new(StandIn {
+            service: found.service,
+            ..StandIn::new(kind, key, cause)
+        })),
     };
     Some((object, found.version))
 }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{network_policy::PolicySpec, selector::Labels};
+use super::{network_policy::PolicySpec, selector::Labels, watch_kind::WatchKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
@@ -59,10 +59,45 @@ impl Object {
 /// left to the cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StandIn {
+    pub kind: WatchKind,
+    /// Without a name, it stands for any number of objects in the namespace. Without a namespace
+    /// either, for any number anywhere.
     pub key: Key,
     pub cause: Omission,
     /// The Service of a slice. Without it, the slice may belong to any in its namespace.
     pub service: Option<String>,
+    /// A policy without its rules. Without it, the policy may isolate any pod in its namespace.
+    pub policy: Option<Box<PolicySpec>>,
+}
+
+impl StandIn {
+    pub fn new(kind: WatchKind, key: Key, cause: Omission) -> Self {
+        Self { kind, key, cause, service: None, policy: None }
+    }
+
+    pub fn is_for_many(&self) -> bool {
+        self.key.name.is_empty()
+    }
+}
+
+impl fmt::Display for StandIn {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let resource = self.kind.resource();
+        let Key { namespace, name } = &self.key;
+        match (namespace.escape_debug().to_string().as_str(), name.escape_debug()) {
+            ("", _) if self.is_for_many() => write!(formatter, "some {resource}"),
+            (namespace, _) if self.is_for_many() => {
+                write!(formatter, "some {resource} in {namespace}")
+            }
+            ("", name) => write!(formatter, "{name} ({resource})"),
+            (namespace, name) => write!(formatter, "{namespace}/{name} ({resource})"),
+        }?;
+        formatter.write_str(match self.cause {
+            Omission::TooLarge => ": too large to store",
+            Omission::Unreadable => ": cannot be parsed",
+            Omission::NoRoom => ": no room in the agent's memory",
+        })
+    }
 }
 
 /// Why an object is not stored.
@@ -71,6 +106,8 @@ pub struct StandIn {
 pub enum Omission {
     TooLarge,
     Unreadable,
+    /// The objects of its kind took too much memory, and those of its namespace took the most.
+    NoRoom,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

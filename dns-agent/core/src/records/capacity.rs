@@ -33,6 +33,11 @@ impl Capacity {
         self.0 as usize / 2
     }
 
+    /// The number of Services up to which the agent's memory grows with the cluster.
+    pub fn services(self) -> usize {
+        self.0 as usize / 4
+    }
+
     pub fn by_map(self) -> impl Iterator<Item = (&'static str, usize)> {
         let records = SizeClass::ALL.map(|size| (size.map(), self.records(size)));
         records.into_iter().chain([(PRESENT_MAP, self.names())])

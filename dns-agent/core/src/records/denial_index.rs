@@ -7,7 +7,7 @@
 //! records are written, and the NXDOMAIN record is removed for as long as any name does not fit.
 //! Metrics call such an answer a `proof`.
 
-use std::collections::HashSet;
+use std::{collections::BTreeSet, ops::Bound};
 
 use dns_common::{
     hash::name_hash,
@@ -37,9 +37,10 @@ pub struct IndexFull {
 
 pub struct DenialIndex {
     seed: u64,
-    entries: usize,
+    /// The names in the kernel's map.
+    names: BTreeSet<Scope>,
     /// Names that exist and did not fit.
-    missing: HashSet<Scope>,
+    missing: BTreeSet<Scope>,
     /// The NXDOMAIN record, if the rules allow denials.
     denial: Option<KernelRecord>,
     is_enabled: bool,
@@ -51,8 +52,8 @@ impl DenialIndex {
     pub fn new(seed: u64) -> Self {
         Self {
             seed,
-            entries: 0,
-            missing: HashSet::new(),
+            names: BTreeSet::new(),
+            missing: BTreeSet::new(),
             denial: None,
             is_enabled: false,
             overflow: None,
@@ -60,7 +61,14 @@ impl DenialIndex {
     }
 
     pub fn entries(&self) -> usize {
-        self.entries
+        self.names.len()
+    }
+
+    /// The next name in order, whether it fitted or not.
+    pub fn name_after(&self, last: &Scope) -> Option<&Scope> {
+        let later = (Bound::Excluded(last), Bound::Unbounded);
+        let sets = [&self.names, &self.missing].into_iter();
+        sets.filter_map(|names| names.range::<Scope, _>(later).next()).min()
     }
 
     /// Turns denials off. Given a zone, `try_enable` may turn them on again.
@@ -93,7 +101,7 @@ impl DenialIndex {
 
     /// Turns denials on if the index is complete, or can now be completed.
     pub fn try_enable(&mut self, maps: &mut impl RecordMaps) {
-        while let Some(scope) = self.missing.iter().next().cloned() {
+        while let Some(scope) = self.missing.first().cloned() {
             self.insert(&scope, maps);
             if self.missing.contains(&scope) {
                 return;
@@ -109,9 +117,12 @@ impl DenialIndex {
     }
 
     pub fn insert(&mut self, scope: &Scope, maps: &mut impl RecordMaps) {
+        if self.names.contains(scope) {
+            return;
+        }
         match maps.insert_name(self.hash(scope)) {
-            Ok(is_new) => {
-                self.entries += usize::from(is_new);
+            Ok(_) => {
+                self.names.insert(scope.clone());
                 self.missing.remove(scope);
             }
             Err(error) => {
@@ -127,7 +138,13 @@ impl DenialIndex {
 
     pub fn remove(&mut self, scope: &Scope, maps: &mut impl RecordMaps) {
         self.missing.remove(scope);
-        self.entries -= usize::from(maps.remove_name(self.hash(scope)));
+        if self.names.remove(scope) {
+            maps.remove_name(self.hash(scope));
+            // The room is used at once, so that `try_enable` never has many names to insert.
+            if let Some(waiting) = self.missing.first().cloned() {
+                self.insert(&waiting, maps);
+            }
+        }
     }
 
     /// Whether the datapath would deny a question that the zone denies.

@@ -35,6 +35,11 @@ impl SizeClass {
         ["reflex_records", "reflex_medium", "reflex_large"][self as usize]
     }
 
+    /// What the kernel allocates for an entry.
+    pub(super) fn bytes(self) -> usize {
+        [256, 512, 2048][self as usize]
+    }
+
     fn words(self) -> usize {
         [SMALL_WORDS, MEDIUM_WORDS, LARGE_WORDS][self as usize]
     }

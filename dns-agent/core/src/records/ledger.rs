@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
+    ops::Bound,
     time::Instant,
 };
 
@@ -14,8 +15,13 @@ use crate::{forwarder::Origin, wire::Question, zone::Scope};
 
 const MAX_ON_DEMAND: usize = 8192;
 const MAX_HOT: usize = 8192;
-/// So that one pod cannot take all the room.
-const MAX_HOT_PER_ORIGIN: usize = MAX_HOT / 4;
+/// The most memory for each kind of record, in the kernel and here together.
+const MAX_ON_DEMAND_BYTES: usize = 3 << 20;
+const MAX_HOT_BYTES: usize = 4 << 20;
+/// One origin may have this fraction of the hot replies, so that one pod cannot take all the room.
+const HOT_SHARES: usize = 4;
+/// A change to a scope removes the records that depend on it at once, so they must be few.
+const MAX_DEPENDENTS: usize = 512;
 
 #[derive(PartialEq)]
 pub enum RecordKind {
@@ -43,17 +49,34 @@ pub struct StoredRecord {
     size: SizeClass,
 }
 
+impl StoredRecord {
+    /// The memory that it takes, in the kernel and here.
+    pub fn bytes(&self) -> usize {
+        self.size.bytes() + 144 + self.question.name.as_str().len() + 56 * self.scopes.len()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    records: usize,
+    bytes: usize,
+}
+
 pub struct Ledger<M> {
     pub maps: M,
     pub capacity: Capacity,
+    pub max_preloaded_bytes: usize,
     records: HashMap<u64, StoredRecord>,
     /// The keys of the records that depend on each scope.
-    dependents: HashMap<Scope, Vec<u64>>,
+    dependents: BTreeSet<(Scope, u64)>,
     /// Oldest first. Some may have been removed since.
     on_demand: VecDeque<u64>,
     /// By `due_at`.
     hot: BTreeSet<(Instant, u64)>,
-    hot_by_origin: HashMap<Origin, usize>,
+    hot_by_origin: HashMap<Origin, Usage>,
+    preloaded_bytes: usize,
+    on_demand_bytes: usize,
+    hot_bytes: usize,
     /// Both are indexed by `SizeClass`.
     stored: [usize; 3],
     preloaded: [usize; 3],
@@ -65,10 +88,14 @@ impl<M: RecordMaps> Ledger<M> {
             maps,
             capacity,
             records: HashMap::new(),
-            dependents: HashMap::new(),
+            max_preloaded_bytes: 0,
+            dependents: BTreeSet::new(),
             on_demand: VecDeque::new(),
             hot: BTreeSet::new(),
             hot_by_origin: HashMap::new(),
+            preloaded_bytes: 0,
+            on_demand_bytes: 0,
+            hot_bytes: 0,
             stored: [0; 3],
             preloaded: [0; 3],
         }
@@ -82,16 +109,20 @@ impl<M: RecordMaps> Ledger<M> {
         self.stored
     }
 
-    pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
-        self.dependents.keys()
+    /// The next scope in order on which a record depends.
+    pub fn scope_after(&self, last: &Scope) -> Option<&Scope> {
+        let later = (Bound::Excluded((last.clone(), u64::MAX)), Bound::Unbounded);
+        self.dependents.range(later).next().map(|(scope, _)| scope)
     }
 
-    pub fn dependents(&self, scope: &Scope) -> &[u64] {
-        self.dependents.get(scope).map_or(&[], Vec::as_slice)
+    pub fn dependents(&self, scope: &Scope) -> impl Iterator<Item = u64> {
+        self.dependents.range((scope.clone(), 0)..=(scope.clone(), u64::MAX)).map(|&(_, key)| key)
     }
 
     pub fn has_room_for_hot(&self, origin: Origin) -> bool {
-        self.hot.len() < MAX_HOT && self.hot_by_origin.get(&origin) < Some(&MAX_HOT_PER_ORIGIN)
+        let own = self.hot_by_origin.get(&origin).copied().unwrap_or_default();
+        self.hot.len().max(own.records * HOT_SHARES) < MAX_HOT
+            && own.bytes * HOT_SHARES < MAX_HOT_BYTES
     }
 
     /// The time and key of the hot reply that is due first.
@@ -128,23 +159,23 @@ impl<M: RecordMaps> Ledger<M> {
         scopes: Vec<Scope>,
     ) {
         let &KernelRecord { key, size, .. } = record;
-        if kind == RecordKind::OnDemand {
-            self.make_room_on_demand();
+        let scopes = scopes.into_boxed_slice();
+        let new = StoredRecord { question, kind, scopes, checksum: record.checksum(), size };
+        if new.kind == RecordKind::OnDemand {
+            if !self.has_room_in_scopes(&new) {
+                return;
+            }
+            self.make_room_on_demand(new.bytes());
             self.on_demand.push_back(key);
         }
         let old = self.unlink(key);
-        let is_unchanged = old.as_ref().is_some_and(|old| old.checksum == record.checksum());
-        let is_stored = (kind != RecordKind::Preloaded || self.has_room_to_preload(size))
-            && (is_unchanged || self.write(record, &kind));
+        let is_unchanged = old.as_ref().is_some_and(|old| old.checksum == new.checksum);
+        let is_stored = self.has_room_for(&new) && (is_unchanged || self.write(record, &new.kind));
         if let Some(old) = old.filter(|old| !is_stored || old.size != size) {
             self.maps.remove_record(key, old.size);
         }
         if is_stored {
-            let scopes = scopes.into_boxed_slice();
-            self.link(
-                key,
-                StoredRecord { question, kind, scopes, checksum: record.checksum(), size },
-            );
+            self.link(key, new);
         }
     }
 
@@ -154,13 +185,35 @@ impl<M: RecordMaps> Ledger<M> {
         }
     }
 
-    fn make_room_on_demand(&mut self) {
-        if self.on_demand.len() == MAX_ON_DEMAND
+    fn make_room_on_demand(&mut self, bytes: usize) {
+        while (self.on_demand.len() == MAX_ON_DEMAND
+            || self.on_demand_bytes + bytes > MAX_ON_DEMAND_BYTES)
             && let Some(oldest) = self.on_demand.pop_front()
-            && self.get(oldest).is_some_and(|stored| stored.kind == RecordKind::OnDemand)
         {
-            self.remove(oldest);
+            if self.get(oldest).is_some_and(|stored| stored.kind == RecordKind::OnDemand) {
+                self.remove(oldest);
+            }
         }
+    }
+
+    fn has_room_for(&self, new: &StoredRecord) -> bool {
+        match new.kind {
+            RecordKind::Preloaded => {
+                self.preloaded_bytes + new.bytes() <= self.max_preloaded_bytes
+                    && self.has_room_to_preload(new.size)
+                    && self.has_room_in_scopes(new)
+            }
+            RecordKind::OnDemand => true,
+            RecordKind::Hot(_) => {
+                self.hot_bytes + new.bytes() <= MAX_HOT_BYTES && self.has_room_in_scopes(new)
+            }
+        }
+    }
+
+    /// A scope's own preloaded records are few, and other records cannot crowd them out.
+    fn has_room_in_scopes(&self, new: &StoredRecord) -> bool {
+        let mut scopes = new.scopes.iter().skip((new.kind == RecordKind::Preloaded).into());
+        scopes.all(|scope| self.dependents(scope).nth(MAX_DEPENDENTS - 1).is_none())
     }
 
     /// Some room is held back, so that in a zone that is too large for the maps the records that
@@ -175,7 +228,8 @@ impl<M: RecordMaps> Ledger<M> {
         if self.maps.insert_record(record).is_ok() {
             return true;
         }
-        if matches!(kind, RecordKind::Hot(_)) {
+        let size = record.size as usize;
+        if matches!(kind, RecordKind::Hot(_)) || self.stored[size] == self.preloaded[size] {
             return false;
         }
         let is_evictable = |stored: &StoredRecord| {
@@ -192,14 +246,20 @@ impl<M: RecordMaps> Ledger<M> {
     /// Adds a record to the list and the indexes, and not to the kernel.
     fn link(&mut self, key: u64, mut stored: StoredRecord) {
         for scope in &mut stored.scopes {
-            let dependents = self.dependents.entry(scope.clone());
-            // Sharing the index's copy keeps each scope's text in memory only once.
-            *scope = dependents.key().clone();
-            dependents.or_default().push(key);
+            // Sharing a copy keeps each scope's text in memory only once.
+            let neighbour = self.dependents.range((scope.clone(), 0)..).next();
+            let copies = [neighbour.map(|(name, _)| name), Some(&stored.question.name)];
+            if let Some(copy) = copies.into_iter().flatten().find(|copy| *copy == scope) {
+                *scope = copy.clone();
+            }
+            self.dependents.insert((scope.clone(), key));
         }
+        *self.bytes_of(&stored.kind) += stored.bytes();
         if let RecordKind::Hot(expiry) = &stored.kind {
             self.hot.insert((expiry.due_at, key));
-            *self.hot_by_origin.entry(expiry.origin).or_default() += 1;
+            let usage = self.hot_by_origin.entry(expiry.origin).or_default();
+            usage.records += 1;
+            usage.bytes += stored.bytes();
         }
         self.stored[stored.size as usize] += 1;
         self.preloaded[stored.size as usize] += usize::from(stored.kind == RecordKind::Preloaded);
@@ -212,20 +272,27 @@ impl<M: RecordMaps> Ledger<M> {
         self.stored[stored.size as usize] -= 1;
         self.preloaded[stored.size as usize] -= usize::from(stored.kind == RecordKind::Preloaded);
         for scope in &stored.scopes {
-            if let Some(keys) = self.dependents.get_mut(scope) {
-                keys.retain(|&other| other != key);
-                if keys.is_empty() {
-                    self.dependents.remove(scope);
-                }
-            }
+            self.dependents.remove(&(scope.clone(), key));
         }
+        *self.bytes_of(&stored.kind) -= stored.bytes();
         if let RecordKind::Hot(expiry) = &stored.kind {
             self.hot.remove(&(expiry.due_at, key));
             match self.hot_by_origin.get_mut(&expiry.origin) {
-                Some(count) if *count > 1 => *count -= 1,
+                Some(usage) if usage.records > 1 => {
+                    usage.records -= 1;
+                    usage.bytes -= stored.bytes();
+                }
                 _ => _ = self.hot_by_origin.remove(&expiry.origin),
             }
         }
         Some(stored)
+    }
+
+    fn bytes_of(&mut self, kind: &RecordKind) -> &mut usize {
+        match kind {
+            RecordKind::Preloaded => &mut self.preloaded_bytes,
+            RecordKind::OnDemand => &mut self.on_demand_bytes,
+            RecordKind::Hot(_) => &mut self.hot_bytes,
+        }
     }
 }

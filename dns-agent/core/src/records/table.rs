@@ -19,7 +19,7 @@ use crate::{
     resolver::HotReply,
     routes::{LocalAnswer, Revision, RouteTable, ZoneTrust},
     wire::{Answer, Question},
-    zone::Scope,
+    zone::{Scope, ScopeCursor},
 };
 
 /// A hot reply is refreshed this long before it expires.
@@ -27,17 +27,39 @@ const REFRESH_LEAD: Duration = Duration::from_millis(500);
 /// The datapath's clock is behind by up to three ticks, which must not add a second to a TTL.
 const CLOCK_LAG: Duration = Duration::from_millis(30);
 
+/// The memory for preloaded records, for each Service. A smaller cluster has that of 10,000.
+const PRELOADED_BYTES_PER_SERVICE: usize = 2048;
+const MIN_SERVICES: usize = 10_000;
+/// Once a scope's preloaded records take this much, its others wait until they are asked for.
+const MAX_PRELOADED_BYTES_PER_SCOPE: usize = 4096;
+/// Removing this many records takes about as long as writing one.
+const REMOVALS_PER_STEP: usize = 4;
+
+/// How far a pass over every scope has come.
+enum Pass {
+    /// It visits the scopes that only the kernel still has, in order, and was last at this one.
+    Kernel(Scope),
+    Zone(ScopeCursor),
+}
+
 pub struct RecordTable<M> {
     seed: u64,
     ledger: Ledger<M>,
     index: DenialIndex,
     /// The route table's revision at the last `sync`.
     revision: Option<Revision>,
+    /// `Zone::wide_changes` at the last `sync`.
+    wide_changes: u64,
+    knows_all_names: bool,
     max_reply: usize,
     /// Whether the kernel has been told that it may serve the zone's records.
     is_zone_live: bool,
     /// Scopes whose records have to be written again.
     dirty: BTreeSet<Scope>,
+    /// Set while the records of every scope have to be written again.
+    pass: Option<Pass>,
+    /// The questions of ExternalNames whose records were removed because their target changed.
+    aliases: Vec<Question>,
     /// Scopes whose records were replaced by a backend's replies while the zone was not trusted.
     displaced: HashSet<Scope>,
 }
@@ -53,6 +75,10 @@ impl<M: RecordMaps> RecordTable<M> {
             max_reply: usize::MAX,
             is_zone_live: false,
             dirty: BTreeSet::new(),
+            pass: None,
+            aliases: Vec::new(),
+            wide_changes: 0,
+            knows_all_names: true,
             displaced: HashSet::new(),
         }
     }
@@ -92,15 +118,15 @@ impl<M: RecordMaps> RecordTable<M> {
     }
 
     pub fn is_synced(&self) -> bool {
-        self.dirty.is_empty()
+        self.dirty.is_empty() && self.aliases.is_empty() && self.pass.is_none()
     }
 
-    /// To be called after every change to `routes`, and then until `is_synced`. It writes at most
-    /// `max_scopes` scopes, so that a relist does not hold queries up.
+    /// To be called after every change to `routes`, and then until `is_synced`. It stops once it
+    /// has built about `max_steps` records, so that no change holds queries up.
     ///
     /// The kernel stops serving the zone as soon as the zone is not trusted or the rules change. It
     /// starts again only when every record has been brought up to date.
-    pub fn sync(&mut self, routes: &RouteTable, max_scopes: usize) -> Result<(), M::Error> {
+    pub fn sync(&mut self, routes: &RouteTable, max_steps: usize) -> Result<(), M::Error> {
         let is_trusted = routes.trust() == ZoneTrust::Trusted;
         let revision = routes.revision();
         let previous = self.revision.replace(revision);
@@ -113,21 +139,30 @@ impl<M: RecordMaps> RecordTable<M> {
                 self.ledger.remove(key);
             }
         }
-        if has_new_rules {
-            self.dirty.extend(self.ledger.scopes().cloned());
+        let zone = routes.zone();
+        let last_wide_changes = std::mem::replace(&mut self.wide_changes, zone.wide_changes());
+        if has_new_rules || last_wide_changes != self.wide_changes {
+            self.pass = Some(Pass::Kernel(Scope::default()));
             self.max_reply = routes.rules().max_reply.map_or(usize::MAX, usize::from);
-            self.index.reset(routes.allows_denial().then(|| routes.zone()), &mut self.ledger.maps);
+        }
+        if has_new_rules || zone.knows_all_names() != self.knows_all_names {
+            self.knows_all_names = zone.knows_all_names();
+            self.index.reset(routes.allows_denial().then_some(zone), &mut self.ledger.maps);
         }
         if is_trusted && !self.displaced.is_empty() {
             self.dirty.extend(self.displaced.drain());
         }
-        if has_new_rules || !self.is_synced() {
-            for _ in 0..max_scopes {
-                // Reverse names sort first. They are written last, in case the maps fill up.
-                let Some(scope) = self.dirty.pop_last() else { break };
-                self.rewrite(&scope, routes);
+        if !self.is_synced() {
+            let services = zone.service_count().min(self.ledger.capacity.services());
+            self.ledger.max_preloaded_bytes =
+                services.max(MIN_SERVICES) * PRELOADED_BYTES_PER_SERVICE;
+            let mut steps = 0;
+            while steps < max_steps && !self.is_synced() {
+                steps += 1 + self.do_next(routes);
             }
-            self.index.try_enable(&mut self.ledger.maps);
+            if self.is_synced() {
+                self.index.try_enable(&mut self.ledger.maps);
+            }
         }
         if is_trusted && self.is_synced() {
             self.set_zone_live(routes, true)?;
@@ -148,32 +183,78 @@ impl<M: RecordMaps> RecordTable<M> {
         Ok(())
     }
 
-    /// Preloads a scope's records, and removes every other record that depends on it.
-    fn rewrite(&mut self, scope: &Scope, routes: &RouteTable) {
+    /// Does the most urgent piece of work, and returns how many steps that took.
+    fn do_next(&mut self, routes: &RouteTable) -> usize {
+        // Reverse names sort first. They are written last, in case the maps fill up.
+        if let Some(scope) = self.dirty.pop_last() {
+            return self.rewrite(&scope, routes);
+        }
+        if let Some(question) = self.aliases.pop() {
+            // Its own scope may have changed since.
+            if routes.zone().preloaded_questions(&question.name).contains(&question) {
+                self.preload(question, routes);
+            }
+            return 1;
+        }
+        let zone = routes.zone();
+        let scope = match &mut self.pass {
+            Some(Pass::Kernel(last)) => {
+                let sources = [self.ledger.scope_after(last), self.index.name_after(last)];
+                let next = sources.into_iter().flatten().min().cloned();
+                self.pass =
+                    Some(next.clone().map_or(Pass::Zone(zone.scope_cursor()), Pass::Kernel));
+                next.filter(|scope| zone.preloaded_questions(scope).is_empty())
+            }
+            Some(Pass::Zone(cursor)) => {
+                let next = zone.next_scope(cursor);
+                self.pass.take_if(|_| next.is_none());
+                next
+            }
+            None => None,
+        };
+        scope.map_or(0, |scope| self.rewrite(&scope, routes))
+    }
+
+    /// Preloads a scope's records, and removes every other record that depends on it. Returns how
+    /// many steps that took.
+    fn rewrite(&mut self, scope: &Scope, routes: &RouteTable) -> usize {
         let exists = routes.zone().is_present(scope);
         if exists {
             self.index.insert(scope, &mut self.ledger.maps);
         }
-        let mut outdated = HashSet::<u64>::from_iter(self.ledger.dependents(scope).iter().copied());
-        // These are the records of ExternalNames that point into this scope.
+        let mut outdated = HashSet::<u64>::from_iter(self.ledger.dependents(scope));
+        let mut steps = outdated.len() / REMOVALS_PER_STEP;
+        let mut bytes = 0;
+        for question in routes.zone().preloaded_questions(scope) {
+            if bytes >= MAX_PRELOADED_BYTES_PER_SCOPE {
+                break;
+            }
+            steps += 1;
+            if let Some(key) = self.preload(question, routes) {
+                outdated.remove(&key);
+                bytes += self.ledger.get(key).map_or(0, StoredRecord::bytes);
+            }
+        }
         let is_alias = |stored: &&StoredRecord| {
             stored.kind == RecordKind::Preloaded && stored.scopes.first() != Some(scope)
         };
-        let aliases = outdated.iter().filter_map(|&key| self.ledger.get(key)).filter(is_alias);
-        let mut questions = Vec::from_iter(aliases.map(|stored| stored.question.clone()));
-        questions.extend(routes.zone().preloaded_questions(scope));
-        for question in questions {
-            if let Some(local) = routes.zone_answer(&question)
-                && let Some(record) = self.encode(&question, &local.answer, Expiry::default())
-            {
-                outdated.remove(&record.key);
-                self.ledger.insert(&record, question, RecordKind::Preloaded, local.scopes);
-            }
+        for key in outdated {
+            let alias = self.ledger.get(key).filter(is_alias);
+            self.aliases.extend(alias.map(|stored| stored.question.clone()));
+            self.ledger.remove(key);
         }
-        outdated.into_iter().for_each(|key| self.ledger.remove(key));
         if !exists {
             self.index.remove(scope, &mut self.ledger.maps);
         }
+        steps
+    }
+
+    /// Returns the key, unless the zone has no answer that the kernel could send.
+    fn preload(&mut self, question: Question, routes: &RouteTable) -> Option<u64> {
+        let local = routes.zone_answer(&question)?;
+        let record = self.encode(&question, &local.answer, Expiry::default())?;
+        self.ledger.insert(&record, question, RecordKind::Preloaded, local.scopes);
+        Some(record.key)
     }
 
     /// Stores an answer of the zone that a query has needed. Denials are not stored, since any

@@ -81,18 +81,12 @@ impl<C> Resolver<C> {
         self.routes_mut().set_freshness(freshness);
     }
 
-    /// Drops what was cached under the old rules, and returns every scope.
-    pub fn set_rules(
-        &mut self,
-        rules: Arc<DnsRules>,
-        zone: ZoneSettings,
-        now: Instant,
-    ) -> BTreeSet<Scope> {
+    /// Drops what was cached under the old rules.
+    pub fn set_rules(&mut self, rules: Arc<DnsRules>, zone: ZoneSettings, now: Instant) {
         self.cache.clear();
         self.audit.restart(zone.ttl, now);
-        let scopes = self.routes_mut().set_rules(rules, zone);
+        self.routes_mut().set_rules(rules, zone);
         self.update_pools(now);
-        scopes
     }
 
     pub fn set_cluster_dns(&mut self, cluster_dns: ClusterDns, now: Instant) {

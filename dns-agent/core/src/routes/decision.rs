@@ -80,6 +80,10 @@ pub enum Reason {
     Untrusted(ZoneTrust),
     /// The agent does not watch all the EndpointSlices behind the name.
     PartialRecords,
+    /// The answer has more records than the agent builds.
+    TooLarge,
+    /// An object behind the name is not stored.
+    ObjectOmitted,
     DependsOnClusterDns,
     ReverseName,
     OutsideZone,
@@ -108,6 +112,8 @@ impl fmt::Display for Reason {
             Self::ClusterDnsRule => "a rule of cluster DNS may apply to it",
             Self::Untrusted(trust) => return trust.fmt(formatter),
             Self::PartialRecords => "the agent may not see all of its records",
+            Self::TooLarge => "the answer has more records than the agent builds",
+            Self::ObjectOmitted => "the agent has not stored an object that may decide it",
             Self::DependsOnClusterDns => {
                 "the answer depends on the version or the settings of cluster DNS"
             }

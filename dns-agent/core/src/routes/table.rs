@@ -20,7 +20,7 @@ use crate::{
     rules::DnsRules,
     upstream::Upstream,
     wire::{Answer, Name, Question, Sections},
-    zone::{Certainty, Found, Scope, Zone, ZoneLookup, ZoneSettings},
+    zone::{AnswerLimit, Certainty, Found, Scope, Zone, ZoneLookup, ZoneSettings},
 };
 
 const DENIED_ZONE_TTL: u32 = 30;
@@ -70,14 +70,13 @@ impl RouteTable {
         self.zone.apply(change)
     }
 
-    /// Returns every scope, old and new.
-    pub fn set_rules(&mut self, rules: Arc<DnsRules>, zone: ZoneSettings) -> BTreeSet<Scope> {
-        let scopes = self.zone.reconfigure(zone);
+    /// Any answer may differ afterwards, which `revision` shows.
+    pub fn set_rules(&mut self, rules: Arc<DnsRules>, zone: ZoneSettings) {
+        self.zone.reconfigure(zone);
         self.inputs.rules = rules;
         self.revision.rules += 1;
         self.revision.routes += 1;
         self.rebuild_rows();
-        scopes
     }
 
     pub fn set_cluster_dns(&mut self, cluster_dns: ClusterDns) {
@@ -145,13 +144,17 @@ impl RouteTable {
     }
 
     pub fn decide(&self, question: &Question, arrival: Arrival) -> Decision {
-        self.decide_under(&self.trust(), question, arrival)
+        let is_only_dns = *self.cluster_dns() == ClusterDns::ReflexOnly;
+        let limit = if is_only_dns { AnswerLimit::AgentInPart } else { AnswerLimit::Agent };
+        self.decide_under(&self.trust(), question, arrival, limit)
     }
 
-    /// The answer that the zone gives by itself whenever it is trusted. The kernel holds these
-    /// answers even while it is not, and one flag there says whether they may be served.
+    /// The answer that the zone gives by itself whenever it is trusted, unless it is far too large
+    /// for the kernel. The kernel holds these answers even while the zone is not trusted, and one
+    /// flag there says whether they may be served.
     pub fn zone_answer(&self, question: &Question) -> Option<LocalAnswer> {
-        match self.decide_under(&ZoneTrust::Trusted, question, Arrival::Direct) {
+        match self.decide_under(&ZoneTrust::Trusted, question, Arrival::Direct, AnswerLimit::Kernel)
+        {
             Decision { action: Action::Answer(local), reason: Reason::InZone } => Some(local),
             _ => None,
         }
@@ -164,10 +167,16 @@ impl RouteTable {
             .filter(move |row| row.condition.holds(question, arrival, self.rules(), domain))
     }
 
-    fn decide_under(&self, trust: &ZoneTrust, question: &Question, arrival: Arrival) -> Decision {
+    fn decide_under(
+        &self,
+        trust: &ZoneTrust,
+        question: &Question,
+        arrival: Arrival,
+        limit: AnswerLimit,
+    ) -> Decision {
         let decide = |row: &Row| {
             let action = match &row.handling {
-                Handling::ConsultZone => return self.consult_zone(trust, question),
+                Handling::ConsultZone => return self.consult_zone(trust, question, limit),
                 Handling::Deny(zone) => Action::Deny(Answer::pack(question, denial(zone)).into()),
                 Handling::Forward(route) => forward(route.clone(), question, Vec::new()),
                 Handling::OrdinaryPath => Action::OrdinaryPath,
@@ -178,9 +187,16 @@ impl RouteTable {
     }
 
     /// `None` if the name is not the zone's.
-    fn consult_zone(&self, trust: &ZoneTrust, question: &Question) -> Option<Decision> {
-        let ZoneLookup { found, certainty, scopes } = self.look_up(question)?;
+    fn consult_zone(
+        &self,
+        trust: &ZoneTrust,
+        question: &Question,
+        limit: AnswerLimit,
+    ) -> Option<Decision> {
+        let ZoneLookup { found, certainty, scopes } = self.look_up(question, limit)?;
         let objection = match (trust, certainty) {
+            (ZoneTrust::Trusted, Certainty::TooLarge) => Some(Reason::TooLarge),
+            (ZoneTrust::Trusted, Certainty::Omitted) => Some(Reason::ObjectOmitted),
             (ZoneTrust::Trusted, Certainty::Sure) => None,
             (ZoneTrust::Trusted, Certainty::Partial) => Some(Reason::PartialRecords),
             (ZoneTrust::Trusted, Certainty::Guess) => Some(Reason::DependsOnClusterDns),
@@ -193,6 +209,12 @@ impl RouteTable {
             _ => Some(Reason::Untrusted(trust.clone())),
         };
         Some(match (objection, found) {
+            // Only `AgentInPart` leaves records here. Having no scopes keeps them out of the kernel.
+            (Some(Reason::TooLarge), Found::Reply(part)) if !part.answers.is_empty() => {
+                let local =
+                    LocalAnswer { answer: self.zone.pack(question, part), scopes: Vec::new() };
+                Decision { action: Action::Answer(local), reason: Reason::TooLarge }
+            }
             (Some(reason), _) => {
                 Decision { action: forward(Route::ClusterDns, question, scopes), reason }
             }
@@ -223,11 +245,11 @@ impl RouteTable {
         Action::Answer(LocalAnswer { answer, scopes })
     }
 
-    fn look_up(&self, question: &Question) -> Option<ZoneLookup> {
-        let mut lookup = self.zone.lookup(question)?;
+    fn look_up(&self, question: &Question, limit: AnswerLimit) -> Option<ZoneLookup> {
+        let mut lookup = self.zone.lookup_up_to(question, limit)?;
         let is_empty = matches!(&lookup.found, Found::Reply(reply) if reply.answers.is_empty());
         if is_empty && self.rules().falls_through {
-            lookup.certainty = Certainty::Guess;
+            lookup.certainty = lookup.certainty.min(Certainty::Guess);
         }
         Some(lookup)
     }
@@ -240,13 +262,15 @@ impl RouteTable {
         if !is_usable || first_row.handling != Handling::ConsultZone {
             return None;
         }
-        let ZoneLookup { found, certainty, .. } = self.look_up(question)?;
+        let ZoneLookup { found, certainty, .. } =
+            self.look_up(question, AnswerLimit::AgentInPart)?;
         let reply = match found {
             Found::Reply(reply) => reply,
             Found::Alias { chain, .. } => Sections::behind_aliases(chain, None),
         };
         let is_good_enough = match certainty {
             Certainty::Sure => true,
+            Certainty::TooLarge | Certainty::Omitted => !reply.answers.is_empty(),
             Certainty::Partial if !reply.answers.is_empty() => true,
             Certainty::Partial | Certainty::Guess => {
                 !self.cluster_dns().is_ready() && self.zone.sees_all_endpoints()
@@ -261,6 +285,7 @@ impl RouteTable {
         let domain = self.zone.domain();
         let mut stub_zones = self.inputs.settings.stub_zones.iter();
         self.rules().allows_denial(domain)
+            && self.zone.knows_all_names()
             && !stub_zones.any(|(zone, _)| zone.within(domain).is_some())
     }
 

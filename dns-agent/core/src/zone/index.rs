@@ -2,16 +2,20 @@
 
 use std::{
     cell::OnceCell,
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::Arc,
 };
 
 use hickory_proto::rr::Record;
+use indexmap::IndexMap;
 
-use super::settings::{WatchedEndpoints, ZoneSettings};
+use super::{
+    endpoints::EndpointIndex,
+    settings::{WatchedEndpoints, ZoneSettings},
+};
 use crate::{
-    model::{Change, Key, Namespace, Object, Service, Slice},
+    model::{Change, Key, Object, StandIn, WatchKind},
     wire::{Answer, Name},
 };
 
@@ -21,19 +25,25 @@ pub type Scope = Name;
 
 #[derive(Default)]
 pub(super) struct NamespaceEntry {
-    object: Option<Arc<Namespace>>,
+    has_object: bool,
     services: usize,
 }
 
+/// Names are stored without the domain, as in `web.shop.svc.`, so that new settings cost nothing.
 pub struct Zone {
     pub(super) settings: ZoneSettings,
-    pub(super) namespaces: HashMap<Scope, NamespaceEntry>,
-    pub(super) services: HashMap<Scope, Arc<Service>>,
-    pub(super) slices: HashMap<Scope, Vec<Arc<Slice>>>,
-    /// For the reverse name of each cluster IP, its Service.
-    pub(super) cluster_ips: HashMap<Scope, Scope>,
-    /// For each endpoint's address, the Service of each slice that lists it.
-    pub(super) holders: HashMap<IpAddr, Vec<Scope>>,
+    pub(super) namespaces: IndexMap<Arc<str>, NamespaceEntry>,
+    /// Each Service, or its stand-in.
+    pub(super) services: IndexMap<Arc<str>, Object>,
+    /// The Service of each cluster IP.
+    pub(super) cluster_ips: IndexMap<IpAddr, Arc<str>>,
+    pub(super) endpoints: EndpointIndex,
+    /// For each kind, the namespaces in which any object may be unknown, with the number of
+    /// stand-ins that say so. The empty namespace means all.
+    gaps: BTreeMap<WatchKind, BTreeMap<String, usize>>,
+    gap_changes: u64,
+    /// How many Services and slices have a stand-in.
+    pub(super) stand_ins: usize,
     pub(super) soa: Record,
     /// Encoded NXDOMAIN replies, indexed by the length of the name, which is all that they differ
     /// in. Encoding one is most of the cost of serving it.
@@ -43,11 +53,13 @@ pub struct Zone {
 impl Zone {
     pub fn new(settings: ZoneSettings) -> Self {
         Self {
-            namespaces: HashMap::new(),
-            services: HashMap::new(),
-            slices: HashMap::new(),
-            cluster_ips: HashMap::new(),
-            holders: HashMap::new(),
+            namespaces: IndexMap::new(),
+            services: IndexMap::new(),
+            cluster_ips: IndexMap::new(),
+            endpoints: EndpointIndex::default(),
+            gaps: BTreeMap::new(),
+            gap_changes: 0,
+            stand_ins: 0,
             soa: settings.soa(),
             denials: vec![OnceCell::new(); 256],
             settings,
@@ -62,41 +74,76 @@ impl Zone {
         self.settings.endpoints == WatchedEndpoints::All
     }
 
-    /// Rebuilds the zone with new settings. Returns every scope, old and new.
-    pub fn reconfigure(&mut self, settings: ZoneSettings) -> BTreeSet<Scope> {
-        let old = std::mem::replace(self, Self::new(settings));
-        let mut scopes =
-            BTreeSet::from_iter(old.namespaces.keys().chain(old.services.keys()).cloned());
-        let namespaces =
-            old.namespaces.into_values().filter_map(|entry| entry.object).map(Object::Namespace);
-        let slices = old.slices.into_values().flatten().map(Object::Slice);
-        for object in
-            namespaces.chain(old.services.into_values().map(Object::Service)).chain(slices)
-        {
-            scopes.extend(self.apply(Change { old: None, new: Some(object) }));
-        }
-        scopes
+    /// Whether it has the name of every Service and namespace.
+    pub fn knows_all_names(&self) -> bool {
+        let is_whole = |kind| self.gaps.get(kind).is_none_or(BTreeMap::is_empty);
+        [WatchKind::Services, WatchKind::Namespaces].iter().all(is_whole)
+    }
+
+    /// Counts the changes after which the answers of any scope may differ, and not only of those
+    /// that `apply` returns.
+    pub fn wide_changes(&self) -> u64 {
+        self.gap_changes
+    }
+
+    /// Whether objects of this kind may be unknown in the namespace.
+    pub(super) fn has_gap(&self, kind: WatchKind, namespace: &str) -> bool {
+        self.gaps
+            .get(&kind)
+            .is_some_and(|gaps| gaps.contains_key("") || gaps.contains_key(namespace))
+    }
+
+    /// Any answer may differ afterwards.
+    pub fn reconfigure(&mut self, settings: ZoneSettings) {
+        self.soa = settings.soa();
+        self.denials.fill(OnceCell::new());
+        self.settings = settings;
     }
 
     /// Returns the scopes whose answers may now differ.
     pub fn apply(&mut self, change: Change) -> BTreeSet<Scope> {
         let mut touched = BTreeSet::new();
         for (object, is_present) in [(change.old, false), (change.new, true)] {
-            match object {
-                Some(Object::Namespace(namespace)) => {
-                    let object = is_present.then(|| namespace.clone());
-                    touched.extend(
-                        self.edit_namespace(&namespace.key.name, |entry| entry.object = object),
-                    );
+            let Some(object) = object else { continue };
+            let (kind, service) = match &object {
+                Object::Namespace(_) => (WatchKind::Namespaces, None),
+                Object::Service(_) => (WatchKind::Services, None),
+                Object::Slice(slice) => (WatchKind::Slices, Some(slice.service.as_str())),
+                Object::StandIn(stand_in) => {
+                    self.count_stand_in(stand_in, is_present);
+                    (stand_in.kind, stand_in.service.as_deref())
                 }
-                Some(Object::Service(service)) => {
-                    self.edit_service(service, is_present, &mut touched)
+                _ => continue,
+            };
+            match (kind, service) {
+                (WatchKind::Namespaces, _) => {
+                    let edit = |entry: &mut NamespaceEntry| entry.has_object = is_present;
+                    touched.extend(self.edit_namespace(&object.key().name, edit));
                 }
-                Some(Object::Slice(slice)) => touched.extend(self.edit_slice(slice, is_present)),
+                (WatchKind::Services, _) => {
+                    _ = self.edit_service(&object, is_present, &mut touched)
+                }
+                (WatchKind::Slices, Some(service)) => {
+                    touched.extend(self.edit_slice(&object, service, is_present));
+                }
                 _ => {}
             }
         }
         touched
+    }
+
+    fn count_stand_in(&mut self, stand_in: &StandIn, is_present: bool) {
+        let StandIn { kind, key, service, .. } = stand_in;
+        if *kind != WatchKind::Namespaces {
+            self.stand_ins = stepped(self.stand_ins, is_present);
+        }
+        if stand_in.is_for_many() || *kind == WatchKind::Slices && service.is_none() {
+            let gaps = self.gaps.entry(*kind).or_default();
+            let before = gaps.remove(&key.namespace).unwrap_or(0);
+            let after = stepped(before, is_present);
+            gaps.extend((after > 0).then(|| (key.namespace.clone(), after)));
+            self.gap_changes += u64::from(before == 0 || after == 0);
+        }
     }
 
     /// A namespace exists if it has a Service, even without its own object: the two watches race,
@@ -106,72 +153,68 @@ impl Zone {
         name: &str,
         edit: impl FnOnce(&mut NamespaceEntry),
     ) -> Option<Scope> {
-        let scope = self.domain().under(&format!("{name}.svc"))?;
-        let namespace = self.namespaces.entry(scope.clone()).or_default();
+        let name = stored_name(&format!("{name}.svc"))?;
+        let namespace = self.namespaces.entry(name.clone()).or_default();
         edit(namespace);
-        if namespace.object.is_none() && namespace.services == 0 {
-            self.namespaces.remove(&scope);
+        if !namespace.has_object && namespace.services == 0 {
+            self.namespaces.swap_remove(&name);
         }
-        Some(scope)
+        self.scope(&name)
     }
 
     fn edit_service(
         &mut self,
-        service: Arc<Service>,
+        object: &Object,
         is_present: bool,
         touched: &mut BTreeSet<Scope>,
-    ) {
-        let Some(scope) = self.service_name(&service.key) else { return };
-        let step = if is_present { 1 } else { -1 };
-        let count = |entry: &mut NamespaceEntry| {
-            entry.services = entry.services.saturating_add_signed(step)
-        };
-        touched.extend(self.edit_namespace(&service.key.namespace, count));
-        for reverse in service.cluster_ips().iter().map(|&address| Name::reverse_of(address)) {
-            // A relist may add an address's new Service before it deletes the old one.
-            if is_present {
-                self.cluster_ips.insert(reverse.clone(), scope.clone());
-            } else if self.cluster_ips.get(&reverse) == Some(&scope) {
-                self.cluster_ips.remove(&reverse);
+    ) -> Option<()> {
+        let Key { namespace, name } = object.key();
+        let name = stored_name(&format!("{name}.{namespace}.svc"))?;
+        let count =
+            |entry: &mut NamespaceEntry| entry.services = stepped(entry.services, is_present);
+        touched.extend(self.edit_namespace(namespace, count));
+        touched.extend(self.scope(&name));
+        if let Object::Service(service) = object {
+            for &address in service.cluster_ips() {
+                // A relist may add an address's new Service before it deletes the old one.
+                if is_present {
+                    self.cluster_ips.insert(address, name.clone());
+                } else if self.cluster_ips.get(&address) == Some(&name) {
+                    self.cluster_ips.swap_remove(&address);
+                }
+                touched.insert(Name::reverse_of(address));
             }
-            touched.insert(reverse);
         }
         if is_present {
-            self.services.insert(scope.clone(), service);
+            self.services.insert(name, object.clone());
         } else {
-            self.services.remove(&scope);
+            self.services.swap_remove(&name);
         }
-        touched.insert(scope);
+        Some(())
     }
 
-    fn edit_slice(&mut self, slice: Arc<Slice>, is_present: bool) -> Option<Scope> {
-        // A label's value may have capitals, and then names no Service.
-        let scope = self
-            .service_name(&Key::new(&slice.key.namespace, &slice.service))
-            .filter(|scope| scope.labels().next() == Some(&slice.service))?;
-        for endpoint in &slice.endpoints {
-            let holders =
-                self.holders.entry(endpoint.address).or_insert_with(|| Vec::with_capacity(1));
-            if is_present {
-                holders.push(scope.clone());
-            } else if let Some(at) = holders.iter().position(|holder| *holder == scope) {
-                holders.swap_remove(at);
-            }
-            if holders.is_empty() {
-                self.holders.remove(&endpoint.address);
-            }
-        }
-        let slices = self.slices.entry(scope.clone()).or_default();
-        slices.retain(|other| other.key != slice.key);
+    fn edit_slice(&mut self, object: &Object, service: &str, is_present: bool) -> Option<Scope> {
+        // A label's value may have capitals or dots, and then names no Service.
+        let name = stored_name(&format!("{service}.{}.svc", object.key().namespace))
+            .filter(|name| name.split('.').next() == Some(service))?;
         if is_present {
-            slices.insert(slices.partition_point(|other| other.key < slice.key), slice);
-        } else if slices.is_empty() {
-            self.slices.remove(&scope);
+            self.endpoints.insert(name.clone(), object.clone());
+        } else {
+            self.endpoints.remove(object.key());
         }
-        Some(scope)
+        self.scope(&name)
     }
 
-    fn service_name(&self, key: &Key) -> Option<Name> {
-        self.domain().under(&format!("{}.{}.svc", key.name, key.namespace))
+    /// The full name, unless the domain makes it too long.
+    pub(super) fn scope(&self, stored: &str) -> Option<Scope> {
+        self.domain().under(stored.strip_suffix('.')?)
     }
+}
+
+fn stored_name(labels: &str) -> Option<Arc<str>> {
+    labels.parse::<Name>().ok().map(|name| name.as_str().into())
+}
+
+fn stepped(count: usize, is_up: bool) -> usize {
+    count.saturating_add_signed(if is_up { 1 } else { -1 })
 }

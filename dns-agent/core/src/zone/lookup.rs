@@ -8,12 +8,15 @@ use std::{collections::BTreeSet, net::IpAddr};
 use hickory_proto::rr::{RData, Record, RecordType, rdata};
 
 use super::{
+    contents::spelled_address,
+    endpoints::Group,
     index::{Scope, Zone},
     records::ServiceAddress,
     settings::{PodNames, WatchedEndpoints},
+    targets::{AnswerLimit, Targets},
 };
 use crate::{
-    model::{Endpoint, Port, Service, ServiceKind},
+    model::{Object, Service, ServiceKind, WatchKind},
     wire::{Name, Question, Sections},
 };
 
@@ -24,6 +27,10 @@ const SPECIFICATION_TTL: u32 = 28800;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
+    /// An object behind it is not stored. Any records are right, but a denial means nothing.
+    Omitted,
+    /// It is beyond the lookup's `AnswerLimit`. Any records are right, but a denial means nothing.
+    TooLarge,
     /// It depends on the version or the settings of cluster DNS.
     Guess,
     /// Its records are right, but there may be more that the agent does not see.
@@ -71,15 +78,19 @@ struct Located<'a> {
 impl Zone {
     /// `None` for an outside name.
     pub fn lookup(&self, question: &Question) -> Option<ZoneLookup> {
+        self.lookup_up_to(question, AnswerLimit::Agent)
+    }
+
+    pub fn lookup_up_to(&self, question: &Question, limit: AnswerLimit) -> Option<ZoneLookup> {
         if question.name.is_reverse() {
-            return self.lookup_reverse(question);
+            return self.lookup_reverse(question, limit);
         }
         let mut name = question.name.clone();
         let mut chain = Vec::new();
         let mut scopes = Vec::new();
         let mut certainty = Certainty::Sure;
         let found = loop {
-            let Some(located) = self.locate(&name) else {
+            let Some(located) = self.locate(&name, question.qtype, limit) else {
                 break (!chain.is_empty()).then_some(Found::Alias { chain, target: name })?;
             };
             certainty = certainty
@@ -137,17 +148,18 @@ impl Zone {
         self.positive([chain, answers].concat(), additionals)
     }
 
-    fn lookup_reverse(&self, question: &Question) -> Option<ZoneLookup> {
+    fn lookup_reverse(&self, question: &Question, limit: AnswerLimit) -> Option<ZoneLookup> {
         let name = Some(&question.name).filter(|_| question.qtype == RecordType::PTR)?;
-        let (targets, certainty, scopes) = match self.cluster_ips.get(name) {
+        let address = spelled_address(name)?;
+        let (targets, certainty, scopes) = match self.cluster_ips.get(&address) {
             Some(service) => {
-                (BTreeSet::from([service.clone()]), Certainty::Sure, vec![name.clone()])
+                (BTreeSet::from([self.scope(service)?]), Certainty::Sure, vec![name.clone()])
             }
             // Any slice may come to list the address, so this result has no scope.
-            None if self.sees_all_endpoints() => {
-                (self.endpoint_names(name)?, Certainty::Sure, Vec::new())
+            None => {
+                let (names, certainty) = self.endpoint_names(address, limit)?;
+                (names, certainty, Vec::new())
             }
-            None => (self.endpoint_names(name)?, Certainty::Partial, Vec::new()),
         };
         let pointers = targets
             .iter()
@@ -159,25 +171,31 @@ impl Zone {
         })
     }
 
-    /// The names of the endpoints that have the address which `reverse` spells, if there are any.
-    fn endpoint_names(&self, reverse: &Name) -> Option<BTreeSet<Name>> {
-        let address = reverse.to_wire().parse_arpa_name().ok()?.addr();
-        let holders =
-            self.holders.get(&address).filter(|_| Name::reverse_of(address) == *reverse)?;
-        let mut names = BTreeSet::new();
-        for service in holders.iter().filter(|service| self.services.contains_key(*service)) {
-            let endpoints =
-                self.slices.get(service).into_iter().flatten().flat_map(|slice| &slice.endpoints);
-            names.extend(
-                endpoints
-                    .filter(|endpoint| endpoint.address == address)
-                    .filter_map(|endpoint| service.under(&endpoint.label())),
-            );
-        }
-        Some(names).filter(|names| !names.is_empty())
+    /// The names of the endpoints that have an address. `None` if there are none.
+    fn endpoint_names(
+        &self,
+        address: IpAddr,
+        limit: AnswerLimit,
+    ) -> Option<(BTreeSet<Name>, Certainty)> {
+        let mut listings = self.endpoints.with_address(address);
+        let first = Vec::from_iter(listings.by_ref().take(limit.records(RecordType::PTR)));
+        let certainty = match listings.next() {
+            Some(_) if limit != AnswerLimit::AgentInPart => {
+                return Some((BTreeSet::new(), Certainty::TooLarge));
+            }
+            Some(_) => Certainty::TooLarge,
+            None if self.sees_all_endpoints() && self.stand_ins == 0 => Certainty::Sure,
+            None => Certainty::Partial,
+        };
+        let of_services = first.iter().filter(|found| self.services.contains_key(found.service));
+        let names = BTreeSet::from_iter(
+            of_services
+                .filter_map(|found| self.scope(found.service)?.under(&found.endpoint.label())),
+        );
+        (!names.is_empty() || certainty == Certainty::TooLarge).then_some((names, certainty))
     }
 
-    fn locate(&self, name: &Name) -> Option<Located<'_>> {
+    fn locate(&self, name: &Name, qtype: RecordType, limit: AnswerLimit) -> Option<Located<'_>> {
         let front = name.within(self.domain())?;
         let labels = Vec::from_iter(front.split_terminator('.'));
         let fixed = |contents, certainty| Located { contents, certainty, scope: None };
@@ -187,24 +205,33 @@ impl Zone {
             ["dns-version"] => fixed(Contents::Version, Certainty::Sure),
             [.., "pod"] => self.locate_pod(&labels),
             ["svc"] => fixed(Contents::Empty, Certainty::Sure),
-            [_, "svc"] => {
-                let contents = if self.namespaces.contains_key(name) {
-                    Contents::Empty
-                } else {
-                    Contents::Absent
+            [namespace, "svc"] => {
+                let (contents, certainty) = match self.namespaces.contains_key(front) {
+                    true => (Contents::Empty, Certainty::Sure),
+                    false => self.absent(&[WatchKind::Namespaces, WatchKind::Services], namespace),
                 };
-                Located { contents, certainty: Certainty::Sure, scope: Some(name.clone()) }
+                Located { contents, certainty, scope: Some(name.clone()) }
             }
-            [ref below @ .., _, _, "svc"] => {
+            [ref below @ .., _, namespace, "svc"] => {
                 let scope = name.ancestor(below.len());
-                let (contents, certainty) = match self.services.get(&scope) {
-                    Some(service) => self.locate_in(service, &scope, below),
-                    None => (Contents::Absent, Certainty::Sure),
+                let stored = scope.within(self.domain())?;
+                let (contents, certainty) = match self.services.get(stored) {
+                    Some(Object::Service(service)) => {
+                        self.locate_in(service, stored, below, qtype, limit)
+                    }
+                    Some(_) => (Contents::Absent, Certainty::Omitted),
+                    None => self.absent(&[WatchKind::Services], namespace),
                 };
                 Located { contents, certainty, scope: Some(scope) }
             }
             _ => fixed(Contents::Absent, Certainty::Sure),
         })
+    }
+
+    /// For a name that only an object of these kinds would create.
+    fn absent(&self, kinds: &[WatchKind], namespace: &str) -> (Contents<'static>, Certainty) {
+        let may_exist = kinds.iter().any(|&kind| self.has_gap(kind, namespace));
+        (Contents::Absent, if may_exist { Certainty::Omitted } else { Certainty::Sure })
     }
 
     fn locate_pod(&self, labels: &[&str]) -> Located<'static> {
@@ -217,8 +244,7 @@ impl Zone {
                     .parse()
                     .or_else(|_| dashed.replace('-', ":").parse::<IpAddr>());
                 let scope = self.domain().under(&format!("{namespace}.svc"));
-                let has_namespace =
-                    scope.as_ref().is_some_and(|scope| self.namespaces.contains_key(scope));
+                let has_namespace = scope.as_ref().is_some_and(|scope| self.is_present(scope));
                 match address
                     .ok()
                     .filter(|address| has_namespace && address.to_canonical() == *address)
@@ -239,8 +265,10 @@ impl Zone {
     fn locate_in<'a>(
         &'a self,
         service: &'a Service,
-        scope: &Scope,
+        stored: &str,
         below: &[&str],
+        qtype: RecordType,
+        limit: AnswerLimit,
     ) -> (Contents<'a>, Certainty) {
         let (endpoint, port) = match *below {
             [] => (None, None),
@@ -252,19 +280,7 @@ impl Zone {
         };
         // A lone underscore matches any port or protocol in some versions only.
         let mut certainty = if below.contains(&"_") { Certainty::Guess } else { Certainty::Sure };
-        let mut targets = Vec::new();
-        let mut add = |address: IpAddr, endpoint: Option<&'a Endpoint>, ports: &[Port]| {
-            let matching =
-                ports.iter().filter(|offered| port.is_none_or(|wanted| matches(offered, wanted)));
-            targets.extend(matching.map(|offered| ServiceAddress {
-                address,
-                endpoint,
-                port: Some(offered.number),
-            }));
-            if ports.is_empty() && port.is_none() {
-                targets.push(ServiceAddress { address, endpoint, port: None });
-            }
-        };
+        let mut targets = Targets::new(qtype, port, limit);
         match &service.kind {
             ServiceKind::ExternalName(_) if !below.is_empty() => {}
             ServiceKind::ExternalName(target) => {
@@ -279,43 +295,42 @@ impl Zone {
                 certainty = Certainty::Guess
             }
             ServiceKind::ClusterIp(addresses) if endpoint.is_none() => {
-                addresses.iter().for_each(|&address| add(address, None, &service.ports));
+                targets.add_cluster_ips(addresses, &service.ports);
             }
             ServiceKind::ClusterIp(_) | ServiceKind::Headless { .. } => {
-                certainty = certainty.min(self.certainty_of_endpoints(service, scope));
-                for slice in self.slices.get(scope).into_iter().flatten() {
-                    for ready in &slice.endpoints {
-                        if endpoint.is_none_or(|label| ready.has_label(label)) {
-                            add(ready.address, Some(ready), &slice.ports);
-                        }
-                    }
+                certainty = certainty.min(self.certainty_of_endpoints(service, stored));
+                match endpoint {
+                    Some(label) => targets.add_labelled(&self.endpoints, stored, label),
+                    None => targets.add_all(&self.endpoints, stored),
                 }
             }
         }
-        (if targets.is_empty() { Contents::Absent } else { Contents::Targets(targets) }, certainty)
+        if targets.is_incomplete {
+            certainty = certainty.min(Certainty::TooLarge);
+            targets.found.retain(|_| limit == AnswerLimit::AgentInPart);
+        }
+        (if targets.exist { Contents::Targets(targets.found) } else { Contents::Absent }, certainty)
     }
 
-    fn certainty_of_endpoints(&self, service: &Service, scope: &Scope) -> Certainty {
-        let slices = self.slices.get(scope).map_or(&[][..], Vec::as_slice);
+    fn certainty_of_endpoints(&self, service: &Service, stored: &str) -> Certainty {
+        if self.has_gap(WatchKind::Slices, &service.key.namespace)
+            || self.endpoints.has(stored, Group::StandIn)
+        {
+            return Certainty::Omitted;
+        }
         let sees_all = match (self.settings.endpoints, &service.kind) {
             (WatchedEndpoints::All, _) => true,
             // The EndpointSlice controller labels its slices, and always keeps one. Slices that
             // are written by hand may lack the label that the agent's watch selects.
             (WatchedEndpoints::Headless, ServiceKind::Headless { has_selector }) => {
-                !slices.is_empty() && (*has_selector || self.settings.sees_unlabelled)
+                self.endpoints.of_service(stored).next().is_some()
+                    && (*has_selector || self.settings.sees_unlabelled)
             }
             _ => false,
         };
-        let is_sure = sees_all && !slices.iter().any(|slice| slice.is_fqdn);
+        let is_sure = sees_all && !self.endpoints.has(stored, Group::Fqdn);
         if is_sure { Certainty::Sure } else { Certainty::Partial }
     }
-}
-
-fn matches(port: &Port, (name, protocol): (&str, &str)) -> bool {
-    let is = |label: &str, value: &str| {
-        label == "_" || label.strip_prefix('_').unwrap_or(label) == value
-    };
-    is(name, &port.name) && is(protocol, &port.protocol)
 }
 
 /// How sure it is that CoreDNS treats this type at this kind of name in the regular way.

@@ -5,8 +5,8 @@ use std::{fs, path::PathBuf, sync::Arc};
 use reflex_core::{
     corefile::Mounts,
     model::{
-        Change, ConfigData, ConfigMap, Endpoint, Key, Object, Pod, Port, Service, ServiceKind,
-        Slice,
+        Change, ConfigData, ConfigMap, Endpoint, Key, Object, Omission, Pod, Port, Service,
+        ServiceKind, Slice, StandIn, WatchKind,
     },
     routes::{ClusterDns, Freshness, RouteSettings, RouteTable},
     rules::DnsRules,
@@ -81,6 +81,45 @@ pub fn slice(service: &str, addresses: &[&str]) -> Object {
         ports: vec![Port { name: String::new(), protocol: "udp".into(), number: 53 }],
         endpoints: addresses.iter().map(endpoint).collect(),
     }))
+}
+
+/// The TCP ports `p0`, `p1` and so on.
+fn numbered_ports(count: u16) -> Vec<Port> {
+    let port =
+        |number| Port { name: format!("p{number}"), protocol: "tcp".into(), number: number + 1 };
+    (0..count).map(port).collect()
+}
+
+pub fn headless(name: &str, ports: u16) -> Object {
+    Object::Service(Arc::new(Service {
+        key: key(name),
+        kind: ServiceKind::Headless { has_selector: true },
+        ports: numbered_ports(ports),
+        external_addresses: Vec::new(),
+        is_node_local: false,
+        selector: None,
+    }))
+}
+
+/// One of a Service's slices of equal size. Its endpoint `pod-258` has the address 10.8.1.2.
+pub fn numbered_slice(service: &str, part: u16, endpoints: u16, ports: u16) -> Object {
+    let endpoint = |number: u16| {
+        let [high, low] = number.to_be_bytes();
+        let hostname = Some(format!("pod-{number}").into());
+        Endpoint { address: [10, 8, high, low].into(), hostname, node: None }
+    };
+    Object::Slice(Arc::new(Slice {
+        key: key(&format!("{service}-{part}")),
+        service: key(service).name,
+        is_fqdn: false,
+        ports: numbered_ports(ports),
+        endpoints: (part * endpoints..(part + 1) * endpoints).map(endpoint).collect(),
+    }))
+}
+
+pub fn stand_in(kind: WatchKind, name: &str, service: Option<&str>) -> Object {
+    let bare = StandIn::new(kind, key(name), Omission::TooLarge);
+    Object::StandIn(StandIn { service: service.map(str::to_owned), ..bare }.into())
 }
 
 pub fn pod(name: &str, addresses: &[&str]) -> Pod {

@@ -9,6 +9,7 @@ mod corefile;
 mod desired;
 mod frames;
 mod hooks;
+mod large_services;
 mod policies;
 mod records;
 mod resolv_conf;

@@ -10,15 +10,18 @@ use dns_common::verdict::Outcome;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reflex_core::{
     forwarder::Origin,
-    model::{Change, Object},
+    model::{Change, Object, WatchKind},
     records::{Capacity, KernelRecord, RecordMaps, RecordTable, SizeClass},
     resolver::HotReply,
-    routes::{ClusterDns, Freshness, RouteSettings, RouteTable},
+    routes::{Action, Arrival, ClusterDns, Freshness, RouteSettings, RouteTable},
     wire::{Answer, Sections},
     zone::ZoneSettings,
 };
 
-use crate::builders::{added, deleted, external_name, question, route_table, rules_with, service};
+use crate::builders::{
+    added, deleted, external_name, headless, name, numbered_slice, question, route_table,
+    rules_with, service, stand_in,
+};
 
 const WEB: &str = "web.shop.svc.cluster.local";
 const GONE: &str = "gone.shop.svc.cluster.local";
@@ -31,6 +34,7 @@ struct FakeMaps {
     is_zone_live: bool,
     all_were_asked: bool,
     writes: usize,
+    removals: usize,
 }
 
 impl RecordMaps for FakeMaps {
@@ -39,7 +43,8 @@ impl RecordMaps for FakeMaps {
     fn insert_record(&mut self, record: &KernelRecord) -> Result<(), Self::Error> {
         let place = (record.size, record.key);
         let others = self.records.keys().filter(|&&other| other.0 == record.size && other != place);
-        if others.count() == self.capacity.records(record.size) {
+        let capacity = self.capacity.records(record.size);
+        if self.records.len() >= capacity && others.count() == capacity {
             return Err("the map is full");
         }
         self.writes += 1;
@@ -48,6 +53,7 @@ impl RecordMaps for FakeMaps {
     }
 
     fn remove_record(&mut self, key: u64, size: SizeClass) {
+        self.removals += 1;
         self.records.remove(&(size, key));
     }
 
@@ -109,8 +115,7 @@ impl Node {
     }
 
     fn set_rules(&mut self, plugins: &str) {
-        self.records
-            .invalidate(self.routes.set_rules(rules_with(plugins), ZoneSettings::default()));
+        self.routes.set_rules(rules_with(plugins), ZoneSettings::default());
     }
 
     fn insert_hot(&mut self, asked: &str, seconds: u64) {
@@ -290,4 +295,100 @@ fn after_any_changes_the_maps_equal_those_of_a_new_agent() {
         assert_eq!(node.records.maps().names, fresh.records.maps().names, "seed {seed}");
         assert_eq!(node.records.record_count() + 1, node.contents().len(), "seed {seed}");
     }
+}
+
+impl Node {
+    /// Asks the agent, which puts its answer in the kernel.
+    fn ask(&mut self, asked: &str) {
+        let Action::Answer(local) = self.routes.decide(&question(asked), Arrival::Hook).action
+        else {
+            panic!("{asked} is not answered")
+        };
+        self.records.insert_on_demand(question(asked), local);
+    }
+
+    /// The most writes and removals in one call of `sync`.
+    fn sync_in_steps(&mut self) -> usize {
+        let calls = |node: &Self| node.records.maps().writes + node.records.maps().removals;
+        let mut most = 0;
+        loop {
+            let before = calls(self);
+            self.records.sync(&self.routes, 64).unwrap();
+            most = most.max(calls(self) - before);
+            if self.records.is_synced() {
+                return most;
+            }
+        }
+    }
+}
+
+#[test]
+fn an_edit_touches_few_records_however_many_names_depend_on_its_service() {
+    let mut node = Node::new(FakeMaps::default());
+    node.apply([added(headless("shop/big", 1))]);
+    node.apply((0..50).map(|part| added(numbered_slice("shop/big", part, 100, 1))));
+    let alias = |number| external_name(&format!("shop/alias-{number}"), WEB);
+    node.apply((0..2000).map(alias).map(added));
+    let pod = |number| format!("pod-{number}.big.shop.svc.cluster.local");
+    (0..5000).for_each(|number| node.ask(&pod(number)));
+    assert_eq!(node.outcome(&pod(7)), Some(Outcome::AnswerRecord));
+
+    for gone in [numbered_slice("shop/big", 0, 100, 1), service("shop/web", "10.96.0.20")] {
+        node.records.invalidate(node.routes.apply(deleted(gone)));
+        assert!(node.sync_in_steps() < 600);
+    }
+    assert_eq!(node.outcome(&pod(7)), None);
+    assert!(!node.contents().concat().contains("10.96.0.20"));
+    assert_eq!(node.outcome("big.shop.svc.cluster.local AAAA"), Some(Outcome::AnswerRecord));
+}
+
+#[test]
+fn only_the_first_ports_of_a_service_are_preloaded() {
+    let mut node = Node::new(FakeMaps::default());
+    let before = node.records.record_count();
+    node.apply([headless("shop/wide", 3000), numbered_slice("shop/wide", 0, 2, 3000)].map(added));
+    assert!((3..=10).contains(&(node.records.record_count() - before)));
+    let last = "_p2999._tcp.wide.shop.svc.cluster.local SRV";
+    assert_eq!(node.outcome(last), None);
+    node.ask(last);
+    assert_eq!(node.outcome(last), Some(Outcome::AnswerRecord));
+}
+
+#[test]
+fn a_new_domain_replaces_every_record_in_small_steps() {
+    let in_domain = |node: &mut Node| {
+        let zone = ZoneSettings { domain: name("k8s.corp"), ..ZoneSettings::default() };
+        node.routes.set_rules(Arc::default(), zone);
+        node.sync_in_steps()
+    };
+    let [mut node, mut fresh] = [(); 2].map(|()| Node::new(FakeMaps::default()));
+    in_domain(&mut fresh);
+    for node in [&mut node, &mut fresh] {
+        node.apply((0..500).map(numbered).map(added));
+    }
+    assert!(in_domain(&mut node) < 200);
+    assert_eq!(node.contents(), fresh.contents());
+    assert_eq!(node.records.maps().names, fresh.records.maps().names);
+    assert_eq!(node.outcome("s499.shop.svc.k8s.corp"), Some(Outcome::AnswerRecord));
+}
+
+#[test]
+fn the_kernel_denies_no_name_that_a_stand_in_may_have() {
+    let mut node = Node::new(FakeMaps::default());
+    let denies = |node: &Node| node.contents().concat().contains("Non-Existent");
+    let names = node.records.maps().names.len();
+    node.apply([added(stand_in(WatchKind::Services, "shop/huge", None))]);
+    assert!(denies(&node) && node.records.maps().names.len() == names + 1);
+    assert!(!node.contents().concat().contains("huge"));
+
+    node.apply([added(stand_in(WatchKind::Services, "shop/", None))]);
+    assert!(!denies(&node) && node.outcome(WEB) == Some(Outcome::AnswerRecord));
+    node.apply([deleted(stand_in(WatchKind::Services, "shop/", None))]);
+    assert!(denies(&node));
+
+    let db = "db.shop.svc.cluster.local";
+    node.apply([headless("shop/db", 1), numbered_slice("shop/db", 0, 2, 1)].map(added));
+    assert_eq!(node.outcome(db), Some(Outcome::AnswerRecord));
+    node.apply([added(stand_in(WatchKind::Slices, "shop/", None))]);
+    assert!(denies(&node) && node.outcome(db).is_none());
 }
