@@ -81,7 +81,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let started_at = Instant::now();
     let source = ObjectSource::open(config.source.clone()).await?;
     let upstreams = Upstreams::open(&config.upstreams, &config.sockets.listen)?;
-    let sockets = Sockets::open(&config.sockets, &config.state_dir).await?;
+    let sockets = Sockets::open(&config.sockets, &config.state_dir)?;
     let (datapath, _sentinel) = load_datapath(config)?;
     let Datapath { programs, permissions, lease, controls, records, counters, punts, traces, log } =
         datapath;

@@ -16,6 +16,7 @@ pub mod hooks;
 pub mod ip_set;
 pub mod model;
 pub mod policy;
+pub mod promptness;
 pub mod records;
 pub mod resolv_conf;
 pub mod resolver;

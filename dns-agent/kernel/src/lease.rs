@@ -29,7 +29,7 @@ impl Lease {
         })
     }
 
-    /// From now on every query passes.
+    /// Every query passes until the next renewal.
     pub fn end(&self) -> Result<(), Error> {
         self.0.edit(|state| {
             state.lease_ns = 0;

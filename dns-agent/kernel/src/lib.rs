@@ -32,7 +32,7 @@ pub use self::{
     permissions::Permissions,
     programs::Programs,
     record_maps::{BpfRecordMaps, RecordReader},
-    rings::{AsyncRing, DatapathLog, Punt, Ring, relay_log},
+    rings::{AsyncRing, DatapathLog, Punt, ReadyRing, Ring, relay_log},
     sentinel::Sentinel,
     traces::read_trace,
 };

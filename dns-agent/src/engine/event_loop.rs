@@ -1,5 +1,6 @@
 //! The engine's loop: it waits for queries, replies, commands and timers, and carries out the
-//! resolver's effects. It also renews the lease, so if it stops, the kernel stops relying on it.
+//! resolver's effects. It also renews the lease, so if it stops or is starved, the kernel stops
+//! relying on it.
 
 use std::{
     io,
@@ -10,14 +11,15 @@ use std::{
 use bytes::Bytes;
 use dns_common::verdict::Hook;
 use reflex_core::{
-    forwarder::{Attempt, Health, Origin},
+    forwarder::{Attempt, AttemptResult, DEADLINE, Health, Origin},
     hooks::TrustedClients,
+    promptness::Promptness,
     records::RecordTable,
     resolver::{Client, Effect, Resolver},
     routes::{Arrival, Route},
     wire::Query,
 };
-use reflex_kernel::{AsyncRing, BpfRecordMaps, Controls, Lease, Punt, Ring};
+use reflex_kernel::{AsyncRing, BpfRecordMaps, Controls, Lease, Punt, ReadyRing, Ring};
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinSet, yield_now},
@@ -36,7 +38,8 @@ use crate::{
 };
 
 const LEASE: Duration = Duration::from_millis(600);
-const TICK: Duration = Duration::from_millis(100);
+/// Each holds a socket, and may outlast its question.
+const MAX_EXCHANGES: usize = 4096;
 /// A backend is probed once it has left a steered query unanswered for this long.
 const MAX_SILENCE: Duration = Duration::from_millis(20);
 /// The most punts, or scopes of the zone, that are handled before anything else gets a turn.
@@ -53,6 +56,7 @@ pub struct Engine {
     records: RecordTable<BpfRecordMaps>,
     controls: Controls,
     lease: Lease,
+    promptness: Promptness,
     responder: Responder,
     exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
     waiting_for_sync: Vec<oneshot::Sender<()>>,
@@ -73,6 +77,7 @@ impl Engine {
             records,
             controls,
             lease,
+            promptness: Promptness::default(),
             responder: Responder::new(telemetry.clone())?,
             exchanges: JoinSet::new(),
             waiting_for_sync: Vec::new(),
@@ -94,11 +99,10 @@ impl Engine {
         let mut tick_at = Instant::now();
         let mut ends_at = None;
         let mut timer = std::pin::pin!(sleep_until(tick_at.into()));
-        while ends_at.is_none_or(|at| Instant::now() < at || self.resolver.waiting() > 0) {
+        while ends_at.is_none_or(|at| self.is_draining(at)) {
             tokio::select! {
                 ready = punts.ready() => {
-                    let is_empty = ready?.read(BATCH, |item| self.handle_punt(item));
-                    if !is_empty {
+                    if !self.read_punts(ready?) {
                         yield_now().await;
                     }
                 }
@@ -126,8 +130,8 @@ impl Engine {
             let now = Instant::now();
             self.responder.flush();
             if now >= tick_at {
-                tick_at = now + TICK;
-                self.tick(ends_at.is_none(), now).map_err(io::Error::other)?;
+                self.tick(ends_at.is_none(), tick_at, now).map_err(io::Error::other)?;
+                tick_at = now + self.promptness.tick_interval(now);
             }
             self.do_due_work(now).map_err(io::Error::other)?;
             let timers = self.resolver.wakes_at().into_iter().chain(self.records.wakes_at());
@@ -137,6 +141,25 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// A query that has waited beyond the deadline has been sent again, by the ordinary path.
+    fn is_draining(&self, ends_at: Instant) -> bool {
+        let now = Instant::now();
+        now < ends_at || self.resolver.waiting() > 0 && now < ends_at + DEADLINE
+    }
+
+    /// Returns whether the ring is empty now.
+    fn read_punts(&mut self, ring: ReadyRing) -> bool {
+        let mut bytes = 0;
+        let is_empty = ring.read(BATCH, |item| {
+            bytes += item.len();
+            self.handle_punt(item);
+        });
+        let now = Instant::now();
+        self.promptness.note_punts(bytes, is_empty, now);
+        self.resolver.set_behind(self.promptness.is_behind(now));
+        is_empty
     }
 
     fn handle_punt(&mut self, item: &[u8]) {
@@ -167,13 +190,13 @@ impl Engine {
         }
     }
 
-    fn handle_exchange(&mut self, attempt: &Attempt, Exchanged { result, socket }: Exchanged) {
+    fn handle_exchange(&mut self, attempt: &Attempt, exchanged: Exchanged) {
         let now = Instant::now();
-        self.resolver.report(attempt, result, now);
+        self.resolver.report(attempt, exchanged.result, now);
         self.apply_effects(now);
         // Closing a socket takes time, so the client gets its reply first.
         self.responder.flush();
-        drop(socket);
+        drop(exchanged.socket);
     }
 
     fn handle_command(&mut self, command: Command) -> KernelResult {
@@ -208,8 +231,17 @@ impl Engine {
         Ok(())
     }
 
-    fn tick(&mut self, is_serving: bool, now: Instant) -> KernelResult {
-        if is_serving {
+    fn tick(&mut self, is_serving: bool, due_at: Instant, now: Instant) -> KernelResult {
+        let was_starved = self.promptness.is_starved();
+        self.promptness.note_tick(due_at, now);
+        let is_starved = self.promptness.is_starved();
+        if is_starved != was_starved {
+            log::starvation(is_starved);
+        }
+        self.resolver.set_behind(self.promptness.is_behind(now));
+        if is_starved && self.resolver.can_be_bypassed() {
+            self.lease.end()?;
+        } else if is_serving {
             self.lease.renew(LEASE)?;
         }
         self.telemetry.vitals.note_progress();
@@ -245,6 +277,10 @@ impl Engine {
                     self.responder.reply(client, reply, self.resolver.routes().rules().max_reply);
                 }
                 Effect::HandBack(client) => self.responder.hand_back(client),
+                Effect::NoReply(client) => self.responder.give_up(&client),
+                Effect::Send(attempt) if self.exchanges.len() >= MAX_EXCHANGES => {
+                    self.resolver.report(&attempt, AttemptResult::NotSent, now);
+                }
                 Effect::Send(attempt) => {
                     self.telemetry.metrics.count_attempt(attempt.purpose);
                     self.exchanges.spawn(async move {

@@ -18,6 +18,17 @@ pub fn freshness(freshness: Freshness) {
     }
 }
 
+pub fn starvation(is_starved: bool) {
+    if is_starved {
+        warn!(
+            "the agent gets too little CPU to answer promptly, so queries take the ordinary path. \
+             Remove its CPU limit, or raise its request"
+        );
+    } else {
+        info!("the agent takes queries again");
+    }
+}
+
 pub fn audit(notice: &AuditNotice) {
     match notice {
         AuditNotice::DisputeEnded => {

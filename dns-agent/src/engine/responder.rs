@@ -47,13 +47,20 @@ impl Responder {
         self.send(channel, answer.render(&query, limit, ttl, rand::random::<u32>() as usize));
     }
 
-    /// A query that has no ordinary path gets SERVFAIL.
+    /// A query that has no ordinary path gets SERVFAIL. One that cannot be put back counts as a lost
+    /// packet, which its client sends again.
     pub fn hand_back(&mut self, client: Client<ReplyPath>) {
         if client.channel.channel.hand_back(&self.injector) {
             self.record(&client, ReplySource::HandedBack, None, None);
+        } else if client.channel.channel.punted_at().is_some() {
+            self.give_up(&client);
         } else {
             self.reply(client, Reply::servfail(ReplySource::Failed), None);
         }
+    }
+
+    pub fn give_up(&mut self, client: &Client<ReplyPath>) {
+        self.record(client, ReplySource::Failed, None, None);
     }
 
     /// A message that is not a lookup is left to cluster DNS if that is possible.

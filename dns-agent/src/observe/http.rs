@@ -1,6 +1,6 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -8,14 +8,21 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
     registry::Registry,
 };
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::timeout};
 
 use super::{scrape, telemetry::Telemetry};
+use crate::sockets::Connections;
 
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST: usize = 16 << 10;
+/// A connection carries one request, which with its response must take no longer than this.
+const TIMEOUT: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 fn probe_reply(is_good: bool, otherwise: &'static str) -> (StatusCode, &'static str) {
@@ -48,5 +55,13 @@ pub async fn serve<F: Future<Output = Option<Registry>> + Send>(
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .with_state(telemetry);
-    axum::serve(listener, router).await
+    let mut connections = Connections::new(MAX_CONNECTIONS);
+    loop {
+        let (stream, source) = Connections::accept(&listener).await;
+        let serving = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(MAX_REQUEST)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        connections.spawn(source, timeout(TIMEOUT, serving)).await;
+    }
 }

@@ -7,7 +7,7 @@ use reflex_core::desired::OwnSockets;
 use tokio::net::{TcpListener, UnixListener};
 use tracing::warn;
 
-use super::{listener::Listener, udp::socket_address};
+use super::{connections, listener::Listener, udp::socket_address};
 use crate::{config::SocketSettings, control};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,8 +29,8 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub async fn open(settings: &SocketSettings, state_dir: &Path) -> Result<Self, BindError> {
-        let http = TcpListener::bind(settings.http).await;
+    pub fn open(settings: &SocketSettings, state_dir: &Path) -> Result<Self, BindError> {
+        let http = connections::listen(settings.http, false).and_then(TcpListener::from_std);
         let http =
             http.map_err(|cause| BindError { flag: "--http", address: settings.http, cause })?;
         let bind = |&address| {

@@ -5,21 +5,15 @@ use std::{io, net::IpAddr};
 use dns_common::{limits::MAX_REPLY, verdict::Hook, wire::MIN_UDP_SIZE};
 use reflex_core::wire::{Query, frame::Datagram};
 use reflex_kernel::Injector;
-use tokio::sync::mpsc::OwnedPermit;
 
-use super::udp::UdpPeer;
+use super::{tcp::ReplySlot, udp::UdpPeer};
 
 const MAX_LOOPBACK_REPLY: usize = 4096;
 
 pub enum Channel {
     Punt(HookedLink, Datagram),
     Udp(UdpPeer),
-    /// `slot` is the reply's place in the queue of its connection.
-    Tcp {
-        slot: OwnedPermit<Vec<u8>>,
-        source: IpAddr,
-        destination: IpAddr,
-    },
+    Tcp { slot: ReplySlot, source: IpAddr, destination: IpAddr },
 }
 
 #[derive(Clone, Copy)]
@@ -64,7 +58,7 @@ impl Channel {
                 );
             }
             Self::Udp(peer) => peer.send(&reply)?,
-            Self::Tcp { slot, .. } => _ = slot.send(reply),
+            Self::Tcp { slot, .. } => slot.send(reply)?,
         }
         Ok(())
     }

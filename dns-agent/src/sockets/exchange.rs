@@ -3,7 +3,6 @@
 use std::{cell::RefCell, io, net::SocketAddr};
 
 use dns_common::{maps::AGENT_HOP_LIMIT, wire::flag};
-use futures::{SinkExt, TryStreamExt};
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
     forwarder::{Attempt, AttemptResult},
@@ -14,13 +13,20 @@ use socket2::{Domain, Socket, Type};
 use tokio::{
     io::Interest,
     net::{TcpStream, UdpSocket},
+    sync::{Semaphore, SemaphorePermit},
     time::{Duration, sleep_until, timeout, timeout_at},
 };
 
-use super::framing;
+use super::tcp;
 
 const TCP_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 const ASK_ONCE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Each may have to hold a reply of 64 KiB.
+static TCP_EXCHANGES: Semaphore = Semaphore::const_new(32);
+/// The bytes of the replies that are parsed and not yet dealt with. Parsed, a reply is many times
+/// its size.
+static PARSED_BYTES: Semaphore = Semaphore::const_new(1 << 16);
 
 thread_local! {
     /// It fits any datagram, because some servers send more than they were offered.
@@ -33,6 +39,13 @@ pub struct Exchanged {
     pub result: AttemptResult,
     /// The caller closes it, when that delays no client.
     pub socket: Option<UdpSocket>,
+    _room: Option<SemaphorePermit<'static>>,
+}
+
+impl Exchanged {
+    fn has_reply(&self, holds: impl FnOnce(&Sections) -> bool) -> bool {
+        matches!(&self.result, AttemptResult::Reply(reply) if holds(reply))
+    }
 }
 
 /// `None` if nothing came in time.
@@ -44,12 +57,14 @@ pub async fn exchange(attempt: &Attempt) -> Option<Exchanged> {
     let exchanged = timeout_at(attempt.expires_at.into(), asking).await.ok()?;
     Some(exchanged.unwrap_or_else(|error| {
         let result = match error.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EAGAIN) => {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::ENOSPC) => {
                 AttemptResult::NotSent
             }
+            // The node has no free port.
+            Some(libc::EAGAIN | libc::EADDRINUSE) => AttemptResult::NotSent,
             _ => AttemptResult::Unreachable,
         };
-        Exchanged { result, socket: None }
+        Exchanged { result, socket: None, _room: None }
     }))
 }
 
@@ -63,33 +78,40 @@ pub async fn ask_once(server: Upstream, question: &Question) -> Option<Sections>
 
 async fn ask(server: Upstream, question: &Question) -> io::Result<Exchanged> {
     let mut query = encode(question, true)?;
+    // The futures for TCP are boxed, because they are large and seldom needed.
     if server.transport == Transport::Tcp {
-        return Ok(Exchanged { result: ask_over_tcp(server, &query).await?, socket: None });
+        return Box::pin(ask_over_tcp(server, &query)).await;
     }
     let socket = send_over_udp(server.address, &query)?;
-    let mut result = receive(&socket, &query).await?;
+    let (mut message, mut exchanged) = receive(&socket, &query).await?;
     // This is how a server without EDNS replies.
-    if matches!(&result, AttemptResult::Reply(reply) if reply.rcode() == ResponseCode::FormErr) {
+    if exchanged.has_reply(|reply| reply.rcode() == ResponseCode::FormErr) {
+        drop(exchanged);
         query = encode(question, false)?;
         socket.send(query.bytes()).await?;
-        result = receive(&socket, &query).await?;
+        (message, exchanged) = receive(&socket, &query).await?;
     }
-    // If TCP fails, the client gets the truncated reply, which still has TC set.
-    if matches!(&result, AttemptResult::Reply(reply) if reply.flags & flag::TRUNCATED != 0)
-        && let Ok(Ok(whole)) =
-            timeout(TCP_RETRY_TIMEOUT, ask_over_tcp(server.over_tcp(), &query)).await
-    {
-        result = whole;
+    if exchanged.has_reply(|reply| reply.flags & flag::TRUNCATED != 0) {
+        drop(exchanged);
+        let retry = timeout(TCP_RETRY_TIMEOUT, Box::pin(ask_over_tcp(server.over_tcp(), &query)));
+        exchanged = match retry.await {
+            Ok(Ok(whole)) => whole,
+            // The client gets the truncated reply, which still has TC set.
+            _ => parse(&query, &message).await.ok_or(io::ErrorKind::InvalidData)?,
+        };
     }
-    Ok(Exchanged { result, socket: Some(socket) })
+    Ok(Exchanged { socket: Some(socket), ..exchanged })
 }
 
 fn encode(question: &Question, with_edns: bool) -> io::Result<OutgoingQuery> {
     OutgoingQuery::new(question, rand::random(), with_edns).map_err(io::Error::other)
 }
 
-fn result_of(query: &OutgoingQuery, message: &[u8]) -> Option<AttemptResult> {
-    Some(query.read_reply(message)?.map_or(AttemptResult::Garbled, AttemptResult::Reply))
+/// `None` if the message is no reply to `query`.
+async fn parse(query: &OutgoingQuery, message: &[u8]) -> Option<Exchanged> {
+    let room = PARSED_BYTES.acquire_many(message.len() as u32).await.ok();
+    let result = query.read_reply(message)?.map_or(AttemptResult::Garbled, AttemptResult::Reply);
+    Some(Exchanged { result, socket: None, _room: room })
 }
 
 fn open(server: SocketAddr) -> io::Result<Socket> {
@@ -116,24 +138,25 @@ fn send_over_udp(server: SocketAddr, query: &OutgoingQuery) -> io::Result<UdpSoc
 }
 
 /// Skips every datagram that is not a reply to `query`.
-async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<AttemptResult> {
+async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u8>, Exchanged)> {
     let read = || {
         BUFFER.with_borrow_mut(|buffer| {
             let len = io::Read::read(&mut &*socket2::SockRef::from(socket), buffer)?;
-            Ok(result_of(query, &buffer[..len]))
+            Ok(buffer[..len].to_vec())
         })
     };
     loop {
-        if let Some(result) = socket.async_io(Interest::READABLE | Interest::ERROR, read).await? {
-            return Ok(result);
+        let message = socket.async_io(Interest::READABLE | Interest::ERROR, read).await?;
+        if let Some(exchanged) = parse(query, &message).await {
+            return Ok((message, exchanged));
         }
     }
 }
 
-async fn ask_over_tcp(server: Upstream, query: &OutgoingQuery) -> io::Result<AttemptResult> {
+async fn ask_over_tcp(server: Upstream, query: &OutgoingQuery) -> io::Result<Exchanged> {
+    let _slot = TCP_EXCHANGES.acquire().await;
     let mut connection = TcpStream::connect(server.address).await?;
-    let (mut reader, mut writer) = framing::split(&mut connection);
-    writer.send(bytes::Bytes::copy_from_slice(query.bytes())).await?;
-    let reply = reader.try_next().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(result_of(query, &reply).ok_or(io::ErrorKind::InvalidData)?)
+    tcp::write_message(&mut connection, query.bytes()).await?;
+    let reply = tcp::read_message(&mut connection, u16::MAX.into()).await?;
+    Ok(parse(query, &reply).await.ok_or(io::ErrorKind::InvalidData)?)
 }

@@ -2,13 +2,12 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
-    sync::{Arc, Weak},
+    net::{self, IpAddr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures::{SinkExt, StreamExt};
 use ipnet::IpNet;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
@@ -16,18 +15,20 @@ use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
     sync::mpsc,
     task::JoinSet,
-    time::{sleep, timeout},
+    time::timeout,
 };
 
-use super::{channel::Channel, framing, udp::UdpPeer};
+use super::{
+    channel::Channel,
+    connections::{self, Connections},
+    tcp::{self, ReplyQueue},
+    udp::UdpPeer,
+};
 
 const MAX_QUERY: usize = 4096;
-const RECEIVE_BUFFER: usize = 4 << 20;
-const MAX_CONNECTIONS: usize = 1024;
-const MAX_CONNECTIONS_PER_SOURCE: usize = MAX_CONNECTIONS / 8;
-const MAX_PIPELINED: usize = 32;
+const RECEIVE_BUFFER: usize = 2 << 20;
+const MAX_CONNECTIONS: usize = 512;
 const IDLE: Duration = Duration::from_secs(10);
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 pub struct ReceivedQuery {
     pub message: Bytes,
@@ -36,26 +37,20 @@ pub struct ReceivedQuery {
 
 pub struct Listener {
     udp: Socket,
-    tcp: Socket,
+    tcp: net::TcpListener,
     allowed: Arc<[IpNet]>,
 }
 
 impl Listener {
     /// `[::]` takes IPv4 too, unless `all` has an IPv4 address with the same port.
     pub fn bind(address: SocketAddr, all: &[SocketAddr], allowed: &[IpNet]) -> io::Result<Self> {
-        let open = |kind: Type| {
-            let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-            socket.set_reuse_address(kind == Type::STREAM)?;
-            if address.is_ipv6() {
-                socket.set_only_v6(
-                    all.iter().any(|other| other.is_ipv4() && other.port() == address.port()),
-                )?;
-            }
-            socket.bind(&address.into()).map(|()| socket)
-        };
-        let udp = open(Type::DGRAM)?;
-        let tcp = open(Type::STREAM)?;
-        tcp.listen(MAX_CONNECTIONS as i32)?;
+        let is_only_v6 = all.iter().any(|other| other.is_ipv4() && other.port() == address.port());
+        let udp = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        if address.is_ipv6() {
+            udp.set_only_v6(is_only_v6)?;
+        }
+        udp.bind(&address.into())?;
+        let tcp = connections::listen(address, is_only_v6)?;
         setsockopt(&udp, sockopt::RcvBufForce, &RECEIVE_BUFFER)?;
         if address.is_ipv4() {
             setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
@@ -71,7 +66,7 @@ impl Listener {
         tasks: &mut JoinSet<()>,
     ) -> io::Result<()> {
         let udp = UdpSocket::from_std(self.udp.into())?;
-        let tcp = TcpListener::from_std(self.tcp.into())?;
+        let tcp = TcpListener::from_std(self.tcp)?;
         tasks.spawn(receive(udp.into(), self.allowed.clone(), engine.clone()));
         tasks.spawn(accept(tcp, self.allowed, engine.clone()));
         Ok(())
@@ -80,9 +75,8 @@ impl Listener {
 
 /// A source that is not allowed gets no reply at all, so that the socket cannot be used to flood a
 /// forged address.
-fn admit(peer: SocketAddr, allowed: &[IpNet]) -> Option<IpAddr> {
-    Some(peer.ip().to_canonical())
-        .filter(|source| allowed.iter().any(|network| network.contains(source)))
+fn is_allowed(source: IpAddr, allowed: &[IpNet]) -> bool {
+    allowed.iter().any(|network| network.contains(&source.to_canonical()))
 }
 
 async fn receive(
@@ -96,7 +90,7 @@ async fn receive(
         let Ok((len, peer)) = UdpPeer::receive(&socket, &mut buffer, &mut control).await else {
             continue;
         };
-        if admit(peer.address, &allowed).is_none() {
+        if !is_allowed(peer.address.ip(), &allowed) {
             continue;
         }
         let message = Bytes::copy_from_slice(&buffer[..len]);
@@ -107,19 +101,11 @@ async fn receive(
 }
 
 async fn accept(listener: TcpListener, allowed: Arc<[IpNet]>, engine: mpsc::Sender<ReceivedQuery>) {
-    // Each connection's task owns its source address, so an entry lapses when the task ends.
-    let mut open = Vec::<Weak<IpAddr>>::new();
+    let mut connections = Connections::new(MAX_CONNECTIONS);
     loop {
-        let Ok((connection, peer)) = listener.accept().await else {
-            sleep(ACCEPT_RETRY).await;
-            continue;
-        };
-        let Some(source) = admit(peer, &allowed).map(Arc::new) else { continue };
-        open.retain(|source| source.strong_count() > 0);
-        let own = open.iter().filter_map(Weak::upgrade).filter(|other| *other == source).count();
-        if open.len() < MAX_CONNECTIONS && own < MAX_CONNECTIONS_PER_SOURCE {
-            open.push(Arc::downgrade(&source));
-            tokio::spawn(serve_connection(connection, source, engine.clone()));
+        let (connection, source) = Connections::accept(&listener).await;
+        if is_allowed(source, &allowed) {
+            connections.spawn(source, serve_connection(connection, source, engine.clone())).await;
         }
     }
 }
@@ -127,29 +113,28 @@ async fn accept(listener: TcpListener, allowed: Arc<[IpNet]>, engine: mpsc::Send
 /// Replies leave in the order in which they are ready, as RFC 7766 allows.
 async fn serve_connection(
     mut connection: TcpStream,
-    source: Arc<IpAddr>,
+    source: IpAddr,
     engine: mpsc::Sender<ReceivedQuery>,
-) {
-    let _ = connection.set_nodelay(true);
-    let Ok(destination) = connection.local_addr().map(|local| local.ip().to_canonical()) else {
-        return;
-    };
-    let (mut reader, mut writer) = framing::split(&mut connection);
-    let (slots, mut replies) = mpsc::channel::<Vec<u8>>(MAX_PIPELINED);
-    let source = &source;
+) -> io::Result<()> {
+    connection.set_nodelay(true)?;
+    let destination = connection.local_addr()?.ip().to_canonical();
+    let (mut reader, mut writer) = connection.split();
+    let (queue, mut replies) = ReplyQueue::new();
     let read = async move {
-        loop {
-            let message = Bytes::copy_from_slice(&timeout(IDLE, reader.next()).await.ok()??.ok()?);
-            let slot = slots.clone().reserve_owned().await.ok()?;
-            let channel = Channel::Tcp { slot, source: **source, destination };
-            engine.send(ReceivedQuery { message, channel }).await.ok()?;
+        while let Ok(Ok(message)) = timeout(IDLE, tcp::read_message(&mut reader, MAX_QUERY)).await {
+            let Some(slot) = queue.reserve().await else { break };
+            let channel = Channel::Tcp { slot, source, destination };
+            if engine.send(ReceivedQuery { message: message.into(), channel }).await.is_err() {
+                break;
+            }
         }
+        Ok(())
     };
     let write = async move {
-        loop {
-            let reply = Bytes::from(replies.recv().await?);
-            timeout(IDLE, writer.send(reply)).await.ok()?.ok()?;
+        while let Some(reply) = replies.recv().await {
+            timeout(IDLE, tcp::write_message(&mut writer, &reply?.message)).await??;
         }
+        Ok(())
     };
-    let _: (Option<()>, Option<()>) = tokio::join!(read, write);
+    tokio::try_join!(read, write).map(drop)
 }

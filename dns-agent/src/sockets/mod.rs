@@ -2,14 +2,16 @@
 
 mod bind;
 mod channel;
+mod connections;
 mod exchange;
-mod framing;
 mod listener;
+mod tcp;
 mod udp;
 
 pub use self::{
     bind::{BindError, Sockets, own_sockets},
     channel::{Channel, HookedLink},
+    connections::Connections,
     exchange::{Exchanged, ask_once, exchange},
     listener::{Listener, ReceivedQuery},
 };

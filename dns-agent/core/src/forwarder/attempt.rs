@@ -82,6 +82,8 @@ pub enum Failure {
     Garbled,
     Unreachable,
     Timeout,
-    /// A limit on open questions or on packets was reached.
+    /// The agent has no room, socket or time for it. That says nothing about the servers.
     Overload,
+    /// Its domain is flooded, and answers nothing.
+    Flood,
 }

@@ -1,24 +1,27 @@
 //! The open questions. Clients that ask the same question by the same route wait for one answer.
+//!
+//! Nothing queues for room here. A query that does not fit fails at once, so that the caller can
+//! hand it back.
 
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use dns_common::{
-    hash::{name_hash, record_key},
-    rank::query_key,
-};
+use dns_common::{hash::name_hash, rank::query_key};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
-    attempt::{Attempt, AttemptResult, Failure, Purpose, QuestionId, RoutedQuestion},
-    limits::{Admission, Limits, Slots},
+    attempt::{Attempt, AttemptKind, AttemptResult, Failure, Purpose, QuestionId, RoutedQuestion},
+    budget::Priority,
+    floods::{Domains, FLOOD_QUERIES, Floods, Verdict},
+    history::History,
     member::Health,
     pool::Pool,
-    schedule::{DEADLINE, NextStep, Schedule},
-    waiters::{Origin, WaiterCounts},
+    question::{DEADLINE, OpenQuestion, Timeout, Timers, Waiter},
+    schedule::{NextStep, Schedule},
+    shares::{Origin, Shares},
 };
 use crate::{
     routes::{Route, RouteServers},
@@ -26,8 +29,11 @@ use crate::{
     wire::{Question, Sections},
 };
 
-/// RFC 8767's client response timer: after this long, an old answer is better than none.
-const LATE: Duration = Duration::from_millis(1800);
+/// Each holds a socket, or a few.
+const MAX_OPEN_QUESTIONS: usize = 3072;
+const MAX_WAITING_BYTES: usize = 12 << 20;
+/// What a waiting query takes at most, apart from its name.
+const WAITER_BYTES: usize = 1024;
 
 /// `W` is whatever the caller keeps for a client that waits.
 pub enum ForwarderEvent<W> {
@@ -55,27 +61,28 @@ pub enum ForwarderEvent<W> {
     RouteRemoved(Vec<W>),
 }
 
-/// Each method adds what it causes to the caller's list. The forwarder keeps no queue of its own.
+/// Each method adds what it causes to the caller's list.
 type Events<W> = Vec<ForwarderEvent<W>>;
 
-struct OpenQuestion<W> {
-    key: RoutedQuestion,
-    schedule: Schedule,
-    waiters: Vec<(Origin, W)>,
-    /// Whose limits it counts against.
-    origin: Origin,
-    slots: Slots,
-    late_at: Option<Instant>,
-    wakes_at: Instant,
+pub struct Request<W> {
+    pub key: RoutedQuestion,
+    /// It picks the first server.
+    pub query_id: u16,
+    pub waiter: Waiter<W>,
+    /// Set if the agent is behind, and the query has somewhere else to go.
+    pub may_be_declined: bool,
 }
 
 pub struct Forwarder<W> {
     pools: Vec<Pool>,
     open: HashMap<QuestionId, OpenQuestion<W>>,
+    /// The open questions that may still be joined.
     ids: HashMap<RoutedQuestion, QuestionId>,
     timers: BTreeSet<(Instant, QuestionId)>,
-    limits: Limits,
-    waiters: WaiterCounts,
+    floods: Floods<Request<W>>,
+    history: History,
+    question_shares: Shares,
+    waiter_shares: Shares,
     last_id: QuestionId,
     hash_seed: u64,
     random: StdRng,
@@ -89,8 +96,10 @@ impl<W> Forwarder<W> {
             open: HashMap::new(),
             ids: HashMap::new(),
             timers: BTreeSet::new(),
-            limits: Limits::default(),
-            waiters: WaiterCounts::default(),
+            floods: Floods::new(),
+            history: History::new(),
+            question_shares: Shares::new(MAX_OPEN_QUESTIONS),
+            waiter_shares: Shares::new(MAX_WAITING_BYTES),
             last_id: 0,
             hash_seed: random.next_u64(),
             random,
@@ -106,13 +115,14 @@ impl<W> Forwarder<W> {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiters.in_all()
+        self.waiter_shares.holdings()
     }
 
     /// When `poll` next has something to do.
     pub fn wakes_at(&self) -> Option<Instant> {
         let first_timer = self.timers.first().map(|&(at, _)| at);
-        self.pools.iter().filter_map(Pool::wakes_at).chain(first_timer).min()
+        let of_pools = self.pools.iter().filter_map(Pool::wakes_at);
+        of_pools.chain(first_timer).chain(self.floods.wakes_at()).min()
     }
 
     /// A route that stays keeps its budget, and a server that stays keeps its health.
@@ -128,44 +138,44 @@ impl<W> Forwarder<W> {
         self.poll(now, events);
     }
 
-    /// Adds a waiter to a question, and opens that if it is new. `query_id` picks the first server.
-    /// Refuses the waiter, and returns it, if its origin, or the node, has too many.
-    pub fn join(
-        &mut self,
-        key: &RoutedQuestion,
-        query_id: u16,
-        (origin, waiter): (Origin, W),
-        now: Instant,
-        events: &mut Events<W>,
-    ) -> Option<W> {
-        if !self.waiters.try_add(origin) {
-            return Some(waiter);
+    /// Adds a waiter to a question, and opens that if it is new.
+    pub fn ask(&mut self, request: Request<W>, now: Instant, events: &mut Events<W>) {
+        let Request { key, waiter: Waiter { origin, .. }, .. } = &request;
+        let verdict = match self.ids.get(key) {
+            Some(id) if self.open[id].waiters.len() >= FLOOD_QUERIES => Verdict::Shed,
+            Some(_) => Verdict::Ask,
+            None => self.floods.judge(&self.domains_of(key), *origin, now),
+        };
+        if verdict == Verdict::Shed {
+            events.push(request.into_failure(Failure::Flood));
+        } else if verdict == Verdict::Ask && request.may_be_declined
+            || !self.waiter_shares.try_take(*origin, waiter_bytes(key))
+        {
+            events.push(request.into_failure(Failure::Overload));
+        } else if let Verdict::Hold(domain) = verdict {
+            self.floods.hold(domain, request, now);
+        } else {
+            self.join(request, now, events);
         }
-        let known = self.ids.get(key).copied();
-        let id = known.unwrap_or_else(|| self.open_question(key, query_id, origin, now));
-        let open = self.open.get_mut(&id).expect("every listed question is open");
-        open.waiters.push((origin, waiter));
-        open.late_at.get_or_insert(now + LATE);
-        // A pod must not wait in another pod's queue, so the question becomes this pod's.
-        if open.origin != origin && open.slots.is_queued_by_pod() {
-            let old = std::mem::replace(&mut open.slots, slots_for(key, origin));
-            self.limits.release(id, old, false, now);
-            open.origin = origin;
-        }
-        self.advance(id, now, events);
         self.poll(now, events);
-        None
     }
 
     /// Asks with nobody waiting, if the route's budget allows.
     pub fn refresh(&mut self, key: &RoutedQuestion, now: Instant, events: &mut Events<W>) {
-        let pool = find_pool(&mut self.pools, &key.route);
-        if !self.ids.contains_key(key) && pool.is_some_and(|pool| pool.budget.spend(now)) {
-            let query_id = self.random.next_u32() as u16;
-            let id = self.open_question(key, query_id, Origin::Agent, now);
+        let query_id = self.random.next_u32() as u16;
+        if !self.ids.contains_key(key)
+            && self.spend_budget(&key.route, now)
+            && let Some(id) = self.open_question(key, query_id, Origin::Agent, now)
+        {
             self.advance(id, now, events);
             self.poll(now, events);
         }
+    }
+
+    /// Returns whether a route's servers may be sent a packet that no client has asked for.
+    pub fn spend_budget(&mut self, route: &Route, now: Instant) -> bool {
+        let pool = find_pool(&mut self.pools, route);
+        pool.is_some_and(|pool| pool.budget.spend(Priority::Optional, now))
     }
 
     /// Removes the waiters of a question that `should_leave` picks. The question stays open.
@@ -177,8 +187,8 @@ impl<W> Forwarder<W> {
         let Some(open) = self.ids.get(key).and_then(|id| self.open.get_mut(id)) else {
             return Vec::new();
         };
-        let leaving = open.waiters.extract_if(.., |(_, waiter)| should_leave(waiter));
-        self.waiters.release(leaving.collect())
+        let leaving = open.waiters.extract_if(.., |waiter| should_leave(&waiter.client));
+        release(&mut self.waiter_shares, key, leaving)
     }
 
     pub fn report(
@@ -188,16 +198,18 @@ impl<W> Forwarder<W> {
         now: Instant,
         events: &mut Events<W>,
     ) {
-        if let Some(pool) = find_pool(&mut self.pools, &attempt.route) {
-            pool.observe(attempt, &result, now);
-        }
+        let mut pool = find_pool(&mut self.pools, &attempt.route);
+        pool.iter_mut().for_each(|pool| pool.observe(attempt, &result, now));
         if let Purpose::Query(id, _) = attempt.purpose
             && let Some(open) = self.open.get_mut(&id)
         {
-            let origin = open.origin;
-            if let Some(reply) = open.schedule.record(attempt, result) {
+            let (origin, server) = (open.origin, attempt.server);
+            if let Some(reply) = open.schedule.record(attempt, result, now) {
+                for (loser, has_failed) in open.schedule.losers(server) {
+                    pool.iter_mut().for_each(|pool| pool.note_lost_race(loser, has_failed, now));
+                }
+                self.history.note_answer(open.parent, now.duration_since(attempt.sent_at));
                 let (key, waiters) = self.close(id, true, now);
-                let server = attempt.server;
                 events.push(ForwarderEvent::Answered { key, server, reply, origin, waiters });
             } else {
                 self.advance(id, now, events);
@@ -222,16 +234,15 @@ impl<W> Forwarder<W> {
     /// Does everything that is due.
     pub fn poll(&mut self, now: Instant, events: &mut Events<W>) {
         loop {
-            if let Some((id, admission)) = self.limits.next_dequeued() {
-                let open = self.open.get_mut(&id).expect("a dequeued question stays open");
-                open.slots.leave_queue(admission);
-                if admission == Admission::Shed {
-                    self.fail(id, Failure::Overload, now, events);
-                } else {
-                    self.advance(id, now, events);
-                }
-            } else if let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            if let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
                 self.advance(id, now, events);
+            } else if let Some((held, verdict)) = self.floods.next_batch(now) {
+                for request in held {
+                    match verdict {
+                        Verdict::Shed => self.refuse(request, Failure::Flood, events),
+                        _ => self.join(request, now, events),
+                    }
+                }
             } else if let Some(changed) = self.poll_pools(now, events) {
                 self.advance_where(|route| *route == changed, now, events);
             } else {
@@ -240,7 +251,7 @@ impl<W> Forwarder<W> {
         }
     }
 
-    /// Sends the probes that are due. Stops at a route whose health has changed, and returns it.
+    /// Sends the probes that are due. Stops at a route whose ranking has changed, and returns it.
     fn poll_pools(&mut self, now: Instant, events: &mut Events<W>) -> Option<Route> {
         for pool in &mut self.pools {
             for (server, purpose, question) in pool.due_probes(&mut self.random, now) {
@@ -249,10 +260,11 @@ impl<W> Forwarder<W> {
                 let probe = Attempt { route, server, question, purpose, sent_at: now, expires_at };
                 events.push(ForwarderEvent::Send(probe));
             }
-            let changes = pool.take_health_changes();
+            let changes = pool.take_rank_changes();
             if !changes.is_empty() {
-                events.extend(changes.into_iter().map(|(server, health)| {
-                    ForwarderEvent::HealthChanged { route: pool.route().clone(), server, health }
+                events.extend(changes.into_iter().filter_map(|(server, health)| {
+                    let route = pool.route().clone();
+                    Some(ForwarderEvent::HealthChanged { route, server, health: health? })
                 }));
                 return Some(pool.route().clone());
             }
@@ -267,67 +279,105 @@ impl<W> Forwarder<W> {
         }
     }
 
+    fn domains_of(&self, key: &RoutedQuestion) -> Domains {
+        Domains::of(&key.question.name, self.hash_seed)
+    }
+
+    /// For a request that already has its share of the waiting room.
+    fn join(&mut self, request: Request<W>, now: Instant, events: &mut Events<W>) {
+        let Request { key, query_id, waiter, .. } = &request;
+        let known = self.ids.get(key).copied();
+        let Some(id) = known.or_else(|| self.open_question(key, *query_id, waiter.origin, now))
+        else {
+            return self.refuse(request, Failure::Overload, events);
+        };
+        let open = self.open.get_mut(&id).expect("every listed question is open");
+        open.timers.add_waiter(waiter.is_patient, now);
+        open.schedule.add_query();
+        open.waiters.push(request.waiter);
+        self.advance(id, now, events);
+    }
+
+    /// For a request that already has its share of the waiting room.
+    fn refuse(&mut self, request: Request<W>, failure: Failure, events: &mut Events<W>) {
+        self.waiter_shares.give_back(request.waiter.origin, waiter_bytes(&request.key));
+        events.push(request.into_failure(failure));
+    }
+
+    /// `None` if the origin has its share of questions open.
     fn open_question(
         &mut self,
         key: &RoutedQuestion,
         query_id: u16,
         origin: Origin,
         now: Instant,
-    ) -> QuestionId {
-        let Question { name, qtype, .. } = &key.question;
-        let hash = record_key(name_hash(self.hash_seed, name.as_str().as_bytes()), (*qtype).into());
+    ) -> Option<QuestionId> {
+        if !self.question_shares.try_take(origin, 1) {
+            return None;
+        }
+        let parent = key.question.name.as_str().split_once('.').unwrap_or_default().1;
         let is_down = self.pool(&key.route).is_none_or(Pool::is_down);
         let open = OpenQuestion {
             key: key.clone(),
-            schedule: Schedule::new(query_key(query_id, hash), is_down, now),
-            waiters: Vec::new(),
+            // A client that repeats its ID after a timeout must not be tied to the same server.
+            schedule: Schedule::new(query_key(query_id, self.random.next_u64()), is_down),
+            waiters: Vec::with_capacity(1),
             origin,
-            slots: slots_for(key, origin),
-            late_at: None,
+            domains: self.domains_of(key),
+            parent: name_hash(self.hash_seed, parent.as_bytes()),
+            timers: Timers::new(is_down, now),
             wakes_at: now,
         };
+        self.floods.note_open(&open.domains, now);
         self.last_id += 1;
         self.open.insert(self.last_id, open);
         self.ids.insert(key.clone(), self.last_id);
-        self.last_id
+        Some(self.last_id)
     }
 
     /// Sends whatever attempts a question needs now, and sets its timer.
     fn advance(&mut self, id: QuestionId, now: Instant, events: &mut Events<W>) {
-        let Some(open) = self.open.get_mut(&id).filter(|_| !self.limits.is_dequeued(id)) else {
-            return;
-        };
+        let Some(open) = self.open.get_mut(&id) else { return };
         let Some(pool) = find_pool(&mut self.pools, &open.key.route) else {
             return events.push(ForwarderEvent::RouteRemoved(self.close(id, false, now).1));
         };
         self.timers.remove(&(open.wakes_at, id));
-        if open.late_at.take_if(|at| *at <= now).is_some() {
-            events.push(ForwarderEvent::Late(open.key.clone()));
+        match open.timers.take_due(now) {
+            None => {}
+            Some(Timeout::Late) => events.push(ForwarderEvent::Late(open.key.clone())),
+            Some(Timeout::Deadline) if open.waiters.len() >= FLOOD_QUERIES => {
+                return self.fail(id, Failure::Flood, now, events);
+            }
+            Some(Timeout::Deadline) => {
+                self.ids.remove(&open.key);
+                let leaving = open.waiters.extract_if(.., |waiter| !waiter.is_patient);
+                let waiters = release(&mut self.waiter_shares, &open.key, leaving);
+                let key = open.key.clone();
+                events.push(ForwarderEvent::Failed { key, failure: Failure::Timeout, waiters });
+            }
+            Some(Timeout::End) => return self.fail(id, Failure::Timeout, now, events),
         }
-        let deadline = open.schedule.deadline();
-        let wakes_at = match self.limits.acquire(id, &mut open.slots, now) {
-            Admission::Shed => return self.fail(id, Failure::Overload, now, events),
-            Admission::Queued if now < deadline => deadline,
-            Admission::Queued => return self.fail(id, Failure::Timeout, now, events),
-            Admission::Admitted => loop {
-                match open.schedule.next_step(pool, now) {
-                    NextStep::Send { server, at, kind } => {
-                        let RoutedQuestion { route, question } = open.key.clone();
-                        events.push(ForwarderEvent::Send(Attempt {
-                            route,
-                            server,
-                            question,
-                            purpose: Purpose::Query(id, kind),
-                            sent_at: at,
-                            expires_at: deadline,
-                        }));
+        let next_step_at = loop {
+            match open.schedule.next_step(pool, self.history.get(open.parent), now) {
+                NextStep::Send { server, at, kind } => {
+                    if matches!(kind, AttemptKind::Hedge | AttemptKind::Retry) {
+                        self.history.note_extra(open.parent);
                     }
-                    NextStep::WaitUntil(at) => break at,
-                    NextStep::Fail(failure) => return self.fail(id, failure, now, events),
+                    let RoutedQuestion { route, question } = open.key.clone();
+                    events.push(ForwarderEvent::Send(Attempt {
+                        route,
+                        server,
+                        question,
+                        purpose: Purpose::Query(id, kind),
+                        sent_at: at,
+                        expires_at: open.timers.ends_at(),
+                    }));
                 }
-            },
+                NextStep::Wait(until) => break until,
+                NextStep::Fail(failure) => return self.fail(id, failure, now, events),
+            }
         };
-        open.wakes_at = open.late_at.map_or(wakes_at, |at| at.min(wakes_at));
+        open.wakes_at = next_step_at.into_iter().fold(open.timers.wakes_at(), Instant::min);
         self.timers.insert((open.wakes_at, id));
     }
 
@@ -343,10 +393,20 @@ impl<W> Forwarder<W> {
         now: Instant,
     ) -> (RoutedQuestion, Vec<W>) {
         let open = self.open.remove(&id).expect("only an open question is closed");
-        self.ids.remove(&open.key);
+        if self.ids.get(&open.key) == Some(&id) {
+            self.ids.remove(&open.key);
+        }
         self.timers.remove(&(open.wakes_at, id));
-        self.limits.release(id, open.slots, was_answered, now);
-        (open.key, self.waiters.release(open.waiters))
+        self.question_shares.give_back(open.origin, 1);
+        self.floods.note_closed(&open.domains, was_answered, now);
+        let waiters = release(&mut self.waiter_shares, &open.key, open.waiters);
+        (open.key, waiters)
+    }
+}
+
+impl<W> Request<W> {
+    fn into_failure(self, failure: Failure) -> ForwarderEvent<W> {
+        ForwarderEvent::Failed { key: self.key, failure, waiters: vec![self.waiter.client] }
     }
 }
 
@@ -354,7 +414,19 @@ fn find_pool<'a>(pools: &'a mut [Pool], route: &Route) -> Option<&'a mut Pool> {
     pools.iter_mut().find(|pool| pool.route() == route)
 }
 
-/// Where a zone begins cannot be known without asking, so a name's parent counts as its zone.
-fn slots_for(key: &RoutedQuestion, origin: Origin) -> Slots {
-    Slots::new(origin, key.route.stub_zone().cloned().unwrap_or_else(|| key.question.name.parent()))
+fn waiter_bytes(key: &RoutedQuestion) -> usize {
+    WAITER_BYTES + key.question.name.as_str().len()
+}
+
+/// Stops counting these waiters, and returns their clients.
+fn release<W>(
+    shares: &mut Shares,
+    key: &RoutedQuestion,
+    waiters: impl IntoIterator<Item = Waiter<W>>,
+) -> Vec<W> {
+    let release = |waiter: Waiter<W>| {
+        shares.give_back(waiter.origin, waiter_bytes(key));
+        waiter.client
+    };
+    waiters.into_iter().map(release).collect()
 }

@@ -1,20 +1,24 @@
 //! Gets questions answered by other servers: picks a server for each attempt, tracks the servers'
-//! health, and limits how much is asked at once.
+//! health, and bounds what the agent holds and what it adds to their load.
 
 mod attempt;
 mod budget;
 mod dispatch;
-mod limits;
+mod floods;
+mod history;
 mod loops;
 mod member;
 mod pool;
+mod question;
+mod rtt;
 mod schedule;
-mod waiters;
+mod shares;
 
 pub use self::{
     attempt::{Attempt, AttemptKind, AttemptResult, Failure, Purpose, QuestionId, RoutedQuestion},
-    dispatch::{Forwarder, ForwarderEvent},
+    dispatch::{Forwarder, ForwarderEvent, Request},
     member::{Health, Member},
     pool::Pool,
-    waiters::Origin,
+    question::{DEADLINE, Waiter},
+    shares::Origin,
 };

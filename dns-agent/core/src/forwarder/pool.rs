@@ -11,10 +11,10 @@ use hickory_proto::{op::ResponseCode, rr::RecordType};
 use rand::{Rng, rngs::StdRng};
 
 use super::{
-    attempt::{Attempt, AttemptResult, Purpose},
-    budget::Budget,
+    attempt::{Attempt, AttemptKind, AttemptResult, Purpose},
+    budget::{Budget, Priority},
     loops::LoopDetector,
-    member::{Health, Member},
+    member::{Health, Member, Patience},
 };
 use crate::{
     routes::{Route, RouteServers},
@@ -22,9 +22,9 @@ use crate::{
     wire::{Name, Question, Sections},
 };
 
-const MIN_HEDGE_DELAY: Duration = Duration::from_millis(3);
+const MIN_OVERDUE_AFTER: Duration = Duration::from_millis(3);
 const MIN_SLOW_AFTER: Duration = Duration::from_millis(20);
-/// A query that a server's packet rate would hold back for longer than this is shed.
+/// A query that a server's packet rate would hold back for longer than this is not sent.
 const MAX_PACING: Duration = Duration::from_secs(1);
 const MAX_RANKED: usize = 1024;
 
@@ -68,6 +68,14 @@ impl Pool {
                 self.members.push(known.unwrap_or_else(|| Member::new(server)));
             }
         }
+        // A dual-stack Service lists each pod twice. With both in use, a pod's share of the load
+        // would depend on two verdicts about it.
+        let ipv6 = self.members.iter().filter(|member| member.server.address.is_ipv6()).count();
+        let prefers_ipv6 = 2 * ipv6 > self.members.len();
+        for member in &mut self.members {
+            member.is_standby =
+                self.route == Route::ClusterDns && member.server.address.is_ipv6() != prefers_ipv6;
+        }
         self.loops.retain(&servers);
     }
 
@@ -77,6 +85,10 @@ impl Pool {
 
     pub fn members(&self) -> &[Member] {
         &self.members
+    }
+
+    pub(super) fn member(&self, server: Upstream) -> Option<&Member> {
+        self.members.iter().find(|member| member.server == server)
     }
 
     fn member_mut(&mut self, server: Upstream) -> Option<&mut Member> {
@@ -91,13 +103,28 @@ impl Pool {
         self.best_health().is_none_or(|health| health >= Health::Down)
     }
 
-    /// The servers that share the best health, among those no worse than `worst` and not in `except`.
+    /// The servers to use, among those no worse than `worst` and not in `except`: the healthiest,
+    /// and any that is merely slow if those are about as slow now. So load that is too much for the
+    /// healthiest alone is shared out again.
     pub fn healthiest(&self, worst: Health, except: &[Upstream]) -> Vec<Upstream> {
-        let is_usable =
-            |member: &&Member| member.health <= worst && !except.contains(&member.server);
+        let needs_standby =
+            self.members.iter().all(|member| member.is_standby || member.is_failing());
+        let is_usable = |member: &&Member| {
+            member.health <= worst
+                && !except.contains(&member.server)
+                && (needs_standby || !member.is_standby)
+        };
         let usable = || self.members.iter().filter(is_usable);
-        let best = usable().map(|member| member.health).min();
-        usable().filter(|member| Some(member.health) == best).map(|member| member.server).collect()
+        let best = usable().map(|member| (member.rank(), member.recent_rtt())).min();
+        let Some((best_rank, best_rtt)) = best else { return Vec::new() };
+        let is_as_good = |member: &&Member| {
+            let is_merely_slow = member.rank() == (Health::Degraded, false);
+            member.rank() == best_rank
+                || is_merely_slow
+                    && best_rtt >= MIN_SLOW_AFTER
+                    && member.recent_rtt() <= 2 * best_rtt
+        };
+        usable().filter(is_as_good).map(|member| member.server).collect()
     }
 
     /// The server for a query's next attempt, given those that it has `tried`.
@@ -121,16 +148,15 @@ impl Pool {
     }
 
     /// How long a probe may take before its server counts as slow.
-    fn slow_after(&self) -> Duration {
+    pub(super) fn slow_after(&self) -> Duration {
         let alive = self.members.iter().filter(|member| member.health < Health::Down);
         let least_rtt = alive.filter_map(Member::least_rtt).min();
         least_rtt.map_or(MIN_SLOW_AFTER, |rtt| MIN_SLOW_AFTER.max(4 * rtt))
     }
 
-    pub(super) fn hedge_delay(&self, server: Upstream) -> Duration {
-        let member = self.members.iter().find(|member| member.server == server);
-        let usual = member.and_then(Member::usual_max_rtt).unwrap_or(MIN_SLOW_AFTER);
-        usual.clamp(MIN_HEDGE_DELAY, self.slow_after() / 2)
+    /// How long a reply may take before the server is suspected.
+    pub(super) fn overdue_after(&self, server: Upstream) -> Duration {
+        overdue_after(self.member(server), self.slow_after())
     }
 
     /// Reserves the time at which the next packet may go to `server`. `None` if that is too far off.
@@ -150,6 +176,16 @@ impl Pool {
         }
     }
 
+    /// Another server has answered a query that `server` was asked first.
+    pub(super) fn note_lost_race(&mut self, server: Upstream, has_failed: bool, now: Instant) {
+        let grace = if has_failed { Duration::ZERO } else { self.slow_after() };
+        if self.route.has_equal_servers()
+            && let Some(member) = self.member_mut(server)
+        {
+            member.lose_race(grace, now);
+        }
+    }
+
     pub(super) fn catch_loop(&mut self, question: &Question, now: Instant) -> bool {
         let member = self.loops.catch(question).and_then(|server| self.member_mut(server));
         member.map(|member| member.set_health(Health::Looping, now)).is_some()
@@ -158,21 +194,26 @@ impl Pool {
     /// Updates a server's health and round-trip time from the result of an attempt.
     pub(super) fn observe(&mut self, attempt: &Attempt, result: &AttemptResult, now: Instant) {
         use ResponseCode::{NXDomain, NoError, Refused, ServFail};
+        let is_probe = attempt.purpose == Purpose::HealthProbe;
         let reply = match result {
             AttemptResult::Reply(reply) => Some(reply),
             AttemptResult::Garbled | AttemptResult::Unreachable => None,
-            AttemptResult::NotSent => return,
+            AttemptResult::NotSent => {
+                let probed = self.member_mut(attempt.server).filter(|_| is_probe);
+                return probed.into_iter().for_each(|member| member.forget_probe(now));
+            }
         };
         let rcode = reply.map(Sections::rcode);
-        let is_probe = attempt.purpose == Purpose::HealthProbe;
         if rcode == Some(NoError) && !is_probe {
             self.known_good = Some(attempt.question.clone());
         }
-        if matches!(rcode, Some(NoError | NXDomain)) {
+        let is_first = matches!(attempt.purpose, Purpose::Query(_, AttemptKind::First));
+        if is_first && matches!(rcode, Some(NoError | NXDomain)) {
             self.budget.earn();
         }
         let is_raced = self.route.has_equal_servers();
-        let is_slow = now > attempt.sent_at + self.slow_after();
+        let slow_after = self.slow_after();
+        let is_slow = now > attempt.sent_at + slow_after;
         let disproves_loop =
             attempt.purpose == Purpose::LoopProbe && !self.loops.came_back(attempt.server);
         let Some(member) = self.member_mut(attempt.server) else { return };
@@ -185,23 +226,26 @@ impl Pool {
             }
             return;
         }
+        member.hear(slow_after, now);
         let is_error = matches!(rcode, Some(Refused | ServFail));
-        if is_raced && is_error {
+        if !(is_raced && is_error) {
+            member.measure(attempt.sent_at, is_probe, now);
+        } else if !is_probe && member.health == Health::Up {
             member.suspect(attempt.sent_at, now);
-        } else {
-            member.measure(attempt.sent_at, now);
         }
-        if !is_raced || is_probe || member.health >= Health::Down {
-            let is_degraded = is_raced && (is_error || is_slow);
-            member.set_health(if is_degraded { Health::Degraded } else { Health::Up }, now);
+        if !is_raced {
+            member.set_health(Health::Up, now);
+        } else if is_probe || member.health >= Health::Down {
+            if is_error { member.set_failing(now) } else { member.set_working(is_slow, now) }
         }
     }
 
-    /// The servers whose health has changed since the last call.
-    pub(super) fn take_health_changes(&mut self) -> Vec<(Upstream, Health)> {
+    /// The servers whose rank has changed since the last call, each with its health if that has too.
+    pub(super) fn take_rank_changes(&mut self) -> Vec<(Upstream, Option<Health>)> {
         let take = |member: &mut Member| {
-            let reported = std::mem::replace(&mut member.reported_health, member.health);
-            (reported != member.health).then_some((member.server, member.health))
+            let new = member.rank();
+            let old = std::mem::replace(&mut member.reported_rank, new);
+            (old != new).then_some((member.server, (old.0 != new.0).then_some(new.0)))
         };
         self.members.iter_mut().filter_map(take).collect()
     }
@@ -219,18 +263,23 @@ impl Pool {
         random: &mut StdRng,
         now: Instant,
     ) -> Vec<(Upstream, Purpose, Question)> {
-        let slow_after = self.route.has_equal_servers().then(|| self.slow_after());
+        let slow_after = self.slow_after();
         let mut due = Vec::new();
         for index in 0..self.members.len() {
             let member = &mut self.members[index];
             let server = member.server;
             let is_looping = member.health == Health::Looping;
-            let is_probed = member.poll(slow_after, &mut self.budget, now);
+            let patience = Patience {
+                quiet: overdue_after(Some(member), slow_after),
+                slow_after: self.route.has_equal_servers().then_some(slow_after),
+            };
+            let is_probed = member.poll(patience, &mut self.budget, now);
             if is_probed {
                 due.push((server, Purpose::HealthProbe, self.next_health_probe()));
             }
             if self.route != Route::ClusterDns && (is_probed || is_looping) {
                 let probe = self.loops.next_probe(server, &self.zone, random.next_u64(), now);
+                let probe = probe.filter(|_| self.budget.spend(Priority::UrgentProbe, now));
                 due.extend(probe.map(|question| (server, Purpose::LoopProbe, question)));
             }
         }
@@ -257,4 +306,9 @@ impl Pool {
             (None, ..) => Question::new(Name::default(), RecordType::NS),
         }
     }
+}
+
+fn overdue_after(member: Option<&Member>, slow_after: Duration) -> Duration {
+    let usual = member.and_then(Member::usual_max_rtt).unwrap_or(MIN_SLOW_AFTER);
+    usual.clamp(MIN_OVERDUE_AFTER, slow_after / 2)
 }

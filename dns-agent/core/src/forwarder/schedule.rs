@@ -1,4 +1,7 @@
 //! One question's attempts: which server is asked first, and when another is asked too.
+//!
+//! Each query that a client sends pays for one packet, and moving off a server that is down is
+//! free. Every other packet is charged to the pool's budget.
 
 use std::time::{Duration, Instant};
 
@@ -6,23 +9,26 @@ use hickory_proto::op::ResponseCode;
 
 use super::{
     attempt::{Attempt, AttemptKind, AttemptResult, Failure},
-    member::Health,
+    budget::Priority,
+    history::DomainHistory,
+    member::{Health, Member},
     pool::Pool,
 };
 use crate::{upstream::Upstream, wire::Sections};
 
-/// Just short of the 5 s after which glibc and musl give up on an attempt.
-pub const DEADLINE: Duration = Duration::from_millis(4500);
-/// The deadline for a question to a pool that is known to be down.
-const DEADLINE_WHEN_DOWN: Duration = Duration::from_millis(400);
-/// A packet may simply be lost. It is sent again after this long, then after twice as long.
-const FIRST_RETRY: Duration = Duration::from_millis(400);
-const MAX_HEDGES: u8 = 2;
+/// A packet may simply be lost. It is sent again no sooner than this, and then ever more slowly.
+const MIN_RETRY_GAP: Duration = Duration::from_millis(400);
+const MIN_HEDGE_DELAY: Duration = Duration::from_millis(3);
 const MAX_ATTEMPTS: usize = 12;
 
 pub enum NextStep {
-    Send { server: Upstream, at: Instant, kind: AttemptKind },
-    WaitUntil(Instant),
+    Send {
+        server: Upstream,
+        at: Instant,
+        kind: AttemptKind,
+    },
+    /// Until a result or a change of health comes, or this time if there is one.
+    Wait(Option<Instant>),
     Fail(Failure),
 }
 
@@ -34,7 +40,6 @@ struct Pending {
 
 pub struct Schedule {
     query_key: u64,
-    deadline: Instant,
     /// Servers in worse health than this are not asked.
     worst_health: Health,
     tried: Vec<Upstream>,
@@ -43,44 +48,52 @@ pub struct Schedule {
     failed: Vec<Upstream>,
     /// What to report if they all do.
     failure: Failure,
-    errors: u8,
-    has_servfail: bool,
-    hedges: u8,
-    retry_at: Instant,
-    retry_gap: Duration,
+    /// The server whose error has not led to another attempt yet, and when that came.
+    last_error: Option<(Upstream, Instant)>,
+    /// Queries of clients for which no packet has been sent.
+    credit: u32,
+    hedge_at: Option<Instant>,
+    retry_at: Option<Instant>,
+    retries: u32,
 }
 
 impl Schedule {
-    pub fn new(query_key: u64, is_pool_down: bool, now: Instant) -> Self {
-        let time = if is_pool_down { DEADLINE_WHEN_DOWN } else { DEADLINE };
+    pub fn new(query_key: u64, is_pool_down: bool) -> Self {
         Self {
             query_key,
-            deadline: now + time,
             worst_health: if is_pool_down { Health::Down } else { Health::Degraded },
             tried: Vec::new(),
             pending: Vec::new(),
             failed: Vec::new(),
             failure: Failure::Unreachable,
-            errors: 0,
-            has_servfail: false,
-            hedges: 0,
-            retry_at: now + time,
-            retry_gap: FIRST_RETRY,
+            last_error: None,
+            credit: 0,
+            hedge_at: None,
+            retry_at: None,
+            retries: 0,
         }
     }
 
-    pub fn deadline(&self) -> Instant {
-        self.deadline
+    /// A client has sent this question, for the first time or again. Without the agent it would
+    /// have had a packet of its own, so it does not wait out a long backoff.
+    pub fn add_query(&mut self) {
+        self.credit = self.credit.saturating_add(1);
+        if let Some(last) = self.pending.last() {
+            self.retry_at = Some(last.sent_at + MIN_RETRY_GAP);
+        }
     }
 
     /// Takes note of an attempt's result. Returns the reply if it answers the question.
-    pub fn record(&mut self, attempt: &Attempt, result: AttemptResult) -> Option<Sections> {
+    pub fn record(
+        &mut self,
+        attempt: &Attempt,
+        result: AttemptResult,
+        now: Instant,
+    ) -> Option<Sections> {
         let failure = match result {
             AttemptResult::Reply(reply)
                 if matches!(reply.rcode(), ResponseCode::Refused | ResponseCode::ServFail) =>
             {
-                self.errors += 1;
-                self.has_servfail |= reply.rcode() == ResponseCode::ServFail;
                 Failure::ErrorReply(attempt.server, reply)
             }
             AttemptResult::Reply(reply) => return Some(reply),
@@ -95,74 +108,155 @@ impl Schedule {
         if !self.pending.iter().any(|pending| pending.server == attempt.server) {
             self.failed.push(attempt.server);
         }
+        if matches!(failure, Failure::ErrorReply(..) | Failure::Garbled) {
+            self.last_error = Some((attempt.server, now));
+        }
         if failure != Failure::Unreachable {
             self.failure = failure;
         }
         None
     }
 
-    pub fn next_step(&mut self, pool: &mut Pool, now: Instant) -> NextStep {
-        if now >= self.deadline {
-            return NextStep::Fail(Failure::Timeout);
-        }
-        let mut is_overdue = false;
+    /// The servers that were asked before `winner`, each with whether it has replied with an error.
+    pub fn losers(&self, winner: Upstream) -> impl Iterator<Item = (Upstream, bool)> {
+        let earlier = self.tried.iter().take_while(move |&&server| server != winner);
+        earlier.map(|server| (*server, self.failed.contains(server)))
+    }
+
+    pub fn next_step(&mut self, pool: &mut Pool, domain: DomainHistory, now: Instant) -> NextStep {
         for pending in &mut self.pending {
             if pending.overdue_at.take_if(|at| *at <= now).is_some() {
                 pool.suspect(pending.server.address, pending.sent_at, now);
-                is_overdue = true;
             }
         }
         let candidates = pool.healthiest(self.worst_health, &self.failed);
-        // Whether an attempt is out at a server that may still answer it.
-        let is_awaited = self.pending.iter().any(|pending| candidates.contains(&pending.server));
-        let is_raced = pool.route().has_equal_servers();
         let next = pool
             .choose(&candidates, self.query_key, &self.tried)
             .filter(|_| self.tried.len() < MAX_ATTEMPTS);
-        let kind = match next {
-            None => None,
-            Some(_) if self.tried.is_empty() => Some(AttemptKind::First),
-            Some(_) if !is_awaited => {
-                // An error is often about the name or about load, so asking further servers
-                // after one is charged to the budget.
-                let is_free = !self.has_servfail && (self.errors < 2 || !is_raced);
-                let is_allowed = is_free || (is_raced && pool.budget.spend(now));
-                is_allowed.then_some(AttemptKind::Failover)
-            }
-            Some(_) if now >= self.retry_at => Some(AttemptKind::Retry),
-            Some(next) => {
-                let is_useful = is_raced && !self.tried.contains(&next) && self.hedges < MAX_HEDGES;
-                (is_overdue && is_useful && pool.budget.spend(now)).then_some(AttemptKind::Hedge)
-            }
-        };
+        let is_awaited = self.is_awaited(pool, next);
+        let kind = next.and_then(|next| match (self.tried.is_empty(), is_awaited) {
+            (true, _) => Some(AttemptKind::First),
+            (false, true) => self.extra_attempt(pool, next, domain, now),
+            (false, false) => self.may_fail_over(pool, next, now).then_some(AttemptKind::Failover),
+        });
         if let Some((server, kind)) = next.zip(kind) {
             match pool.pace(server, now) {
-                Some(at) => return self.send(server, at, kind, pool),
+                Some(at) => return self.send(server, at, kind, pool, domain),
                 None if is_awaited => {}
                 None => return NextStep::Fail(Failure::Overload),
             }
         }
-        if !is_awaited {
-            return NextStep::Fail(std::mem::replace(&mut self.failure, Failure::Unreachable));
+        if is_awaited {
+            let overdue = self.pending.iter().map(|pending| pending.overdue_at);
+            let timers = overdue.chain([self.hedge_at, self.retry_at]).flatten();
+            return NextStep::Wait(timers.filter(|&at| at > now).min());
         }
-        let timers =
-            self.pending.iter().filter_map(|pending| pending.overdue_at).chain([self.retry_at]);
-        NextStep::WaitUntil(timers.filter(|&at| at > now).fold(self.deadline, Instant::min))
+        // If the probe shows that the error was the server's fault, failing over will be free.
+        let is_in_doubt = |server| pool.member(server).is_some_and(Member::is_in_doubt);
+        let error = self.last_error.filter(|&(server, _)| next.is_some() && is_in_doubt(server));
+        match error.map(|(_, at)| at + pool.slow_after()).filter(|&at| now < at) {
+            Some(at) => NextStep::Wait(Some(at)),
+            None => NextStep::Fail(std::mem::replace(&mut self.failure, Failure::Unreachable)),
+        }
     }
 
-    fn send(&mut self, server: Upstream, at: Instant, kind: AttemptKind, pool: &Pool) -> NextStep {
-        match kind {
-            AttemptKind::Hedge => self.hedges += 1,
-            AttemptKind::Retry => self.retry_gap *= 2,
-            AttemptKind::First | AttemptKind::Failover => {}
+    /// Whether an attempt is out at a server that is worth waiting for. A slow one is, and a failing
+    /// one if the `next` is failing too.
+    fn is_awaited(&self, pool: &Pool, next: Option<Upstream>) -> bool {
+        let next = next.and_then(|next| pool.member(next));
+        let is_awaited = |member: &Member| match next {
+            _ if member.health == Health::Looping => false,
+            Some(next) => !member.is_failing() || next.is_failing(),
+            None => member.health <= self.worst_health,
+        };
+        self.pending.iter().filter_map(|pending| pool.member(pending.server)).any(is_awaited)
+    }
+
+    fn may_fail_over(&mut self, pool: &mut Pool, next: Upstream, now: Instant) -> bool {
+        if self.failure == Failure::Overload {
+            return false;
         }
-        self.retry_at = at + self.retry_gap;
+        let Some((server, _)) = self.last_error else { return true };
+        if !pool.route().has_equal_servers() {
+            let code = ResponseCode::ServFail;
+            return !matches!(&self.failure, Failure::ErrorReply(_, reply) if reply.rcode() == code);
+        }
+        // An error is often about the name or about load, and then the next server says the same.
+        let is_failing = |server| pool.member(server).is_some_and(Member::is_failing);
+        is_failing(server) && !is_failing(next)
+            || self.spend_credit()
+            || pool.budget.spend(Priority::Optional, now)
+    }
+
+    fn extra_attempt(
+        &mut self,
+        pool: &mut Pool,
+        next: Upstream,
+        domain: DomainHistory,
+        now: Instant,
+    ) -> Option<AttemptKind> {
+        let is_due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
+        let waited = now.duration_since(self.pending.last()?.sent_at);
+        // The domain may have turned out to be slow since the timer was set.
+        let is_overdue = domain.usual_max_rtt().is_none_or(|usual| waited >= usual);
+        let has_short_queue = |member: &Member| member.recent_rtt() <= waited;
+        let is_idle =
+            pool.member(next).is_some_and(|it| it.health == Health::Up && has_short_queue(it));
+        let (kind, is_useful) = if is_due(&mut self.retry_at) {
+            self.retries += 1;
+            if self.spend_credit() {
+                return Some(AttemptKind::Retry);
+            }
+            self.retry_at = Some(now + self.retry_gap(pool, next, domain));
+            // A server that has answered nothing sent later may only have a queue.
+            let was_passed_over = |pending: &Pending| {
+                pool.member(pending.server).is_some_and(|at| at.has_answered_since(pending.sent_at))
+            };
+            (AttemptKind::Retry, self.pending.last().is_some_and(was_passed_over))
+        } else if is_due(&mut self.hedge_at) {
+            (AttemptKind::Hedge, pool.route().has_equal_servers() && !self.tried.contains(&next))
+        } else {
+            return None;
+        };
+        let is_wanted = is_useful && is_overdue && is_idle && domain.allows_extra();
+        (is_wanted && pool.budget.spend(Priority::Optional, now)).then_some(kind)
+    }
+
+    fn spend_credit(&mut self) -> bool {
+        let has_credit = self.credit > 0;
+        self.credit -= u32::from(has_credit);
+        has_credit
+    }
+
+    fn retry_gap(&self, pool: &Pool, server: Upstream, domain: DomainHistory) -> Duration {
+        MIN_RETRY_GAP.max(usual_max_rtt(pool, server, domain)) * (1 << self.retries.min(5))
+    }
+
+    fn send(
+        &mut self,
+        server: Upstream,
+        at: Instant,
+        kind: AttemptKind,
+        pool: &Pool,
+        domain: DomainHistory,
+    ) -> NextStep {
+        if kind == AttemptKind::First {
+            self.spend_credit();
+        }
+        let may_hedge = matches!(kind, AttemptKind::First | AttemptKind::Failover);
+        self.hedge_at =
+            may_hedge.then(|| at + MIN_HEDGE_DELAY.max(usual_max_rtt(pool, server, domain)));
+        self.retry_at = Some(at + self.retry_gap(pool, server, domain));
+        self.last_error = None;
         self.tried.push(server);
-        self.pending.push(Pending {
-            server,
-            sent_at: at,
-            overdue_at: Some(at + pool.hedge_delay(server)),
-        });
+        let overdue_at = Some(at + pool.overdue_after(server));
+        self.pending.push(Pending { server, sent_at: at, overdue_at });
         NextStep::Send { server, at, kind }
     }
+}
+
+/// The longer of the domain's time and the server's, so that neither is asked twice for being slow.
+fn usual_max_rtt(pool: &Pool, server: Upstream, domain: DomainHistory) -> Duration {
+    let of_server = pool.member(server).and_then(Member::usual_max_rtt);
+    of_server.max(domain.usual_max_rtt()).unwrap_or_else(|| pool.overdue_after(server))
 }

@@ -26,6 +26,8 @@ pub enum Effect<C> {
     Reply(Client<C>, Reply),
     /// Put the query back on the ordinary path.
     HandBack(Client<C>),
+    /// No server has replied, so neither does the agent.
+    NoReply(Client<C>),
     Send(Attempt),
     /// The kernel may lack this answer of the zone.
     InsertKernelRecord(Question, LocalAnswer),
@@ -66,9 +68,10 @@ pub enum ReplySource {
     Backend,
     /// An expired reply or the last known zone, because forwarding failed.
     Stale,
-    /// SERVFAIL, because the pod or the zone has too many questions open.
+    /// SERVFAIL, because its domain is flooded, or because the agent has no room for a query that
+    /// it cannot hand back.
     Shed,
-    /// SERVFAIL, because no server answered.
+    /// SERVFAIL or no reply, because no server answered.
     Failed,
     /// The agent gave no reply, and the query went back to the ordinary path.
     HandedBack,

@@ -7,12 +7,48 @@ use hickory_proto::op::ResponseCode;
 use super::effect::{Reply, ReplySource};
 use crate::{
     forwarder::Failure,
-    routes::{Forward, Freshness, RouteTable},
+    routes::{Arrival, Forward, Freshness, Route, RouteTable},
     wire::{Answer, Question},
 };
 
 /// This is short, so that clients soon come back for the real answer.
 const STALE_TTL: u32 = 2;
+
+/// What the ordinary path could do for a query that the agent forwards.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OrdinaryPath {
+    /// The query has none, or must not take it.
+    Closed,
+    /// Cluster DNS has no ready endpoint, as far as the agent knows.
+    Doubtful,
+    /// It leads to the very servers that the agent asks.
+    SameServers,
+    OtherServers,
+}
+
+impl OrdinaryPath {
+    /// `is_looping` is set if the route's servers forward to the agent, where a loop has to end.
+    pub fn of(routes: &RouteTable, route: &Route, arrival: Arrival, is_looping: bool) -> Self {
+        match route {
+            _ if arrival == Arrival::Direct || is_looping => Self::Closed,
+            Route::Stub(_) => Self::Closed,
+            _ if !routes.allows_hand_back(route) => Self::Doubtful,
+            Route::ClusterDns => Self::SameServers,
+            _ => Self::OtherServers,
+        }
+    }
+
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::SameServers | Self::OtherServers)
+    }
+}
+
+pub enum LastResort {
+    Reply(Reply),
+    HandBack,
+    /// The client has had no reply, as on the ordinary path, and has long since asked again.
+    NoReply,
+}
 
 /// What there is for a client besides a fresh reply.
 pub struct Fallback<'a> {
@@ -21,7 +57,7 @@ pub struct Fallback<'a> {
     pub forward: &'a Forward,
     /// An expired reply to the forwarded question.
     pub stale: Option<&'a Arc<Answer>>,
-    pub may_hand_back: bool,
+    pub ordinary_path: OrdinaryPath,
 }
 
 impl Fallback<'_> {
@@ -39,26 +75,36 @@ impl Fallback<'_> {
         }
     }
 
-    /// `None` if the query should be handed back to the ordinary path.
-    pub fn reply(&self, failure: &Failure) -> Option<Reply> {
-        let hands_back =
-            self.may_hand_back && matches!(failure, Failure::Unreachable | Failure::Garbled);
+    pub fn choose(&self, failure: &Failure) -> LastResort {
+        let path = self.ordinary_path;
+        let hands_back = match failure {
+            Failure::Overload => path != OrdinaryPath::Closed,
+            Failure::Unreachable | Failure::Garbled => path.is_usable(),
+            Failure::Timeout => path == OrdinaryPath::OtherServers,
+            Failure::ErrorReply(..) | Failure::Flood => false,
+        };
         // For an ExternalName with nothing cached, the old answer is only a CNAME with no address.
         let is_bare_alias = !self.forward.aliases.is_empty() && self.stale.is_none();
-        let is_refusal = matches!(failure, Failure::ErrorReply(_, reply) if reply.rcode() == ResponseCode::Refused);
-        // The ordinary path may do better than a bare CNAME. And REFUSED is a decision of the
-        // server, not an outage, so old data must not override it.
-        let may_use_old = if is_bare_alias { !hands_back } else { !is_refusal };
+        let may_use_old = match failure {
+            // No lookup has failed, so the ordinary path has a fresh answer.
+            Failure::Overload => !path.is_usable(),
+            _ if is_bare_alias => !hands_back,
+            // That is a decision of the server, not an outage, so old data must not override it.
+            Failure::ErrorReply(_, reply) => reply.rcode() != ResponseCode::Refused,
+            _ => true,
+        };
         if let Some(answer) = may_use_old.then(|| self.old_answer()).flatten() {
-            return Some(Reply { ttl: Some(STALE_TTL), ..Reply::new(answer, ReplySource::Stale) });
+            let reply = Reply::new(answer, ReplySource::Stale);
+            return LastResort::Reply(Reply { ttl: Some(STALE_TTL), ..reply });
         }
-        Some(match failure {
-            _ if hands_back => return None,
+        LastResort::Reply(match failure {
+            _ if hands_back => return LastResort::HandBack,
+            Failure::Timeout if path == OrdinaryPath::SameServers => return LastResort::NoReply,
             Failure::ErrorReply(server, reply) => {
                 let answer = Answer::pack(self.asked, reply.clone()).into();
                 Reply { server: Some(*server), ..Reply::new(answer, ReplySource::Backend) }
             }
-            Failure::Overload => Reply::servfail(ReplySource::Shed),
+            Failure::Overload | Failure::Flood => Reply::servfail(ReplySource::Shed),
             _ => Reply::servfail(ReplySource::Failed),
         })
     }

@@ -16,12 +16,12 @@ use super::{
     audit::{Audit, AuditCounts, AuditNotice},
     cache::{Cache, CachedReply},
     effect::{Client, Effect, HotReply, Reply, ReplySource},
-    fallback::Fallback,
+    fallback::{Fallback, LastResort, OrdinaryPath},
 };
 use crate::{
     forwarder::{
-        Attempt, AttemptResult, Failure, Forwarder, ForwarderEvent, Health, Origin, Pool, Purpose,
-        RoutedQuestion,
+        self, Attempt, AttemptResult, Failure, Forwarder, ForwarderEvent, Health, Origin, Pool,
+        Purpose, Request, RoutedQuestion,
     },
     model::Change,
     routes::{
@@ -38,6 +38,8 @@ const LARGE_ANSWERS: usize = 64;
 /// An answer of the zone with fewer bytes than this is quick to build again.
 const LARGE_ANSWER_BYTES: usize = 256;
 const RECENT_DENIALS: usize = 8192;
+/// A reply behind an alias is encoded anew for each client, so a larger one is left to cluster DNS.
+const MAX_ALIASED_BYTES: usize = 4096;
 
 /// `None` keeps a question open for a client that has already been served stale data.
 type Waiter<C> = Option<(Client<C>, Forward)>;
@@ -52,6 +54,9 @@ pub struct Resolver<C> {
     cache: Cache,
     forwarder: Forwarder<Waiter<C>>,
     audit: Audit,
+    /// Whether a flag names zones that must never take the ordinary path.
+    has_private_zones: bool,
+    is_behind: bool,
     effects: VecDeque<Effect<C>>,
 }
 
@@ -60,6 +65,8 @@ impl<C> Resolver<C> {
     pub fn new(zone: ZoneSettings, settings: RouteSettings, seed: u64, now: Instant) -> Self {
         let audit = Audit::new(seed as u32 as usize, zone.ttl, now);
         let mut resolver = Self {
+            has_private_zones: !settings.stub_zones.is_empty() || !settings.denied_zones.is_empty(),
+            is_behind: false,
             routes: RouteTable::new(zone, settings),
             large_answers: unsync::Cache::new(LARGE_ANSWERS),
             recent_denials: unsync::Cache::new(RECENT_DENIALS),
@@ -101,6 +108,11 @@ impl<C> Resolver<C> {
         self.update_pools(now);
     }
 
+    /// While this is set, questions that would have to be forwarded are handed back if they can be.
+    pub fn set_behind(&mut self, is_behind: bool) {
+        self.is_behind = is_behind;
+    }
+
     fn routes_mut(&mut self) -> &mut RouteTable {
         if !self.large_answers.is_empty() {
             self.large_answers.clear();
@@ -133,6 +145,13 @@ impl<C> Resolver<C> {
     pub fn cached(&self, forward: &Forward, now: Instant) -> Option<(&Arc<Answer>, u32)> {
         let cached = self.cache.peek(&self.cache_key(&key_of(forward)))?;
         Some((&cached.answer, cached.ttl(now)?))
+    }
+
+    /// Whether every query could take the ordinary path, and find a backend there.
+    pub fn can_be_bypassed(&self) -> bool {
+        !self.has_private_zones
+            && self.routes.cluster_dns().is_ready()
+            && !self.is_down(&Route::ClusterDns)
     }
 
     /// How many queries it holds.
@@ -198,6 +217,7 @@ impl<C> Resolver<C> {
             && forward.aliases.is_empty()
             && !self.routes.is_cluster_name(&forward.route, &question.name)
             && !self.is_down(&forward.route)
+            && !self.is_behind
         {
             let key = key_of(&forward);
             self.with_forwarder(now, |forwarder, events| forwarder.refresh(&key, now, events));
@@ -214,6 +234,7 @@ impl<C> Resolver<C> {
         let pool = self.forwarder.pool(&Route::ClusterDns);
         let backends = || pool.map_or(Vec::new(), |pool| pool.healthiest(Health::Degraded, &[]));
         let attempt = self.audit.next_attempt(&self.routes, backends, zone_answers, now);
+        let attempt = attempt.filter(|attempt| self.forwarder.spend_budget(&attempt.route, now));
         self.effects.extend(attempt.map(Effect::Send));
     }
 
@@ -247,25 +268,26 @@ impl<C> Resolver<C> {
         }
         if self.is_down(&key.route) {
             let fallback = self.fallback(&client, &forward, now);
-            if fallback.may_hand_back || fallback.old_answer().is_some() {
+            if fallback.ordinary_path.is_usable() || fallback.old_answer().is_some() {
                 return self.fail(client, &forward, &Failure::Unreachable, now);
             }
         }
         let query_id = client.query.id;
         let origin = client.origin;
+        let path = self.ordinary_path(&client, &forward);
         let stale = self.cache.stale(&cache_key, now);
-        let waiter = if stale.is_some_and(|old| old.has_failed_recently(now)) {
+        let client = if stale.is_some_and(|old| old.has_failed_recently(now)) {
             self.fail(client, &forward, &Failure::Timeout, now);
             None
         } else {
             Some((client, forward))
         };
-        let refused = self.with_forwarder(now, |forwarder, events| {
-            forwarder.join(&key, query_id, (origin, waiter), now, events)
-        });
-        if let Some((client, forward)) = refused.flatten() {
-            self.fail(client, &forward, &Failure::Overload, now);
-        }
+        // SERVFAIL at the deadline would end a lookup that the ordinary path might still answer.
+        let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
+        let waiter = forwarder::Waiter { origin, is_patient, client };
+        let may_be_declined = self.is_behind && path.is_usable();
+        let request = Request { key, query_id, waiter, may_be_declined };
+        self.with_forwarder(now, |forwarder, events| forwarder.ask(request, now, events));
     }
 
     /// Calls the forwarder, and turns what it causes into effects at once.
@@ -287,7 +309,9 @@ impl<C> Resolver<C> {
                     self.accept(&key, (server, reply), origin, waiters, now);
                 }
                 ForwarderEvent::Failed { key, failure, waiters } => {
-                    self.cache.note_failure(&self.cache_key(&key), now);
+                    if !matches!(failure, Failure::Overload | Failure::Flood) {
+                        self.cache.note_failure(&self.cache_key(&key), now);
+                    }
                     self.fail_all(waiters, &failure, now);
                 }
                 ForwarderEvent::RouteRemoved(waiters) => self.ask_again(waiters, now),
@@ -324,6 +348,8 @@ impl<C> Resolver<C> {
                 // An alias may have changed since the client asked, so only a later hit is hot.
                 let is_hot = is_repeat && is_current && forward.aliases.is_empty();
                 self.serve_cached(client, forward, cached.clone(), Some(server), is_hot, now);
+            } else if self.is_too_costly(&client, &forward, &answer) {
+                self.effects.push_back(Effect::HandBack(client));
             } else {
                 let answer = forward.answer(&client.query.question, &answer);
                 let reply = Reply::new(answer, ReplySource::Backend);
@@ -342,6 +368,9 @@ impl<C> Resolver<C> {
         is_hot: bool,
         now: Instant,
     ) {
+        if self.is_too_costly(&client, &forward, &cached.answer) {
+            return self.effects.push_back(Effect::HandBack(client));
+        }
         cached.answer = forward.answer(&client.query.question, &cached.answer);
         if let Some(alias) = forward.aliases.first() {
             cached.expires_at = cached.expires_at.min(now + Duration::from_secs(alias.ttl.into()));
@@ -352,6 +381,12 @@ impl<C> Resolver<C> {
         let ttl = Some(cached.ttl(now).unwrap_or(0));
         let source = if server.is_some() { ReplySource::Backend } else { ReplySource::Cache };
         self.reply(client, Reply { answer: cached.answer, ttl, source, server });
+    }
+
+    fn is_too_costly(&self, client: &Client<C>, forward: &Forward, reply: &Answer) -> bool {
+        !forward.aliases.is_empty()
+            && reply.body().len() > MAX_ALIASED_BYTES
+            && self.ordinary_path(client, forward).is_usable()
     }
 
     /// The question stays open, so that a late reply still reaches the cache.
@@ -377,10 +412,18 @@ impl<C> Resolver<C> {
     }
 
     fn fail(&mut self, client: Client<C>, forward: &Forward, failure: &Failure, now: Instant) {
-        match self.fallback(&client, forward, now).reply(failure) {
-            Some(reply) => self.reply(client, reply),
-            None => self.effects.push_back(Effect::HandBack(client)),
-        }
+        let effect = match self.fallback(&client, forward, now).choose(failure) {
+            LastResort::Reply(reply) => Effect::Reply(client, reply),
+            LastResort::HandBack => Effect::HandBack(client),
+            LastResort::NoReply => Effect::NoReply(client),
+        };
+        self.effects.push_back(effect);
+    }
+
+    fn ordinary_path(&self, client: &Client<C>, forward: &Forward) -> OrdinaryPath {
+        let health = self.forwarder.pool(&forward.route).and_then(Pool::best_health);
+        let is_looping = health == Some(Health::Looping);
+        OrdinaryPath::of(&self.routes, &forward.route, client.arrival, is_looping)
     }
 
     fn fallback<'a>(
@@ -389,16 +432,13 @@ impl<C> Resolver<C> {
         forward: &'a Forward,
         now: Instant,
     ) -> Fallback<'a> {
-        let health = self.forwarder.pool(&forward.route).and_then(Pool::best_health);
         let stale = self.cache.stale(&self.cache_key(&key_of(forward)), now);
         Fallback {
             routes: &self.routes,
             asked: &client.query.question,
             forward,
             stale: stale.map(|cached| &cached.answer),
-            // A forwarding loop has to end at the agent.
-            may_hand_back: self.routes.allows_hand_back(&forward.route)
-                && health != Some(Health::Looping),
+            ordinary_path: self.ordinary_path(client, forward),
         }
     }
 

@@ -115,7 +115,9 @@ impl Query {
             checking_disabled: message.metadata.checking_disabled,
         };
         let edns_size = message.edns.as_ref().map(Edns::max_payload);
-        Ok(Self { question, id, flags, spelling: bytes.slice(HEADER_LEN..end), edns_size })
+        // A copy, so that a query which waits does not keep a padded message in memory.
+        let spelling = Bytes::copy_from_slice(&bytes[HEADER_LEN..end]);
+        Ok(Self { question, id, flags, spelling, edns_size })
     }
 
     /// The largest UDP reply that the client takes.

@@ -11,6 +11,7 @@ mod frames;
 mod hooks;
 mod large_services;
 mod policies;
+mod promptness;
 mod records;
 mod resolv_conf;
 mod resolver;

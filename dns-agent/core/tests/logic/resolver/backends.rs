@@ -7,7 +7,7 @@ use reflex_core::{
     resolver::ReplySource,
 };
 
-use super::simulation::{Behaviour, Simulation, error, found, healthy, ms, silent};
+use super::simulation::{Behaviour, Received, Simulation, error, found, healthy, ms, silent};
 
 fn faults() -> [Behaviour; 4] {
     [
@@ -69,14 +69,14 @@ fn slow_and_hanging_names_eject_nobody_and_are_hedged_within_the_budget() {
         }
         simulation.pass(ms(2));
     }
-    simulation.pass(ms(5000));
+    simulation.pass(ms(10_000));
     assert_eq!((simulation.health.len(), simulation.replies.len()), (0, 3006));
     assert!(simulation.sent.len() < 3000 * 120 / 100, "{}", simulation.sent.len());
 }
 
 #[test]
 fn errors_from_every_backend_are_relayed_and_not_amplified() {
-    for (code, most) in [(ServFail, 1100), (Refused, 2100)] {
+    for (code, most) in [(ServFail, 1100), (Refused, 1100)] {
         let mut simulation = Simulation::with_backends(&[1, 2, 3, 4, 5]);
         (1..=5).for_each(|host| simulation.set(host, move |_| Some((ms(1), error(code)))));
         assert!((0..1000).all(|number| simulation.ask(&format!("n{number}.example")).code == code));
@@ -104,7 +104,7 @@ fn with_every_backend_dead_or_unreadable_queries_are_handed_back() {
 }
 
 #[test]
-fn whatever_the_backends_do_each_query_gets_exactly_one_timely_reply() {
+fn whatever_the_backends_do_each_query_ends_exactly_once() {
     for seed in 0..30 {
         let mut simulation = Simulation::with_backends(&[1, 2, 3]);
         let mut random = StdRng::seed_from_u64(seed);
@@ -128,13 +128,18 @@ fn whatever_the_backends_do_each_query_gets_exactly_one_timely_reply() {
             }
             simulation.pass(ms(random.random_range(0..300)));
         }
-        simulation.pass(ms(5000));
+        simulation.pass(ms(10_100));
         assert_eq!(
             (simulation.replies.len(), simulation.resolver.waiting()),
             (asked, 0),
             "seed {seed}"
         );
-        assert!(simulation.replies.iter().all(|(_, reply)| reply.took < ms(5000)));
+        // Only a reply that the ordinary path would have given too may come after the deadline.
+        let is_timely = |reply: &Received| {
+            reply.took < ms(5000)
+                || (reply.code, reply.source) != (ServFail, Some(ReplySource::Failed))
+        };
+        assert!(simulation.replies.iter().all(|(_, reply)| is_timely(reply)));
         (1..=3).for_each(|host| simulation.set(host, healthy));
         simulation.pass(ms(10_000));
         assert_eq!(

@@ -1,9 +1,18 @@
-//! One pod, or one zone, cannot use up what the others need.
+//! One pod, or one domain, cannot use up what the others need, and only a flood is shed.
 
 use hickory_proto::op::ResponseCode::{NoError, ServFail};
-use reflex_core::{forwarder::Origin, resolver::ReplySource};
+use reflex_core::{
+    forwarder::{AttemptResult, Origin},
+    resolver::ReplySource,
+    routes::{Arrival, RouteSettings},
+};
 
-use super::simulation::{Simulation, ms};
+use super::simulation::{NO_REPLY, Received, Simulation, found, healthy, ms};
+use crate::builders::{name, server};
+
+fn count(simulation: &Simulation, holds: impl Fn(&Received) -> bool) -> usize {
+    simulation.replies.iter().filter(|(_, reply)| holds(reply)).count()
+}
 
 /// Floods for ten seconds at 20,000 a second, while pod 0 asks for a few names.
 fn flood(query: impl Fn(u32) -> (u32, String), most_sent: usize) {
@@ -15,61 +24,154 @@ fn flood(query: impl Fn(u32) -> (u32, String), most_sent: usize) {
         simulation.pass(ms(1) / 20);
         if number % 1000 == 0 {
             assert_eq!(simulation.worst_of(1, "example"), ms(1));
-            assert!(simulation.resolver.waiting() < 32768);
         }
     }
     assert_eq!(simulation.ask("hot.example").source, Some(ReplySource::Cache));
-    simulation.pass(ms(5000));
-    let of_flood = simulation.replies.iter().filter(|(origin, _)| *origin != Origin::Pod(0));
-    assert_eq!(
-        of_flood
-            .filter(|(_, reply)| (reply.code, reply.source.is_some()) == (ServFail, true))
-            .count(),
-        200_000
-    );
-    assert!(
-        simulation.sent.len() < most_sent && simulation.health.is_empty(),
-        "{} sent",
-        simulation.sent.len()
-    );
+    simulation.pass(ms(10_000));
+    let shed = count(&simulation, |reply| reply.source == Some(ReplySource::Shed));
+    let unanswered = count(&simulation, |reply| reply.code == NO_REPLY);
+    let handed_back = count(&simulation, |reply| reply.source.is_none());
+    assert_eq!(shed + unanswered + handed_back, 200_000);
+    let reached = simulation.sent.len() + handed_back;
+    assert!(shed > 180_000 && reached < most_sent, "{shed} shed, {reached} reach a backend");
+    assert_eq!(simulation.health, []);
 }
 
 #[test]
 fn a_flood_into_one_zone_is_shed() {
-    flood(|number| (1, format!("n{number}.hang")), 1000);
+    flood(|number| (1, format!("n{number}.zone.hang")), 500);
 }
 
 #[test]
-fn a_flood_across_zones_is_shed() {
-    flood(|number| (1, format!("a.n{number}.hang")), 2500);
+fn a_flood_across_the_zones_of_one_domain_is_shed() {
+    flood(|number| (1, format!("a.n{number}.zone.hang")), 500);
 }
 
 #[test]
-fn a_flood_from_many_pods_is_shed() {
-    flood(|number| (1 + number % 100, format!("n{number}.hang")), 4500);
+fn a_flood_from_many_pods_is_shed_but_for_each_pods_allowance() {
+    flood(|number| (1 + number % 100, format!("n{number}.zone.hang")), 100 * (8 + 41) + 500);
 }
 
 #[test]
 fn a_flood_of_one_name_is_shed() {
-    flood(|_| (1, "a.hang".to_owned()), 300);
+    flood(|_| (1, "a.hang".to_owned()), 400);
 }
 
 #[test]
-fn a_pod_does_not_wait_in_its_neighbours_queue() {
+fn a_flood_costs_its_own_pod_no_name_beside_it_and_ends_with_the_first_answer() {
     let mut simulation = Simulation::with_backends(&[1]);
-    (0..200).for_each(|number| simulation.send(1, &format!("a.n{number}.hang")));
-    simulation.send(1, "shared.example");
-    assert_eq!(simulation.ask("shared.example").took, ms(1));
+    simulation.set(1, |question| {
+        healthy(question).filter(|_| !question.name.as_str().ends_with(".dead.a.example."))
+    });
+    let flood = |simulation: &mut Simulation, from: u32, count: u32| {
+        for number in from..from + count {
+            simulation.send(0, &format!("n{number}.dead.a.example"));
+            simulation.pass(ms(1) / 20);
+        }
+    };
+    flood(&mut simulation, 0, 20_000);
+    assert_eq!(simulation.replies.last().unwrap().1.source, Some(ReplySource::Shed));
+    simulation.send(0, "www.a.example");
+    simulation.pass(ms(1));
+    assert_eq!(simulation.replies.last().unwrap().1.code, NoError);
+    simulation.set(1, healthy);
+    flood(&mut simulation, 20_000, 6000);
+    simulation.replies.clear();
+    flood(&mut simulation, 30_000, 1000);
+    assert!(simulation.replies.iter().all(|(_, reply)| reply.code == NoError));
 }
 
 #[test]
-fn limits_grow_while_answers_come() {
+fn dead_names_cost_their_healthy_siblings_nothing() {
+    for (parent, dead_rate) in [("com", 20), ("com", 5000), ("co.uk", 20), ("co.uk", 300)] {
+        let mut simulation = Simulation::with_backends(&[1, 2]);
+        for host in [1, 2] {
+            simulation.set(host, |question| {
+                healthy(question).filter(|_| !question.name.as_str().starts_with("dead"))
+            });
+        }
+        for number in 0..dead_rate * 12 {
+            simulation.send(0, &format!("dead{number}.{parent}"));
+            simulation.pass(ms(1000) / dead_rate);
+            if number % (dead_rate * 3) == 0 {
+                simulation.send(1, &format!("live{number}.{parent}"));
+            }
+        }
+        let neighbours = simulation.replies.iter().filter(|(origin, _)| *origin == Origin::Pod(1));
+        let neighbours = Vec::from_iter(neighbours.map(|(_, reply)| (reply.code, reply.took)));
+        assert_eq!(neighbours, [(NoError, ms(1)); 4]);
+        assert_eq!(count(&simulation, |reply| reply.source == Some(ReplySource::Shed)), 0);
+    }
+}
+
+#[test]
+fn a_burst_of_slow_names_is_neither_queued_nor_shed() {
+    for (names, longest) in [(300, 1050), (4000, 1400)] {
+        let mut simulation = Simulation::with_backends(&[1, 2]);
+        for host in [1, 2] {
+            simulation.set(host, |question| match question.name.within(&name("a.example")) {
+                Some(_) => Some((ms(1000), found(question, 60))),
+                None => healthy(question),
+            });
+        }
+        (0..names).for_each(|number| simulation.send(1, &format!("n{number}.a.example")));
+        simulation.pass(ms(longest));
+        let served = |reply: &Received| reply.code == NoError || reply.source.is_none();
+        assert_eq!(count(&simulation, served), names);
+    }
+}
+
+#[test]
+fn a_busy_pod_whose_names_are_slow_waits_no_longer_than_they_take() {
     let mut simulation = Simulation::with_backends(&[1]);
     for number in 0..10_000 {
-        simulation.send(1, &format!("n{number}.slow"));
+        simulation.send(1, &format!("n{number}.a.slow"));
         simulation.pass(ms(1));
     }
-    simulation.pass(ms(5000));
-    assert!(simulation.replies.iter().all(|(_, reply)| reply.code == NoError));
-    assert!(simulation.replies[5000..].iter().all(|(_, reply)| reply.took == ms(300)));
+    simulation.pass(ms(300));
+    assert_eq!(count(&simulation, |reply| (reply.code, reply.took) == (NoError, ms(300))), 10_000);
+}
+
+#[test]
+fn a_pod_that_has_its_share_open_is_handed_back_and_its_neighbour_is_not() {
+    let mut simulation = Simulation::with_backends(&[1]);
+    (0..5000).for_each(|number| simulation.send(1, &format!("a.n{number}.hang")));
+    assert_eq!(count(&simulation, |reply| reply.source.is_none()), 5000 - 1536);
+    assert_eq!(simulation.ask("a.example").took, ms(1));
+}
+
+#[test]
+fn trouble_in_the_agent_is_servfail_only_without_an_ordinary_path() {
+    let stub_zones = vec![(name("corp.example"), vec![server(2)])];
+    let mut simulation =
+        Simulation::new(&[1], RouteSettings { stub_zones, ..RouteSettings::default() });
+    simulation.ask("old.example");
+    simulation.pass(ms(61_000));
+    (1..=2).for_each(|host| simulation.set(host, |_| Some((ms(0), AttemptResult::NotSent))));
+    for name in ["a.example", "old.example"].repeat(50) {
+        assert_eq!(simulation.ask(name).source, None);
+    }
+    let private = simulation.ask("a.corp.example");
+    simulation.arrival = Arrival::Direct;
+    let direct = simulation.ask("a.example");
+    for reply in [private, direct] {
+        assert_eq!((reply.code, reply.source), (ServFail, Some(ReplySource::Shed)));
+    }
+    assert_eq!(simulation.health, []);
+}
+
+#[test]
+fn an_agent_that_is_behind_forwards_only_what_has_no_ordinary_path() {
+    let stub_zones = vec![(name("corp.example"), vec![server(2)])];
+    let mut simulation =
+        Simulation::new(&[1], RouteSettings { stub_zones, ..RouteSettings::default() });
+    simulation.ask("cached.example");
+    simulation.resolver.set_behind(true);
+    assert_eq!(
+        ["a.example", "cached.example", "a.corp.example"].map(|name| simulation.ask(name).source),
+        [None, Some(ReplySource::Cache), Some(ReplySource::Backend)]
+    );
+    assert!(!simulation.resolver.can_be_bypassed());
+    assert!(Simulation::with_backends(&[1]).resolver.can_be_bypassed());
+    assert!(!Simulation::with_backends(&[]).resolver.can_be_bypassed());
 }

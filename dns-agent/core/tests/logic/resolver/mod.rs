@@ -3,6 +3,7 @@
 mod backends;
 mod caching;
 mod limits;
+mod load;
 mod routing;
 mod simulation;
 mod upstreams;

@@ -1,7 +1,10 @@
 //! A resolver among simulated servers, with a clock that jumps from one event to the next.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap},
+    net::{IpAddr, SocketAddr},
+    rc::Rc,
     time::{Duration, Instant},
 };
 
@@ -20,6 +23,9 @@ use reflex_core::{
 
 use crate::builders::server;
 
+/// The code of a `Received` for a query that the agent has left unanswered.
+pub const NO_REPLY: ResponseCode = ResponseCode::Unknown(u16::MAX);
+
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -28,11 +34,8 @@ pub fn ms(count: u64) -> Duration {
 pub type Behaviour = Box<dyn Fn(&Question) -> Option<(Duration, AttemptResult)>>;
 
 pub fn found(question: &Question, ttl: u32) -> AttemptResult {
-    let answers = vec![Record::from_rdata(
-        question.name.to_wire(),
-        ttl,
-        std::net::IpAddr::from([192, 0, 2, 1]).into(),
-    )];
+    let answers =
+        vec![Record::from_rdata(question.name.to_wire(), ttl, IpAddr::from([192, 0, 2, 1]).into())];
     AttemptResult::Reply(Sections { answers, ..Sections::default() })
 }
 
@@ -76,6 +79,10 @@ pub struct Received {
 
 pub struct Simulation {
     pub now: Instant,
+    /// The time at which a server gets a query, for its behaviour to read.
+    pub clock: Rc<Cell<Instant>>,
+    /// How the next queries reach the agent.
+    pub arrival: Arrival,
     pub resolver: Resolver<Instant>,
     pub sent: Vec<Attempt>,
     pub replies: Vec<(Origin, Received)>,
@@ -96,6 +103,8 @@ impl Simulation {
         resolver.set_freshness(Freshness::Live);
         let mut simulation = Self {
             now,
+            clock: Rc::new(now.into()),
+            arrival: Arrival::Hook,
             resolver,
             sent: Vec::new(),
             replies: Vec::new(),
@@ -116,6 +125,16 @@ impl Simulation {
             _ => ClusterDns::Ready(hosts.iter().copied().map(server).collect()),
         };
         self.resolver.set_cluster_dns(cluster_dns, self.now);
+    }
+
+    /// Each host is listed with an IPv6 address too.
+    pub fn dual_stack(hosts: &[u8]) -> Self {
+        let mut simulation = Self::with_backends(&[]);
+        let twin =
+            |&host: &u8| SocketAddr::from(([0xfd00, 0, 0, 0, 0, 0, 0, host.into()], 53)).into();
+        let servers = hosts.iter().copied().map(server).chain(hosts.iter().map(twin)).collect();
+        simulation.resolver.set_cluster_dns(ClusterDns::Ready(servers), simulation.now);
+        simulation
     }
 
     pub fn with_backends(backends: &[u8]) -> Self {
@@ -148,7 +167,7 @@ impl Simulation {
         let query =
             Query::parse(&question.to_message(self.asked, false).to_vec().unwrap().into()).unwrap();
         self.resolver
-            .ask(Client { query, origin, arrival: Arrival::Hook, channel: self.now }, self.now);
+            .ask(Client { query, origin, arrival: self.arrival, channel: self.now }, self.now);
     }
 
     /// Lets time pass until pod 0 has its reply.
@@ -223,6 +242,9 @@ impl Simulation {
                 Effect::HandBack(client) => {
                     receive(client, ResponseCode::ServFail, None, None, None)
                 }
+                Effect::NoReply(client) => {
+                    receive(client, NO_REPLY, Some(ReplySource::Failed), None, None)
+                }
                 Effect::Send(attempt) => self.transmit(attempt),
                 Effect::HealthChanged { server, health, .. } => self.health.push((server, health)),
                 Effect::InsertHotReply(hot) => self.hot.push(hot.question),
@@ -233,13 +255,18 @@ impl Simulation {
 
     fn transmit(&mut self, attempt: Attempt) {
         self.sent.push(attempt.clone());
+        self.clock.set(attempt.sent_at);
         if self.looping == Some(attempt.server) {
             return self
                 .send_question(Origin::Host(attempt.server.address.ip()), &attempt.question);
         }
+        let twin = match attempt.server.address.ip() {
+            IpAddr::V6(address) => server(address.octets()[15]),
+            _ => attempt.server,
+        };
         let reply = self
             .behaviours
-            .get(&attempt.server)
+            .get(&twin)
             .map_or_else(|| healthy(&attempt.question), |behaviour| behaviour(&attempt.question));
         if let Some((delay, result)) =
             reply.filter(|(delay, _)| attempt.sent_at + *delay < attempt.expires_at)

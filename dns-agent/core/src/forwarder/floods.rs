@@ -1,0 +1,186 @@
+//! Finds the domains that are asked far more than real workloads ask, and that answer nothing.
+//!
+//! Only those are shed, since the ordinary path would fail them too. A flood begins just like a
+//! burst of slow names, and a small backend is full before the two can be told apart. So a burst
+//! that has had no answer is held until it ends, gets an answer, or has proved to be a flood.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use dns_common::hash::name_hash;
+use quick_cache::unsync;
+
+use super::shares::Origin;
+use crate::wire::Name;
+
+/// A top-level domain is no evidence about the domains in it.
+const MIN_LABELS: usize = 2;
+const MAX_LABELS: usize = 5;
+/// More than 10,000 a second.
+const BURST: Rate = Rate { interval: Duration::from_micros(100), excess: 32 };
+/// More than 400 a second, for so long that 4,096 have piled up.
+const FLOOD: Rate = Rate { interval: Duration::from_micros(2500), excess: FLOOD_QUERIES as u32 };
+pub const FLOOD_QUERIES: usize = 4096;
+/// What each origin may ask whatever the others do. An answer to one of these ends the shedding.
+const ALLOWANCE: Rate = Rate { interval: Duration::from_millis(250), excess: 8 };
+const ALLOWANCES: usize = 1024;
+/// A domain's questions are not counted for this long after it has answered.
+const GRACE: Duration = Duration::from_millis(100);
+/// A burst has ended once it has paused for this long, and for as long again as it has lasted.
+const PAUSE: Duration = Duration::from_millis(20);
+/// Held queries leave in batches, so that they are no harder on a backend than when they came.
+const BATCH: usize = 16;
+const BATCH_INTERVAL: Duration = Duration::from_millis(1);
+
+/// A leaky bucket, whose state is the time at which it will be empty.
+struct Rate {
+    interval: Duration,
+    excess: u32,
+}
+
+impl Rate {
+    fn is_exceeded(&self, empty_at: Instant, now: Instant) -> bool {
+        empty_at >= now + self.interval * self.excess
+    }
+
+    /// The bucket holds only a little more than `excess`, so it soon falls below that again.
+    fn count(&self, empty_at: &mut Instant, now: Instant) -> bool {
+        let full_at = now + self.interval * (self.excess + self.excess.min(256));
+        *empty_at = (now.max(*empty_at) + self.interval).min(full_at);
+        self.is_exceeded(*empty_at, now)
+    }
+}
+
+/// The hashes of the domains above a name, the deepest first.
+pub struct Domains(Vec<u64>);
+
+impl Domains {
+    pub fn of(name: &Name, seed: u64) -> Self {
+        let text = name.as_str().as_bytes();
+        let dots = name.as_str().rmatch_indices('.').skip(MIN_LABELS);
+        let hashes = dots.map(|(at, _)| name_hash(seed, &text[at + 1..]));
+        let mut hashes = Vec::from_iter(hashes.take(MAX_LABELS + 1 - MIN_LABELS));
+        hashes.reverse();
+        Self(hashes)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Ask,
+    /// Ask, because nothing else shows whether this domain answers.
+    Sample,
+    /// Pass the query to `Floods::hold`, with this domain.
+    Hold(u64),
+    Shed,
+}
+
+struct Domain {
+    open_questions: usize,
+    counts_from: Instant,
+    burst: Instant,
+    flood: Instant,
+}
+
+struct Hold<Q> {
+    queries: VecDeque<Q>,
+    began_at: Instant,
+    due_at: Instant,
+    /// It is set once the queries have begun to leave.
+    verdict: Option<Verdict>,
+}
+
+/// `Q` is a query that is held.
+pub struct Floods<Q> {
+    /// A domain is known only while it has a question open.
+    domains: HashMap<u64, Domain>,
+    holds: HashMap<u64, Hold<Q>>,
+    allowances: unsync::Cache<(u64, Origin), Instant>,
+}
+
+impl<Q> Floods<Q> {
+    pub fn new() -> Self {
+        let allowances = unsync::Cache::new(ALLOWANCES);
+        Self { domains: HashMap::new(), holds: HashMap::new(), allowances }
+    }
+
+    /// Counts a new question. The deepest domain that has too many takes the blame, so that its
+    /// parents, and their other children, do not.
+    pub fn judge(&mut self, domains: &Domains, origin: Origin, now: Instant) -> Verdict {
+        let count = |&key: &u64| {
+            let domain = self.domains.get_mut(&key).filter(|domain| domain.counts_from <= now)?;
+            let is_burst = BURST.count(&mut domain.burst, now);
+            let is_flood = FLOOD.count(&mut domain.flood, now);
+            (is_burst || is_flood).then_some((key, is_flood))
+        };
+        let Some((key, is_flood)) = domains.0.iter().find_map(count) else { return Verdict::Ask };
+        let mut allowance = self.allowances.get(&(key, origin)).copied().unwrap_or(now);
+        if !ALLOWANCE.is_exceeded(allowance, now) {
+            ALLOWANCE.count(&mut allowance, now);
+            self.allowances.insert((key, origin), allowance);
+            Verdict::Sample
+        } else if is_flood {
+            self.end_hold(key, Verdict::Shed, now);
+            Verdict::Shed
+        } else {
+            Verdict::Hold(key)
+        }
+    }
+
+    pub fn hold(&mut self, domain: u64, query: Q, now: Instant) {
+        let new = || Hold { queries: VecDeque::new(), began_at: now, due_at: now, verdict: None };
+        let hold = self.holds.entry(domain).or_insert_with(new);
+        hold.queries.push_back(query);
+        if hold.verdict.is_none() {
+            hold.due_at = now + PAUSE + now.duration_since(hold.began_at);
+        }
+    }
+
+    fn end_hold(&mut self, domain: u64, verdict: Verdict, now: Instant) {
+        if let Some(hold) = self.holds.get_mut(&domain)
+            && hold.verdict.replace(verdict).is_none()
+        {
+            hold.due_at = now;
+        }
+    }
+
+    pub fn note_open(&mut self, domains: &Domains, now: Instant) {
+        let new = || Domain { open_questions: 0, counts_from: now, burst: now, flood: now };
+        for &key in &domains.0 {
+            self.domains.entry(key).or_insert_with(new).open_questions += 1;
+        }
+    }
+
+    pub fn note_closed(&mut self, domains: &Domains, was_answered: bool, now: Instant) {
+        for &key in &domains.0 {
+            let domain = self.domains.get_mut(&key).expect("it was noted as open");
+            domain.open_questions -= 1;
+            if domain.open_questions == 0 {
+                self.domains.remove(&key);
+            } else if was_answered {
+                (domain.counts_from, domain.burst, domain.flood) = (now + GRACE, now, now);
+            }
+            if was_answered {
+                self.end_hold(key, Verdict::Ask, now);
+            }
+        }
+    }
+
+    pub fn wakes_at(&self) -> Option<Instant> {
+        self.holds.values().map(|hold| hold.due_at).min()
+    }
+
+    /// The next held queries that are due, and whether to ask or to shed them.
+    pub fn next_batch(&mut self, now: Instant) -> Option<(Vec<Q>, Verdict)> {
+        let (&key, hold) = self.holds.iter_mut().find(|(_, hold)| hold.due_at <= now)?;
+        let verdict = *hold.verdict.get_or_insert(Verdict::Ask);
+        let batch = Vec::from_iter(hold.queries.drain(..BATCH.min(hold.queries.len())));
+        hold.due_at = now + BATCH_INTERVAL;
+        if hold.queries.is_empty() {
+            self.holds.remove(&key);
+        }
+        Some((batch, verdict))
+    }
+}

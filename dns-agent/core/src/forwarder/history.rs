@@ -1,0 +1,51 @@
+//! How long the names of each domain take, so that a slow domain is not asked twice for being slow.
+
+use std::time::Duration;
+
+use quick_cache::unsync;
+
+use super::rtt::Rtt;
+
+const DOMAINS: usize = 4096;
+/// A few hedges and retries show whether they help. More are sent only after an answer.
+const EXTRAS_PER_ANSWER: u8 = 3;
+
+#[derive(Clone, Copy, Default)]
+pub struct DomainHistory {
+    rtt: Option<Rtt>,
+    extras_since_answer: u8,
+}
+
+impl DomainHistory {
+    pub fn usual_max_rtt(&self) -> Option<Duration> {
+        self.rtt.map(Rtt::usual_max)
+    }
+
+    pub fn allows_extra(&self) -> bool {
+        self.extras_since_answer < EXTRAS_PER_ANSWER
+    }
+}
+
+/// The key is the hash of a name's parent.
+pub struct History(unsync::Cache<u64, DomainHistory>);
+
+impl History {
+    pub fn new() -> Self {
+        Self(unsync::Cache::new(DOMAINS))
+    }
+
+    pub fn get(&self, domain: u64) -> DomainHistory {
+        self.0.get(&domain).copied().unwrap_or_default()
+    }
+
+    pub fn note_extra(&mut self, domain: u64) {
+        let old = self.get(domain);
+        let extras_since_answer = old.extras_since_answer.saturating_add(1);
+        self.0.insert(domain, DomainHistory { extras_since_answer, ..old });
+    }
+
+    pub fn note_answer(&mut self, domain: u64, took: Duration) {
+        let rtt = Some(Rtt::updated(self.get(domain).rtt, took));
+        self.0.insert(domain, DomainHistory { rtt, extras_since_answer: 0 });
+    }
+}

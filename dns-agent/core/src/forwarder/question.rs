@@ -1,0 +1,82 @@
+//! An open question: who waits for it, and for how long.
+
+use std::time::{Duration, Instant};
+
+use super::{attempt::RoutedQuestion, floods::Domains, schedule::Schedule, shares::Origin};
+
+/// RFC 8767's client response timer: after this long, an old answer is better than none.
+const LATE: Duration = Duration::from_millis(1800);
+/// Just short of the 5 s after which glibc and musl give up on an attempt.
+pub const DEADLINE: Duration = Duration::from_millis(4500);
+/// The deadline for a question to a pool that is known to be down.
+const DEADLINE_WHEN_DOWN: Duration = Duration::from_millis(400);
+/// For this long a reply is still passed on. It is the time that glibc waits in all.
+const LIFETIME: Duration = Duration::from_secs(10);
+
+/// `W` is whatever the caller keeps for a client.
+pub struct Waiter<W> {
+    pub origin: Origin,
+    /// Whether it goes on waiting after the deadline.
+    pub is_patient: bool,
+    pub client: W,
+}
+
+pub struct OpenQuestion<W> {
+    pub key: RoutedQuestion,
+    pub schedule: Schedule,
+    pub waiters: Vec<Waiter<W>>,
+    /// Whose share of the open questions it counts against.
+    pub origin: Origin,
+    pub domains: Domains,
+    /// The key of its domain's history.
+    pub parent: u64,
+    pub timers: Timers,
+    pub wakes_at: Instant,
+}
+
+pub struct Timers {
+    opened_at: Instant,
+    late_at: Option<Instant>,
+    /// `None` once it has passed.
+    deadline: Option<Instant>,
+    has_patient_waiter: bool,
+}
+
+pub enum Timeout {
+    Late,
+    /// Only the patient waiters stay, and whoever asks from now on opens a new question.
+    Deadline,
+    End,
+}
+
+impl Timers {
+    pub fn new(is_pool_down: bool, now: Instant) -> Self {
+        let deadline = Some(now + if is_pool_down { DEADLINE_WHEN_DOWN } else { DEADLINE });
+        Self { opened_at: now, late_at: None, deadline, has_patient_waiter: false }
+    }
+
+    pub fn add_waiter(&mut self, is_patient: bool, now: Instant) {
+        self.late_at.get_or_insert(now + LATE);
+        self.has_patient_waiter |= is_patient;
+    }
+
+    /// After this, no reply is of use.
+    pub fn ends_at(&self) -> Instant {
+        self.deadline.filter(|_| !self.has_patient_waiter).unwrap_or(self.opened_at + LIFETIME)
+    }
+
+    pub fn wakes_at(&self) -> Instant {
+        self.late_at.into_iter().chain(self.deadline).fold(self.ends_at(), Instant::min)
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Option<Timeout> {
+        if now >= self.ends_at() {
+            Some(Timeout::End)
+        } else if self.deadline.take_if(|at| *at <= now).is_some() {
+            self.late_at = None;
+            Some(Timeout::Deadline)
+        } else {
+            self.late_at.take_if(|at| *at <= now).map(|_| Timeout::Late)
+        }
+    }
+}
