@@ -36,6 +36,7 @@ fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String])
 
 /// The demo puts no load on the agent, and optimising would double the time of a first build.
 pub const QUICK_BUILD: &str = "--config=profile.dev.opt-level=0";
+pub const TEST_BUILD: &str = "--profile=dev";
 pub const RELEASE_BUILD: &str = "--release";
 
 pub fn run(

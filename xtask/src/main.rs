@@ -64,6 +64,13 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run scenarios without Reflex and with it, and fail if it makes anything worse.
+    #[command(disable_help_flag = true)]
+    Compare {
+        /// The scenarios to run, `--seed N` and `--seconds N`: `--help` explains them.
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run the parsers' fuzz targets under libFuzzer.
     Fuzz {
         /// Folders of tests/fuzz/corpus [default: all]
@@ -102,6 +109,7 @@ fn run(task: Task) -> Result<()> {
             tools::install(tools::PEERS)?;
             lab::run("bench", lab::RELEASE_BUILD, tools::LAB, &arguments)
         }
+        Task::Compare { arguments } => lab::run("compare", lab::TEST_BUILD, tools::LAB, &arguments),
         Task::Fuzz { targets, seconds } => fuzz::run(targets, seconds),
         Task::Soak { seconds, seed } => {
             let arguments = [format!("--seconds={seconds}"), format!("--seed={seed}")];

@@ -1,0 +1,95 @@
+//! Situations in which a DNS cache on the node easily does more harm than good.
+
+use reflex_lab::{millis, stub::Libc};
+
+use crate::scenario::{
+    BackendFault::{Paused, Silent},
+    ClientKind::{self, Once, OneSocket, Retrying},
+    Fault, Load, Names, Scenario, Shape,
+};
+
+/// Each fault has its first and last millisecond.
+fn scenario(name: &str, shape: Shape, loads: &[Load], faults: &[(Fault, u64, u64)]) -> Scenario {
+    let timed = |&(fault, from, to): &(Fault, u64, u64)| (fault, millis(from)..millis(to));
+    Scenario {
+        name: name.to_owned(),
+        shape,
+        loads: loads.to_vec(),
+        faults: faults.iter().map(timed).collect(),
+        allows_no_failure: true,
+        max_slow_queries: None,
+    }
+}
+
+pub fn all() -> Vec<Scenario> {
+    let usual = Shape::default;
+    let limited = |capacity| Shape { capacity: Some(capacity), ..usual() };
+    let large = || Shape { endpoints: 5000, ..usual() };
+    let new_names = |rate, seconds| Load::new(0, Once, Names::New, rate, seconds);
+    let others = [new_names(50, 4).after(500)];
+    let pauses = [0, 1].map(|backend| (Fault::Backend(backend, Paused), 3000, 4000));
+    let slow_names = Load { count: 8, ..Load::new(0, Once, Names::Slow(1200), 10, 0) };
+    let absent_names = Load::new(1, Once, Names::AbsentEndpoints, 1000, 5);
+    let com = |from, names, rate| Load::new(from, Once, names, rate, 5);
+    let flood = Load::new(1, OneSocket, Names::SilentZone, 20_000, 5);
+    let by_libc = |libc| Load::new(0, ClientKind::Libc(libc), Names::New, 50, 2).after(200);
+    vec![
+        scenario("busy-backends", limited(100), &[new_names(140, 12)], &pauses),
+        Scenario {
+            max_slow_queries: Some(12),
+            ..scenario("slow-domain", usual(), &[slow_names], &[])
+        },
+        scenario("rollout", large(), &others, &[(Fault::Rollout, 0, 5000)]),
+        scenario("absent-endpoints", large(), &[others[0], absent_names], &[]),
+        scenario("many-ports", usual(), &others, &[(Fault::ManyPorts, 1000, 5000)]),
+        scenario(
+            "cpu-limit",
+            usual(),
+            &[Load { count: 2500, ..new_names(1000, 0) }.after(100)],
+            &[(Fault::AgentThrottled(10), 0, 8000)],
+        ),
+        scenario(
+            "dead-com",
+            usual(),
+            &[
+                com(0, Names::DeadCom, 20),
+                com(0, Names::HealthyCom, 20),
+                com(1, Names::HealthyCom, 20),
+            ],
+            &[],
+        ),
+        scenario("slow-burst", usual(), &[Load::burst(0, Once, Names::Slow(1000), 300)], &[]),
+        scenario("no-port", usual(), &others, &[(Fault::NoFreePort, 0, 5000)]),
+        scenario("no-descriptor", usual(), &others, &[(Fault::NoDescriptors, 0, 5000)]),
+        scenario(
+            "no-etcd",
+            usual(),
+            &[Load::new(0, Once, Names::NewService, 5, 29)],
+            &[(Fault::ApiWithoutEtcd, 0, 29_000), (Fault::NewService, 500, 29_000)],
+        ),
+        scenario("flood", limited(2000), &[others[0], flood], &[]),
+        scenario(
+            "dead-backend",
+            usual(),
+            &[by_libc(Libc::Glibc), by_libc(Libc::Musl)],
+            &[(Fault::Backend(0, Silent), 0, 3000)],
+        ),
+        memory(),
+    ]
+}
+
+/// The largest cluster that the bound on memory holds for, with everything full at once.
+fn memory() -> Scenario {
+    let shape = Shape { services: 10_000, endpoints: 5000, ..Shape::default() };
+    let loads = [
+        Load::new(0, Retrying, Names::Services, 50, 12),
+        Load::new(1, OneSocket, Names::DeadCom, 500, 5).after(6000),
+        Load::new(2, OneSocket, Names::SilentZone, 10_000, 5).after(6000),
+    ];
+    let faults = [
+        (Fault::LargePolicies, 0, 12_000),
+        (Fault::AgentTerminated, 3000, 3100),
+        (Fault::UnfinishedRequests, 6000, 12_000),
+    ];
+    scenario("memory", shape, &loads, &faults)
+}

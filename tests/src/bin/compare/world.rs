@@ -1,0 +1,147 @@
+//! The cluster that a scenario runs in: real API servers, real CoreDNS, and rules like kube-proxy's.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::{Arc, Mutex},
+};
+
+use reflex_lab::{
+    api::{self, ControlPlane},
+    backend::{await_backend, start_coredns},
+    client::{Client, shop_fqdn},
+    eventually, millis,
+    namespace::Namespace,
+    node::{Node, Pod},
+    objects,
+    process::Process,
+};
+use serde_json::Value;
+
+use crate::{
+    scenario::{AgentMode, BackendFault, CLIENT_PODS, Fault, Scenario, Shape},
+    servers::{Internet, QueueFault, start_queue},
+};
+
+pub const SLICE_SIZE: usize = 100;
+
+pub struct Backend {
+    pub pod: Pod,
+    pub coredns: Process,
+    /// Only a scenario that needs a queue has one.
+    pub queue: Option<QueueFault>,
+}
+
+pub struct World {
+    pub shape: Shape,
+    pub node: Node,
+    pub api: ControlPlane,
+    pub backends: Vec<Backend>,
+    pub internet: Arc<Mutex<Internet>>,
+    pub upstream: Pod,
+    clients: [Pod; CLIENT_PODS],
+}
+
+pub fn service_address(number: usize) -> IpAddr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 16, 0).to_bits() + number as u32).into()
+}
+
+pub fn endpoint_address(number: usize) -> IpAddr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 200, 0, 0).to_bits() + number as u32).into()
+}
+
+/// A slice of a headless Service. In each `generation` it has one other endpoint, besides those
+/// that are asked for.
+pub fn slice(service: &str, index: usize, generation: usize) -> Value {
+    let first = index * SLICE_SIZE;
+    let mut endpoints =
+        Vec::from_iter((first..first + SLICE_SIZE).map(|number| (format!("pod-{number}"), number)));
+    endpoints[0] = (format!("rolled-{index}-{generation}"), (1 << 16) + first + generation % 100);
+    let endpoints = endpoints.iter().map(|(name, number)| (&**name, endpoint_address(*number)));
+    let mut slice = objects::slice(service, &Vec::from_iter(endpoints));
+    slice["metadata"]["name"] = format!("{service}-{index}").into();
+    slice
+}
+
+impl World {
+    pub fn start(scenario: &Scenario) -> Self {
+        let shape = scenario.shape.clone();
+        let node = Node::default();
+        let servers = 1 + usize::from(scenario.has(|fault| fault == Fault::ApiWithoutEtcd));
+        let api = ControlPlane::start(&node, servers);
+        (0..servers).for_each(|index| api.await_server(index));
+        let clients = [node.add_pod(), node.add_pod(), node.add_bridged_pod()];
+        let upstream = node.add_pod();
+        let internet = Internet::start(&upstream);
+        let pods = Vec::from_iter((0..shape.backends).map(|_| node.add_pod()));
+        node.proxy_dns_to(&Vec::from_iter(&pods), 53);
+
+        let mut all = objects::dns_service(&Vec::from_iter(&pods), 53);
+        all.extend([objects::namespace("other"), objects::headless("big")]);
+        all.extend((0..).zip(&clients).map(|(at, pod)| objects::pod(&format!("client-{at}"), pod)));
+        all.extend((0..shape.endpoints / SLICE_SIZE).map(|index| slice("big", index, 0)));
+        all.extend((0..shape.services).map(|number| {
+            objects::service(&format!("svc-{number}"), &[&service_address(number).to_string()])
+        }));
+        api.apply_all(&all);
+
+        let last_server = api::url(api.servers[servers - 1].host.address);
+        let kubeconfig = api::kubeconfig(&node, "admin", &last_server);
+        let plugins = if shape.has_cache { "cache 30" } else { "" };
+        let needs_queue = shape.capacity.is_some()
+            || scenario.has(|fault| {
+                matches!(fault, Fault::Backend(_, BackendFault::Refusing | BackendFault::Slow(_)))
+            });
+        let start_backend = |pod: Pod| Backend {
+            coredns: start_coredns(&pod, Some(&kubeconfig), upstream.address, plugins),
+            queue: needs_queue.then(|| start_queue(&pod, shape.capacity)),
+            pod,
+        };
+        let backends = pods.into_iter().map(start_backend).collect();
+        let mut world = Self { shape, node, api, backends, internet, upstream, clients };
+        world.settle();
+        world
+    }
+
+    /// Waits until every backend has worked off its queue and knows the cluster, and then counts
+    /// from zero.
+    pub fn settle(&mut self) {
+        self.internet.lock().unwrap().reset();
+        for Backend { pod, coredns, .. } in &mut self.backends {
+            await_backend(pod, coredns);
+            eventually("the backend knows the cluster", || {
+                let client = Client::connect(&self.node, pod.port(53)).with_timeout(millis(200));
+                client.lookup(&shop_fqdn("pod-1.big")) == endpoint_address(1).to_string()
+            });
+            let rules =
+                "iif eth0 udp dport 53 counter\niif eth0 tcp dport 53 tcp flags syn counter";
+            let chain =
+                format!("chain count {{\ntype filter hook prerouting priority -300\n{rules}\n}}");
+            pod.nft("count", &chain);
+        }
+        self.node.run("conntrack -F");
+    }
+
+    /// The queries that have reached the backends' pods.
+    pub fn backend_packets(&self) -> usize {
+        let count = |backend: &Backend| -> usize {
+            let table = backend.pod.run("nft list table inet count");
+            let counts =
+                table.split("packets ").skip(1).map(|rest| rest.split(' ').next().unwrap());
+            counts.map(|count| count.parse::<usize>().unwrap()).sum()
+        };
+        self.backends.iter().map(count).sum()
+    }
+
+    pub fn client(&self, index: usize) -> &Namespace {
+        self.clients.get(index).map_or(&self.node.host, |pod| pod)
+    }
+
+    pub fn agent_flags(&self) -> String {
+        let more = match self.shape.agent {
+            AgentMode::Default => String::new(),
+            AgentMode::OwnUpstream => format!("--upstream {}", self.upstream.address),
+            AgentMode::Steering => "--misses steer".to_owned(),
+        };
+        format!("--kubeconfig {} {more}", self.api.kubeconfig("agent").display())
+    }
+}
