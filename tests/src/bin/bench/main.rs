@@ -4,7 +4,6 @@ mod api_cost;
 mod bystanders;
 mod chart;
 mod churn;
-
 mod footprint;
 mod freshness;
 mod generator;
@@ -19,6 +18,7 @@ mod services;
 mod sizes;
 mod speed;
 mod timing_cluster;
+mod weight;
 
 use std::path::PathBuf;
 
@@ -47,6 +47,8 @@ enum Part {
     Freshness,
     /// The agent is stopped, killed and frozen.
     Lifecycle,
+    /// CPU requests, beside a pod that keeps a core busy.
+    Weight,
     /// Five outages, without Reflex and with it.
     Outages,
 }
@@ -95,6 +97,10 @@ fn main() {
             Part::Lifecycle => print(
                 "The agent fails under 10,000 queries a second, with 50 pods hooked",
                 lifecycle::run(),
+            ),
+            Part::Weight => print(
+                "The agent shares a core with a busy pod that requests all of it",
+                weight::run(),
             ),
             Part::Outages => {
                 print("One of two backends fails and stays listed", outages::dead_backend::run());
