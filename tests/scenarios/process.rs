@@ -187,6 +187,10 @@ fn manifests_are_followed_and_a_broken_edit_keeps_the_zone() {
     cluster.node.write("manifests/web.json", "{\"kind\": \"List\",\n\"items\": [}\n");
     agent.await_log("web.json:2:");
     assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
+    cluster.node.write("manifests/web.json", "");
+    agent.await_log("web.json is empty");
+    agent.await_log("reloaded");
+    assert_eq!(client.lookup("web.shop.svc.k8s.corp"), WEB);
     assert_eq!(agent.queries(&["punt"]), 0);
     cluster.write_manifest("web", &[objects::service("web", &["10.96.0.21"])]);
     becomes("record", "10.96.0.21");

@@ -1,17 +1,28 @@
 //! Reads API objects out of the text of one manifest.
 
-use std::fmt;
-
 use reflex_core::model::Object;
-use serde::{
-    Deserialize, Deserializer,
-    de::{Error, MapAccess, SeqAccess, Visitor},
-};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
-use serde_saphyr::Spanned;
+use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::raw::{self, Raw};
+use crate::{
+    outline::{find_joined_objects, line_of, yaml},
+    raw::{self, Raw},
+    spelling::{Checked, correction},
+};
+
+const SLICE_GROUP: &str = "discovery.k8s.io";
+const KINDS: [&str; 9] = [
+    "ConfigMap",
+    "ConfigMapList",
+    "EndpointSlice",
+    "EndpointSliceList",
+    "List",
+    "Namespace",
+    "NamespaceList",
+    "Service",
+    "ServiceList",
+];
 
 #[derive(Debug, PartialEq)]
 pub struct Mistake {
@@ -51,7 +62,16 @@ fn documents(text: &str) -> Result<Vec<Value>, Mistake> {
     // A YAML file may begin with a brace too, so an error of the JSON parser is reported only if the
     // YAML parser fails as well.
     json.or_else(|json_error| {
-        yaml(text).map_err(|error| {
+        if let Ok(documents) = yaml(text, DuplicateKeyPolicy::Error) {
+            return Ok(documents);
+        }
+        if let Some((line, is_in_list)) = find_joined_objects(text) {
+            let fix = if is_in_list { "begin it with `- `" } else { "put a line `---` before it" };
+            let message = format!("this `kind` belongs to a second object: {fix}");
+            return Err(Mistake { line, message });
+        }
+        // Templates repeat other keys, such as labels, and kubectl accepts that.
+        yaml(text, DuplicateKeyPolicy::LastWins).map_err(|error| {
             if text.trim_start().starts_with(['{', '[']) && !text.contains("\n---") {
                 Mistake { line: json_error.line() as u64, message: json_error.to_string() }
             } else {
@@ -64,14 +84,29 @@ fn documents(text: &str) -> Result<Vec<Value>, Mistake> {
     })
 }
 
-fn yaml<T: for<'de> Deserialize<'de>>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
-    // The default budget stops at about a thousand documents. Alias expansion stays limited.
-    let options = serde_saphyr::options! {
-        budget: None,
-        with_snippet: false,
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+/// Checks the names that decide how an object is read.
+fn check_spelling(value: &Value, group: Option<&str>) -> Result<(), FieldError> {
+    let check = |path: &[&str], written: &str, known: &[&str]| {
+        correction(written, known).map_or(Ok(()), |message| Err(FieldError::at(path, message)))
     };
-    serde_saphyr::from_str_multiple_with_options(text, options)
+    let check_value = |path: &[&str], known: &[&str]| {
+        let written = path.iter().fold(value, |value, key| &value[key]);
+        check(path, written.as_str().unwrap_or_default(), known)
+    };
+    check(&["apiVersion"], group.unwrap_or_default(), &[SLICE_GROUP])?;
+    if group.is_some_and(|group| group != SLICE_GROUP) {
+        return Ok(());
+    }
+    for field in
+        ["apiVersion", "kind", "items"].into_iter().filter(|field| value.get(field).is_none())
+    {
+        let mut keys = value.as_object().into_iter().flat_map(Map::keys);
+        keys.try_for_each(|key| check(&[key], key, &[field]))?;
+    }
+    check_value(&["kind"], &KINDS)?;
+    check_value(&["spec", "type"], &["ExternalName"])?;
+    check_value(&["spec", "internalTrafficPolicy"], &["Local"])?;
+    check_value(&["addressType"], &["FQDN"])
 }
 
 /// The items of a typed list, as the API server returns one, do not repeat their kind.
@@ -84,6 +119,7 @@ fn collect(
         .as_str()
         .and_then(|version| version.split_once('/'))
         .map(|(group, _)| group);
+    check_spelling(value, group)?;
     let mut each = |items: &[Value], kind: Option<&str>, field: Option<&str>| {
         items.iter().enumerate().try_for_each(|(index, item)| {
             collect(item, kind, objects).map_err(|mut error| {
@@ -97,7 +133,7 @@ fn collect(
     let object = match (value, group, value["kind"].as_str().or(implied)) {
         (Value::Null, ..) => return Ok(()),
         (Value::Array(items), ..) => return each(items, None, None),
-        (_, None | Some("discovery.k8s.io"), Some(kind)) if kind.ends_with("List") => {
+        (_, None | Some(SLICE_GROUP), Some(kind)) if kind.ends_with("List") => {
             let items = value["items"].as_array().map_or(&[][..], Vec::as_slice);
             return each(
                 items,
@@ -108,7 +144,7 @@ fn collect(
         (_, None, Some("Service")) => with_dns_name::<raw::RawService>(value)?,
         (_, None, Some("ConfigMap")) => typed::<raw::RawConfigMap>(value)?.into_object(),
         (_, None, Some("Namespace")) => with_dns_name::<raw::RawNamespace>(value)?,
-        (_, None | Some("discovery.k8s.io"), Some("EndpointSlice")) => slice(value)?,
+        (_, None | Some(SLICE_GROUP), Some("EndpointSlice")) => slice(value)?,
         (_, _, Some(_)) => return Ok(()),
         (_, _, None) => {
             return Err(FieldError::at(&[], "this is not an API object: give it a `kind`"));
@@ -119,7 +155,7 @@ fn collect(
 }
 
 fn typed<T: Raw>(value: &Value) -> Result<T, FieldError> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
+    serde_path_to_error::deserialize(Checked::Value(value)).map_err(|error| {
         let step = |segment: &Segment| match segment {
             Segment::Seq { index } => index.to_string(),
             other => other.to_string(),
@@ -147,66 +183,4 @@ fn slice(value: &Value) -> Result<Object, FieldError> {
         return Err(FieldError::at(&path, format!("{text:?} is not an IP address")));
     }
     Ok(slice.into_object())
-}
-
-/// Positions are costly to keep, so the text is read again for them, and only after a mistake.
-fn line_of(text: &str, document: usize, path: &[String]) -> u64 {
-    let outlines = yaml::<Spanned<Outline>>(text).unwrap_or_default();
-    let Some(mut node) = outlines.get(document) else { return 1 };
-    for step in path {
-        match node.value.0.iter().rfind(|(key, _)| key == step) {
-            Some((_, child)) => node = child,
-            None => break,
-        }
-    }
-    node.referenced.line()
-}
-
-/// Where each part of a document lies, by key or index.
-#[derive(Default)]
-struct Outline(Vec<(String, Spanned<Outline>)>);
-
-impl<'de> Deserialize<'de> for Outline {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_any(Self::default())
-    }
-}
-
-macro_rules! scalars {
-    ($($method:ident($($value:ty)?)),*) => {
-        $(fn $method<E: Error>(self $(, _: $value)?) -> Result<Self, E> {
-            Ok(self)
-        })*
-    };
-}
-
-impl<'de> Visitor<'de> for Outline {
-    type Value = Self;
-
-    scalars!(
-        visit_unit(),
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("anything")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
-        while let Some(item) = items.next_element()? {
-            self.0.push((self.0.len().to_string(), item));
-        }
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
-        while let Some(entry) = entries.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
-    }
 }

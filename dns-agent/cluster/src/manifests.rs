@@ -1,13 +1,14 @@
 //! Manifests on disk, in place of an API server.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
 };
 
 use reflex_core::model::{Object, StoreEvent, WatchKind};
-use tokio::sync::mpsc;
-use tracing::{error, info};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tracing::{error, info, warn};
 
 use crate::{
     document::{self, Mistake},
@@ -54,18 +55,44 @@ pub(crate) fn fingerprint(path: &Path) -> Fingerprint {
     Fingerprint::of(files_at(path).unwrap_or_else(|_| vec![path.to_owned()]))
 }
 
-pub fn load(path: &Path) -> Result<Vec<Object>, Error> {
-    let mut objects = Vec::new();
-    for path in files_at(path)? {
-        let text = files::read_text(&path).map_err(|error| Error::Read(path.clone(), error))?;
-        let parsed = document::parse(&text);
-        objects.extend(parsed.map_err(|Mistake { line, message }| Error::Mistake {
-            path,
-            line,
-            message,
-        })?);
+/// The objects in each file.
+#[derive(Clone, Default)]
+pub struct Contents(BTreeMap<PathBuf, Vec<Object>>);
+
+impl Contents {
+    /// A file that is blank keeps the objects that it had, because a shell empties the file in
+    /// `kubectl get -o yaml > FILE` long before kubectl writes to it.
+    pub fn reload(&self, path: &Path) -> Result<Self, Error> {
+        let mut contents = BTreeMap::new();
+        for path in files_at(path)? {
+            let text = files::read_text(&path).map_err(|error| Error::Read(path.clone(), error))?;
+            let last = self.0.get(&path).filter(|last| !last.is_empty() && text.trim().is_empty());
+            let objects = if let Some(last) = last {
+                warn!(
+                    "{} is empty, so the objects that it last held are kept. To remove them, \
+                     write `[]` or a comment in it",
+                    path.display()
+                );
+                last.clone()
+            } else {
+                document::parse(&text).map_err(|Mistake { line, message }| Error::Mistake {
+                    path: path.clone(),
+                    line,
+                    message,
+                })?
+            };
+            contents.insert(path, objects);
+        }
+        Ok(Self(contents))
     }
-    Ok(objects)
+
+    pub fn objects(&self) -> Vec<Object> {
+        self.0.values().flatten().cloned().collect()
+    }
+}
+
+pub fn load(path: &Path) -> Result<Vec<Object>, Error> {
+    Ok(Contents::default().reload(path)?.objects())
 }
 
 /// What an API server would list for these objects.
@@ -91,22 +118,24 @@ pub fn as_lists(objects: &[Object]) -> Vec<(WatchKind, StoreEvent)> {
     WatchKind::all().map(|kind| (kind, list(kind))).collect()
 }
 
-/// Sends the `objects` that were loaded when the files were as `seen`, and then the objects after
+/// Sends the `contents` that were loaded when the files were as `seen`, and then the objects after
 /// each edit that leaves the files readable.
 pub(crate) async fn follow(
     path: PathBuf,
     mut seen: Fingerprint,
-    objects: Vec<Object>,
+    mut contents: Contents,
     updates: mpsc::Sender<Update>,
 ) {
-    let _ = updates.send(Update::Manifests(objects)).await;
+    let _ = updates.send(Update::Manifests(contents.objects())).await;
     loop {
         seen.wait_for_change(|| fingerprint(&path)).await;
-        let to_load = path.clone();
-        let Ok(result) = tokio::task::spawn_blocking(move || load(&to_load)).await else { return };
+        let (last, to_load) = (contents.clone(), path.clone());
+        let Ok(result) = spawn_blocking(move || last.reload(&to_load)).await else { return };
         match result {
             _ if fingerprint(&path) != seen => {}
-            Ok(objects) => {
+            Ok(reloaded) => {
+                contents = reloaded;
+                let objects = contents.objects();
                 info!("reloaded {} objects from {}", objects.len(), path.display());
                 let _ = updates.send(Update::Manifests(objects)).await;
             }

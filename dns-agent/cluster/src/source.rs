@@ -2,16 +2,13 @@
 
 use std::path::PathBuf;
 
-use reflex_core::{
-    desired::{ClusterSettings, Discovered},
-    model::Object,
-};
+use reflex_core::desired::{ClusterSettings, Discovered};
 use tokio::sync::{mpsc, watch};
 
 use crate::{
     api::{self, ApiSettings},
     files::Fingerprint,
-    manifests,
+    manifests::{self, Contents},
     update::Update,
 };
 
@@ -31,7 +28,7 @@ pub enum OpenError {
 
 pub enum ObjectSource {
     ApiServer(ApiSettings),
-    Manifests { path: PathBuf, seen: Fingerprint, objects: Vec<Object> },
+    Manifests { path: PathBuf, seen: Fingerprint, contents: Contents },
 }
 
 impl ObjectSource {
@@ -44,7 +41,7 @@ impl ObjectSource {
             }
             SourceSettings::Manifests(path) => {
                 let seen = manifests::fingerprint(&path);
-                Ok(Self::Manifests { objects: manifests::load(&path)?, path, seen })
+                Ok(Self::Manifests { contents: Contents::default().reload(&path)?, path, seen })
             }
         }
     }
@@ -57,9 +54,11 @@ impl ObjectSource {
         updates: mpsc::Sender<Update>,
     ) {
         match self {
-            Self::ApiServer(settings) => api::follow(settings, cluster, discovered, updates).await,
-            Self::Manifests { path, seen, objects } => {
-                manifests::follow(path, seen, objects, updates).await;
+            Self::ApiServer(settings) => {
+                api::follow(settings, cluster, discovered, updates).await
+            }
+            Self::Manifests { path, seen, contents } => {
+                manifests::follow(path, seen, contents, updates).await;
             }
         }
     }

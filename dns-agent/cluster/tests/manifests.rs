@@ -62,6 +62,11 @@ fn every_way_of_saving_a_service_gives_the_same_object() {
         format!("\u{feff}{}", YAML.replace('\n', "  \r\n")),
         YAML.replace('\n', "\r"),
         YAML.trim_end().to_owned(),
+        YAML.replace("  name:", "  labels: {Name: a, Kind: b}\n  labels: {}\n  name:"),
+        YAML.replace("  ports", "  clusterIp: unread\n  sessionaffinity: None\n  ports"),
+        format!(
+            "kind: Service\n{YAML}---\napiVersion: example.com/v1\nkind: service\nSpec: {{}}\n"
+        ),
         YAML.replace("10.96.0.20", "010.096.000.0020"),
         YAML.replace("10.96.0.20", "00000::0ffff:10.96.00.20"),
     ];
@@ -91,6 +96,80 @@ fn a_mistake_is_reported_with_its_file_and_line() {
     ] {
         let error = load(&text).unwrap_err();
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_misspelt_name_is_reported_with_the_right_one() {
+    const SLICE: &str = "apiVersion: discovery.k8s.io/v1\nkind: EndpointSlice\nmetadata: {name: web}\n\
+                         addressType: FQDN\nendpoints:\n- addresses: [a.example]\n  hostname: a\n  \
+                         conditions: {ready: false}\n";
+    let external = YAML.replace("clusterIP: 10.96.0.20", "type: ExternalName");
+    for (text, right, wrong, line) in [
+        (YAML, "Service", "service", 3),
+        (YAML, "clusterIP", "clusterIp", 8),
+        (YAML, "clusterIP", "cluster_ip", 8),
+        (YAML, "kind", "Kind", 3),
+        (YAML, "apiVersion", "apiversion", 2),
+        (YAML, "metadata", "metaData", 5),
+        (YAML, "namespace", "nameSpace", 6),
+        (YAML, "spec", "Spec", 8),
+        (JSON, "clusterIP", "ClusterIP", 2),
+        (KUBECTL, "List", "list", 25),
+        (KUBECTL, "items", "Items", 3),
+        (KUBECTL, "protocol", "Protocol", 20),
+        (&external, "ExternalName", "externalName", 8),
+        (SLICE, "discovery.k8s.io", "Discovery.k8s.io", 1),
+        (SLICE, "EndpointSlice", "Endpointslice", 2),
+        (SLICE, "FQDN", "fqdn", 4),
+        (SLICE, "hostname", "hostName", 7),
+        (SLICE, "ready", "Ready", 8),
+    ] {
+        assert_eq!(load(text).unwrap().len(), 1);
+        let error = load(text.replace(right, wrong)).unwrap_err();
+        let fix = format!("does not know `{wrong}`: write `{right}`");
+        assert!(
+            error.contains(&format!("cluster.yaml:{line}: ")) && error.contains(&fix),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn objects_that_run_together_are_reported_with_the_missing_separator() {
+    let deployment = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: web}\n";
+    let item = "  kind: Service\n  metadata: {name: next}\nkind: List";
+    for (text, line, fix) in [
+        (YAML.repeat(2), 13, "put a line `---` before it"),
+        (format!("{YAML}---\n{YAML}{deployment}"), 23, "`---`"),
+        (KUBECTL.repeat(2), 52, "`---`"),
+        (KUBECTL.replace("kind: List", item), 25, "begin it with `- `"),
+    ] {
+        let error = load(&text).unwrap_err();
+        assert!(
+            error.contains(&format!("cluster.yaml:{line}: ")) && error.contains(fix),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_blank_file_keeps_its_objects_until_it_is_emptied_on_purpose() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut contents = manifests::Contents::default();
+    let mut write = |file: &str, text: &str| {
+        fs::write(folder.path().join(file), text).unwrap();
+        contents = contents.reload(folder.path()).unwrap();
+        Vec::from_iter(contents.objects().iter().map(|object| object.key().name.to_string()))
+    };
+    for on_purpose in ["[]", "# none\n"] {
+        assert_eq!(write("a.yaml", YAML), ["web"]);
+        assert_eq!(write("a.yaml", ""), ["web"]);
+        assert_eq!(write("a.yaml", "\u{feff}\r\n"), ["web"]);
+        assert_eq!(write("b.yaml", &YAML.replace("web", "db")), ["web", "db"]);
+        assert_eq!(write("a.yaml", on_purpose), ["db"]);
+        assert_eq!(write("a.yaml", ""), ["db"]);
+        assert_eq!(write("b.yaml", on_purpose), [""; 0]);
     }
 }
 
