@@ -53,6 +53,12 @@ podLabels: {}
 # A node whose agent is being replaced takes the ordinary path meanwhile.
 maxUnavailable: 10%
 
+# A FlowSchema and a priority level, which give the agents their own share of each API server.
+flowSchema:
+  enabled: false
+  # The built-in levels have 245 between them.
+  shares: 20
+
 monitoring:
   # These two need the Prometheus Operator.
   podMonitor: false

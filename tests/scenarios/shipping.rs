@@ -77,7 +77,7 @@ fn assert_uninstalled(cluster: &Cluster) {
     }
     let left = run_as_admin(
         cluster,
-        "kubectl get daemonsets,serviceaccounts,clusterroles,clusterrolebindings -A -o name",
+        "kubectl get daemonsets,serviceaccounts,clusterroles,clusterrolebindings,flowschemas -A -o name",
         "",
     );
     assert!(!left.contains("reflex"), "{left}");
@@ -127,11 +127,17 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     let flags = json!({"log-format": "json", "max-records": 2_000_000, "serve-backends": true, "nic": ["eth0"],
         "stub-zone": ["a.example=192.0.2.1,192.0.2.2", "b.example=192.0.2.3"], "corefile": "kube-system/own"});
     let install = |mode| {
-        let values = json!({"mode": mode, "privileged": false, "flags": flags, "monitoring": {"dashboard": true}});
+        let values = json!({"mode": mode, "privileged": false, "flags": flags, "monitoring": {"dashboard": true},
+            "flowSchema": {"enabled": true, "shares": 7}});
         helm_install(&cluster, "shop", values);
         Container::start(&cluster.node, &cluster.api, "shop")
     };
     let observing = install("observe");
+    let flow_control = "kubectl get flowschema/reflex prioritylevelconfiguration/reflex -o yaml";
+    assert_contains(
+        &run_as_admin(&cluster, flow_control, ""),
+        &["serviceAccount: name: reflex namespace: shop", "nominalConcurrencyShares: 7"],
+    );
     assert_eq!(Client::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
     assert_eq!([["observed_hit"], ["answer"]].map(|labels| observing.queries(&labels)), [1, 0]);
     observing.terminate();
