@@ -3,7 +3,8 @@
 use std::io::{IsTerminal, stderr};
 
 use strum::{EnumString, VariantNames};
-use tracing_subscriber::EnvFilter;
+use tracing::{Level, Metadata};
+use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
 #[derive(Clone, Copy, Debug, PartialEq, EnumString, VariantNames)]
 #[strum(serialize_all = "snake_case")]
@@ -18,9 +19,18 @@ pub fn start(filter: &str, format: LogFormat) {
         .with_writer(stderr)
         .with_target(false);
     match format {
-        LogFormat::Text => log.with_ansi(stderr().is_terminal()).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Text => {
+            log.with_ansi(stderr().is_terminal()).finish().with(filter_fn(is_safe)).init();
+        }
+        LogFormat::Json => log.json().flatten_event(true).finish().with(filter_fn(is_safe)).init(),
     }
+}
+
+/// At `debug` and `trace`, the libraries that talk to the API server describe what they send and
+/// receive, which includes credentials.
+fn is_safe(event: &Metadata) -> bool {
+    let libraries = ["h2", "hyper", "kube", "rustls", "tower"];
+    *event.level() <= Level::INFO || !libraries.iter().any(|name| event.target().starts_with(name))
 }
 
 /// To an operator, `dns_agent` is the whole program. So its level also applies to the other crates

@@ -33,6 +33,7 @@ fn a_quiet_cluster_stays_live_and_a_silent_watch_goes_stale() {
         ("NXDOMAIN".to_owned(), 1)
     );
     assert!(!agent.log().contains("WARN"));
+    assert_eq!(cluster.api.count_node_connections(), 1, "all watches share one");
 
     cluster.api.cut_off_node(true);
     cluster.api.apply(&objects::service("unseen", &["10.96.0.30"]));

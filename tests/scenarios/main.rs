@@ -1,5 +1,6 @@
 //! The real agent on the real kernel, in a cluster of namespaces.
 
+mod api_load;
 mod api_server;
 mod checks;
 mod compatibility;
@@ -7,8 +8,10 @@ mod corefile;
 mod dataplanes;
 mod differential;
 mod doctor;
+mod etcd;
 mod hooks;
 mod inspection;
+mod kubeconfig;
 mod listener;
 mod main_job;
 mod misses;

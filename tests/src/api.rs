@@ -1,9 +1,10 @@
 //! A real etcd and real API servers, with RBAC.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{fs, net::IpAddr, path::PathBuf};
 
 use http::Method;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
@@ -29,7 +30,7 @@ pub struct ApiServer {
 
 pub struct ControlPlane {
     pub servers: Vec<ApiServer>,
-    _etcd: Process,
+    etcd: Process,
     node: Namespace,
     /// The namespace that the lab's own requests come from, so that they still work while the node
     /// is cut off.
@@ -56,18 +57,12 @@ impl ControlPlane {
         node.write("api/tls.key", identity.signing_key.serialize_pem());
         node.write("api/tls.pub", identity.signing_key.public_key_pem());
         node.write("api/admin.token", ADMIN_TOKEN);
-        let etcd = format!(
-            "--data-dir={}/etcd --listen-client-urls=http://{GATEWAY}:2379 --advertise-client-urls=http://{GATEWAY}:2379 \
-             --listen-peer-urls=http://127.0.0.1:2380 --initial-advertise-peer-urls=http://127.0.0.1:2380 \
-             --initial-cluster=default=http://127.0.0.1:2380",
-            node.root.display()
-        );
-        let etcd = Process::start(node.command("etcd").args(etcd.split_whitespace()));
+        let etcd = start_etcd(node);
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let client = admin_client(node, &runtime, servers.last().unwrap().host.address);
         let mut plane = Self {
             servers,
-            _etcd: etcd,
+            etcd,
             node: (**node).clone(),
             admin_host: node.host.clone(),
             runtime,
@@ -146,6 +141,36 @@ impl ControlPlane {
              drop\n}}"
         );
         self.servers[0].host.nft("cut", if is_enabled { &chain } else { "" });
+    }
+
+    /// Drops the packets between one server and etcd.
+    pub fn cut_off_etcd(&self, index: usize, is_enabled: bool) {
+        let chain = "chain sent {\ntype filter hook output priority 0\ntcp dport 2379 drop\n}\n\
+                     chain received {\ntype filter hook input priority 0\ntcp sport 2379 drop\n}";
+        self.servers[index].host.nft("etcd", if is_enabled { chain } else { "" });
+    }
+
+    pub fn back_up_etcd(&self) {
+        self.etcd.signal(Signal::SIGSTOP);
+        self.node.run(&format!("cp -r {0}/etcd {0}/etcd-backup", self.node.root.display()));
+        self.etcd.signal(Signal::SIGCONT);
+    }
+
+    /// Puts the backup in place, with the first server stopped meanwhile.
+    pub fn restore_etcd(&mut self) {
+        self.stop(0);
+        self.etcd.signal(Signal::SIGKILL);
+        self.etcd.wait();
+        let [data, backup] = ["etcd", "etcd-backup"].map(|name| self.node.root.join(name));
+        fs::remove_dir_all(&data).and_then(|()| fs::rename(backup, data)).unwrap();
+        self.etcd = start_etcd(&self.node);
+        self.restart();
+    }
+
+    /// The TCP connections that the node has to the first server.
+    pub fn count_node_connections(&self) -> usize {
+        let filter = format!("state established dst {}:{PORT}", self.address());
+        self.node.run(&format!("ss --no-header --tcp --numeric {filter}")).lines().count()
     }
 
     pub fn restart(&mut self) {
@@ -266,7 +291,17 @@ impl ControlPlane {
     }
 }
 
-fn admin_client(node: &Namespace, runtime: &Runtime, server: IpAddr) -> kube::Client {
+fn start_etcd(node: &Namespace) -> Process {
+    let flags = format!(
+        "--data-dir={}/etcd --listen-client-urls=http://{GATEWAY}:2379 --advertise-client-urls=http://{GATEWAY}:2379 \
+         --listen-peer-urls=http://127.0.0.1:2380 --initial-advertise-peer-urls=http://127.0.0.1:2380 \
+         --initial-cluster=default=http://127.0.0.1:2380",
+        node.root.display()
+    );
+    Process::start(node.command("etcd").args(flags.split_whitespace()))
+}
+
+pub(crate) fn admin_client(node: &Namespace, runtime: &Runtime, server: IpAddr) -> kube::Client {
     let file = Kubeconfig::read_from(kubeconfig(node, "admin", &url(server))).unwrap();
     let options = KubeConfigOptions::default();
     runtime.block_on(async {

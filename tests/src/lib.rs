@@ -5,6 +5,7 @@
 
 pub mod agent;
 pub mod api;
+pub mod api_front;
 pub mod backend;
 pub mod cases;
 pub mod client;

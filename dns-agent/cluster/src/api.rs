@@ -1,78 +1,48 @@
-//! Finds an API server that works, and runs the watches on it.
+//! Which API servers there are, and how to connect to one.
 
-use std::{
-    net::SocketAddr,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-use futures::future::{select_all, select_ok};
+use futures::future::select_ok;
 use http::Uri;
-use kube::{
-    Client, Config,
-    api::ListParams,
-    config::{KubeConfigOptions, Kubeconfig},
-    core::Request,
-};
 use rand::seq::SliceRandom;
-use reflex_core::{
-    desired::{ClusterSettings, Discovered},
-    model::WatchKind,
-};
-use tokio::{
-    sync::{mpsc, watch},
-    time::{sleep, timeout},
-};
-use tracing::{info, warn};
+use tokio::time::sleep;
 
 use crate::{
-    raw::RawNamespace,
-    update::Update,
-    watch::{self as watching, Page, Watch, WatchContext},
+    client::{self, Client},
+    credentials,
+    evidence::Probe,
+    proxy::BadProxy,
+    requests,
+    target::Selection,
 };
 
 /// The head start of each server over the next.
-const STAGGER: Duration = Duration::from_millis(200);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
-/// The waits between connections. Jitter adds up to as much again.
-const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(125))
-    .with_max_delay(Duration::from_millis(2500))
-    .with_jitter()
-    .without_max_times();
-/// After a connection that has lasted this long, the backoff starts over.
-const STEADY: Duration = Duration::from_secs(10);
+pub(crate) const STAGGER: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use the kubeconfig {}: {}. Correct it, or name another with --kubeconfig", .0.display(), .1)]
-    Kubeconfig(PathBuf, kube::config::KubeconfigError),
-    #[error(
-        "there is no cluster to watch: this is not a pod, and {0}. Pass --kubeconfig FILE or \
-         --manifests PATH"
-    )]
-    NoCluster(kube::config::KubeconfigError),
-    #[error(
-        "cannot use the cluster's credentials: {0}. Check the files that the kubeconfig or the \
-         service account names"
-    )]
-    Credentials(Box<kube::Error>),
+    #[error(transparent)]
+    Credentials(#[from] credentials::Error),
+    #[error(transparent)]
+    Proxy(#[from] BadProxy),
     #[error(
         "the API server {0} rejects the agent: {1}. Check its token, and that its account may \
          list namespaces"
     )]
-    Rejected(Uri, Box<watching::Error>),
+    Rejected(String, client::Error),
     #[error("the API server {0} does not work: {1}")]
-    Failed(Uri, Box<watching::Error>),
+    Failed(String, client::Error),
 }
 
 impl Error {
-    fn of(url: Uri, error: watching::Error) -> Self {
+    pub(crate) fn of(client: &Client, error: client::Error) -> Self {
         let variant =
             if matches!(error.status(), Some(401 | 403)) { Self::Rejected } else { Self::Failed };
-        variant(url, error.into())
+        variant(client.to_string(), error)
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        if let Self::Failed(_, error) = self { error.retry_after() } else { None }
     }
 }
 
@@ -85,143 +55,89 @@ pub struct ApiSettings {
     pub list_jitter: Duration,
 }
 
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Candidate {
+    /// `None` for the kubeconfig's server.
+    url: Option<Uri>,
+    /// The name that its certificate must have, if it is not the one in the URL.
+    certificate_name: Option<String>,
+}
+
+/// A server that is up, accepts the agent and reaches etcd.
+pub(crate) struct Connection {
+    pub candidate: Candidate,
+    pub client: Client,
+    pub probe: Probe,
+}
+
+/// A password in a server's URL is never sent, and must not be logged.
+fn without_user(url: &Uri) -> Uri {
+    let mut parts = url.clone().into_parts();
+    parts.authority =
+        url.authority().and_then(|whole| whole.as_str().rsplit('@').next()?.parse().ok());
+    Uri::from_parts(parts).unwrap_or_default()
+}
+
 impl ApiSettings {
     /// Succeeds if a client can be built. It sends nothing.
     pub(crate) async fn check_credentials(&self) -> Result<(), Error> {
-        new_client(self.config().await?).map(drop)
+        let candidate = Candidate { url: self.servers.first().cloned(), certificate_name: None };
+        self.client(&candidate).await.map(drop)
     }
 
-    /// This is read again for each connection, so that rotated credentials are picked up.
-    async fn config(&self) -> Result<Config, Error> {
-        let options = KubeConfigOptions::default();
-        let mut config = if let Some(path) = &self.kubeconfig {
-            let unusable = |error| Error::Kubeconfig(path.clone(), error);
-            let file = Kubeconfig::read_from(path).map_err(unusable)?;
-            Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?
-        } else if let Ok(config) = Config::incluster() {
-            config
-        } else {
-            Config::from_kubeconfig(&options).await.map_err(Error::NoCluster)?
-        };
-        config.default_retry = false;
-        Ok(config)
+    /// The credentials are read again each time, so that rotated ones are picked up.
+    async fn client(&self, candidate: &Candidate) -> Result<Client, Error> {
+        let (mut config, proxies) = credentials::load(self.kubeconfig.as_deref()).await?;
+        config.cluster_url = without_user(candidate.url.as_ref().unwrap_or(&config.cluster_url));
+        config.tls_server_name = config.tls_server_name.or(candidate.certificate_name.clone());
+        Ok(Client::new(&config, proxies.proxy_for(&config.cluster_url)?.as_ref())?)
     }
 
     /// The named servers, and then those that were discovered. Each group is shuffled, to spread load.
-    fn candidates(&self, config: &Config, discovered: &[SocketAddr]) -> Vec<Config> {
-        let at = |url: &Uri| {
-            let mut config = config.clone();
-            config.cluster_url = url.clone();
-            config
+    pub(crate) async fn candidates(
+        &self,
+        discovered: &[SocketAddr],
+    ) -> Result<Vec<Candidate>, Error> {
+        let (config, _) = credentials::load(self.kubeconfig.as_deref()).await?;
+        let at = |url: &Uri| Candidate { url: Some(url.clone()), certificate_name: None };
+        let (urls, mut named) = match &self.servers[..] {
+            [] => (std::slice::from_ref(&config.cluster_url), vec![Candidate::default()]),
+            servers => (servers, servers.iter().map(at).collect()),
         };
-        let mut named = Vec::from_iter(self.servers.iter().map(at));
-        if named.is_empty() {
-            named.push(config.clone());
-        }
         // Credentials go only to a server that shows a certificate for the name that was given.
-        let first = &named[0].cluster_url;
-        let host = first.host().map(|host| host.trim_matches(['[', ']']).to_owned());
-        let is_verified = first.scheme_str() == Some("https") && !config.accept_invalid_certs;
-        let urls = discovered
+        let certificate_name = urls[0].host().map(|host| host.trim_matches(['[', ']']).to_owned());
+        let is_verified = urls[0].scheme_str() == Some("https") && !config.accept_invalid_certs;
+        let new = discovered
             .iter()
             .filter(|_| is_verified)
-            .filter_map(|socket| format!("https://{socket}/").parse().ok());
-        let tls_server_name = config.tls_server_name.clone().or(host);
-        let new = urls.filter(|url: &Uri| {
-            named.iter().all(|known| known.cluster_url.authority() != url.authority())
-        });
-        let mut others = Vec::from_iter(new.map(|url| at(&url)));
-        others.iter_mut().for_each(|other| other.tls_server_name = tls_server_name.clone());
+            .filter_map(|socket| format!("https://{socket}/").parse().ok())
+            .filter(|url: &Uri| urls.iter().all(|known| known.authority() != url.authority()));
+        let mut others =
+            Vec::from_iter(new.map(|url| Candidate {
+                url: Some(url),
+                certificate_name: certificate_name.clone(),
+            }));
         named.shuffle(&mut rand::rng());
         others.shuffle(&mut rand::rng());
-        [named, others].concat()
+        Ok([named, others].concat())
     }
-}
 
-struct Connection {
-    url: Uri,
-    client: Client,
-    /// The cluster's resource version.
-    version: String,
-}
-
-fn new_client(config: Config) -> Result<Client, Error> {
-    Client::try_from(config).map_err(|error| Error::Credentials(error.into()))
-}
-
-/// Lists one namespace. That works only if the server is up, accepts the agent and reaches etcd.
-async fn probe(config: Config, delay: Duration) -> Result<Connection, Error> {
-    sleep(delay).await;
-    let url = config.cluster_url.clone();
-    let client = new_client(config)?;
-    let read = async {
-        let request =
-            Request::new("/api/v1/namespaces").list_metadata(&ListParams::default().limit(1));
-        let request = request.map_err(kube::Error::BuildRequest)?;
-        let text = timeout(PROBE_TIMEOUT, client.request_text(request)).await??;
-        Ok(serde_json::from_str::<Page<RawNamespace>>(&text)?.metadata.resource_version)
-    };
-    match read.await {
-        Ok(version) => Ok(Connection { url, client, version }),
-        Err(error) => Err(Error::of(url, error)),
+    pub(crate) async fn connect(&self, candidate: &Candidate) -> Result<Connection, Error> {
+        let client = self.client(candidate).await?;
+        match requests::probe(&client, &Selection::whole_kind("/api/v1/namespaces")).await {
+            Ok(probe) => Ok(Connection { candidate: candidate.clone(), client, probe }),
+            Err(error) => Err(Error::of(&client, error)),
+        }
     }
-}
-
-async fn connect(settings: &ApiSettings, discovered: &[SocketAddr]) -> Result<Connection, Error> {
-    let candidates = settings.candidates(&settings.config().await?, discovered);
-    let probes =
-        (0..).zip(candidates).map(|(rank, config)| Box::pin(probe(config, STAGGER * rank)));
-    Ok(select_ok(probes).await?.0)
 }
 
 /// The address of an API server that works.
 pub async fn check(settings: &ApiSettings) -> Result<Uri, Error> {
-    Ok(connect(settings, &[]).await?.url)
-}
-
-/// Sends updates for as long as it is polled.
-pub(crate) async fn follow(
-    settings: ApiSettings,
-    cluster: ClusterSettings,
-    discovered: watch::Receiver<Discovered>,
-    updates: mpsc::Sender<Update>,
-) {
-    let list_jitter = settings.list_jitter;
-    let context = Arc::new(WatchContext { settings: cluster, list_jitter, discovered, updates });
-    let mut watches =
-        Vec::from_iter(WatchKind::all().map(|kind| Watch::new(kind, context.clone())));
-    let mut backoff = BACKOFF.build();
-    let mut last_warning = String::new();
-    loop {
-        let servers = context.discovered.borrow().api_endpoints.clone();
-        let error = match connect(&settings, &servers).await {
-            Ok(Connection { url, client, version }) => {
-                info!("watching the API server {url}");
-                let number = |version: &str| version.parse::<u64>().ok();
-                for watch in &mut watches {
-                    // If etcd was restored from a backup, the watch's version is ahead of the
-                    // cluster's, and resuming from it would wait in vain.
-                    watch.version.take_if(|own| {
-                        number(own)
-                            .zip(number(&version))
-                            .is_some_and(|(own, current)| own > current)
-                    });
-                }
-                let connected_at = Instant::now();
-                let (error, ..) =
-                    select_all(watches.iter_mut().map(|watch| Box::pin(watch.run(&client)))).await;
-                if connected_at.elapsed() >= STEADY {
-                    backoff = BACKOFF.build();
-                }
-                last_warning.clear();
-                Error::of(url, error)
-            }
-            Err(error) => error,
-        };
-        if error.to_string() != last_warning {
-            last_warning = error.to_string();
-            warn!("{last_warning}; will keep trying");
-        }
-        sleep(backoff.next().expect("the backoff has no limit on attempts")).await;
-    }
+    let attempts = (0..).zip(settings.candidates(&[]).await?).map(|(rank, candidate)| {
+        Box::pin(async move {
+            sleep(STAGGER * rank).await;
+            settings.connect(&candidate).await
+        })
+    });
+    Ok(select_ok(attempts).await?.0.client.url)
 }

@@ -6,17 +6,26 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+mod client;
+mod credentials;
 mod document;
+mod evidence;
 pub mod files;
+mod health;
 mod informer;
 pub mod manifests;
 mod outline;
+mod proxy;
 pub mod raw;
+mod requests;
 mod saver;
+mod servers;
 pub mod snapshot;
 mod source;
 mod spelling;
+mod splitter;
 mod target;
+mod throttle;
 mod update;
 mod watch;
 

@@ -9,6 +9,7 @@ use crate::{
     api::{self, ApiSettings},
     files::Fingerprint,
     manifests::{self, Contents},
+    servers,
     update::Update,
 };
 
@@ -55,7 +56,7 @@ impl ObjectSource {
     ) {
         match self {
             Self::ApiServer(settings) => {
-                api::follow(settings, cluster, discovered, updates).await
+                servers::follow(settings, cluster, discovered, updates).await
             }
             Self::Manifests { path, seen, contents } => {
                 manifests::follow(path, seen, contents, updates).await;

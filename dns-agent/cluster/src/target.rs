@@ -27,12 +27,35 @@ pub struct Selection {
     pub fields: Option<String>,
 }
 
+impl Selection {
+    pub fn whole_kind(path: &str) -> Self {
+        Self { path: path.to_owned(), labels: None, fields: None }
+    }
+
+    pub fn is_whole_kind(&self) -> bool {
+        self.labels.is_none() && self.fields.is_none()
+    }
+
+    /// What to probe, for the zone's kinds and the policies. A selector would make etcd read every
+    /// object, so a selection of slices is probed by one slice's name.
+    pub fn for_probe(&self, kind: WatchKind) -> Option<Self> {
+        match kind {
+            WatchKind::Slices if !self.is_whole_kind() => Some(Self {
+                path: "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices".to_owned(),
+                labels: None,
+                fields: Some("metadata.name=kubernetes".to_owned()),
+            }),
+            _ => kind.is_large().then(|| self.clone()),
+        }
+    }
+}
+
 impl WatchTarget {
     pub fn of(kind: WatchKind, settings: &ClusterSettings, discovered: &Discovered) -> Self {
         let select = |path: &str, labels, fields| {
             Self::Objects(Selection { path: path.to_owned(), labels, fields })
         };
-        let all = |path: &str| select(path, None, None);
+        let all = |path: &str| Self::Objects(Selection::whole_kind(path));
         let slices = |labels| select("/apis/discovery.k8s.io/v1/endpointslices", labels, None);
         let config_map = |Key { namespace, name }: &Key| {
             let path = format!("/api/v1/namespaces/{namespace}/configmaps");

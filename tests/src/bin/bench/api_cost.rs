@@ -52,8 +52,9 @@ pub fn run(cluster: &ScalableCluster) {
             count_bytes_sent(cluster, || cluster.start_agent(&format!("--endpoints {endpoints}")));
         let ((), changed) = count_bytes_sent(cluster, || change_slices(cluster, generation));
         println!(
-            "  --endpoints {endpoints:<9} {} watches, {:.1} MB to list, {} B per change to a slice",
+            "  --endpoints {endpoints:<9} {} watches on {} connection, {:.1} MB to list, {} B per change to a slice",
             count_open_watches(cluster) - others,
+            cluster.api.count_node_connections(),
             megabytes(listed),
             changed / CHANGES as u64
         );
