@@ -16,6 +16,8 @@ pub const LINKS: usize = 4096;
 pub const SERVED_ADDRESSES: usize = 256;
 /// The most source prefixes that the NIC hook can allow or deny.
 pub const ALLOWED_PREFIXES: usize = 16384;
+/// The most zones of `--stub-zone` and `--nxdomain`, with the cluster's own.
+pub const PRIVATE_ZONES: usize = 1 << 17;
 /// The number of rate limiters at the NIC hook. Source prefixes are hashed onto them.
 pub const SOURCE_BUDGETS: usize = 4096;
 /// The burst that a source prefix may send, as the time that it would take at the limited rate.

@@ -22,6 +22,13 @@ impl From<IpAddr> for Address {
     }
 }
 
+/// The bytes of a key of `reflex_private`: a zone's wire form, in lower case, without the root's
+/// byte, and backwards.
+pub const ZONE_KEY_LEN: usize = 256;
+/// The values of `reflex_private`. The longest zone decides.
+pub const ZONE_ORDINARY: u8 = 0;
+pub const ZONE_PRIVATE: u8 = 1;
+
 /// The one entry of `reflex_state`. A reader may see old and new fields together.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

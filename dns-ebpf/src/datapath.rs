@@ -13,7 +13,7 @@ use crate::{
     lookup,
     maps::{self, SCRATCH, STATE},
     packet::Packet,
-    proof,
+    private, proof,
     punt::{self, PuntError},
     query, reply,
     scratch::Scratch,
@@ -114,12 +114,18 @@ fn decide_outcome(
             None => (Outcome::SteerMiss, Outcome::PassMiss),
         }
     };
-    let may_steer = hook == Hook::Pod
-        && scratch.now_ns < state.steer_ns
-        && state.only_observes == 0
-        && !scratch.is_to_backend.get();
+    if scratch.now_ns >= state.steer_ns || state.only_observes != 0 || scratch.is_to_backend.get() {
+        return Ok(if_passed);
+    }
+    // A private name has no ordinary path. It waits for the agent, or is lost if there is no room.
+    if private::is_private(scratch) {
+        let _ = punt::punt_query(scratch, packet.ifindex());
+        return Ok(Outcome::PuntMiss);
+    }
     match packet.as_tc() {
-        Some(context) if may_steer && steer::steer_query(context, scratch, state).is_some() => {
+        Some(context)
+            if hook == Hook::Pod && steer::steer_query(context, scratch, state).is_some() =>
+        {
             Ok(if_steered)
         }
         _ => Ok(if_passed),

@@ -15,6 +15,7 @@ mod headers;
 mod lookup;
 mod maps;
 mod packet;
+mod private;
 mod proof;
 mod punt;
 mod query;

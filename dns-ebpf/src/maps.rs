@@ -7,10 +7,10 @@ use aya_ebpf::{
 };
 use dns_common::{
     limits::{
-        ALLOWED_PREFIXES, LINKS, RECORDS as MAX_RECORDS, RING_BYTES, SERVED_ADDRESSES,
-        SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
+        ALLOWED_PREFIXES, LINKS, PRIVATE_ZONES, RECORDS as MAX_RECORDS, RING_BYTES,
+        SERVED_ADDRESSES, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
     },
-    maps::{Address, Backends, Link, PodKey, State},
+    maps::{Address, Backends, Link, PodKey, State, ZONE_KEY_LEN},
     record::{LargeRecord, MediumRecord, SmallRecord},
     verdict::COUNTERS,
 };
@@ -62,6 +62,10 @@ pub static LARGE: HashMap<u64, LargeRecord, MAX_RECORDS, ON_DEMAND> = HashMap::n
 /// The hashes of the names that exist, for which the datapath must not answer NXDOMAIN.
 #[btf_map(name = "reflex_present")]
 pub static PRESENT: HashMap<u64, u8, MAX_RECORDS, ON_DEMAND> = HashMap::new();
+
+/// The zones whose names only the agent may answer.
+#[btf_map(name = "reflex_private")]
+pub static PRIVATE: LpmTrie<[u8; ZONE_KEY_LEN], u8, PRIVATE_ZONES> = LpmTrie::new();
 
 #[btf_map(name = "reflex_punts")]
 pub static PUNTS: RingBuf<u8, RING_BYTES> = RingBuf::new();

@@ -4,10 +4,13 @@ use std::{collections::HashSet, net::SocketAddr};
 
 use dns_common::verdict::{Hook, Outcome};
 use hickory_proto::rr::RecordType::A;
-use reflex_core::wire::frame::{self, Datagram, FrameAddress};
+use reflex_core::{
+    routes::Freshness,
+    wire::frame::{self, Datagram, FrameAddress},
+};
 use reflex_lab::client::{query, shop_fqdn};
 
-use crate::harness::{Family, Harness, IFINDEX};
+use crate::harness::{Family, Harness, IFINDEX, LONG_LEASE, hooks_and_families};
 
 fn backends() -> Vec<SocketAddr> {
     (1..=3)
@@ -105,4 +108,41 @@ fn a_full_ring_steers_and_does_not_drop() {
         std::iter::from_fn(|| harness.datapath.punts.next().map(drop)).count(),
         40_000 - steered
     );
+}
+
+#[test]
+fn a_private_name_is_never_steered_or_passed_while_the_agent_lives() {
+    let mut harness = steering_harness();
+    let longest = format!("{0}.{0}.{0}.{1}", "a".repeat(63), "a".repeat(61));
+    let zones = ["corp.example", "local", "private.svc.cluster.local", &longest];
+    let zones = zones.map(|zone| zone.parse().unwrap());
+    let private_zones = &mut harness.datapath.controls.private_zones;
+    for domain in ["old.local", "cluster.local"] {
+        private_zones.set(&zones, &domain.parse().unwrap()).unwrap();
+    }
+    let private = [
+        "corp.example",
+        "A.b.CORP.example",
+        "a.old.local",
+        "a.private.svc.cluster.local",
+        &longest,
+    ];
+    let others =
+        ["notcorp.example", "example", "corp.example.com", "a.cluster.local", ".", &longest[1..]];
+    harness.set_freshness(Freshness::Stale);
+    for lease in [LONG_LEASE, std::time::Duration::ZERO] {
+        harness.datapath.lease.renew(lease).unwrap();
+        std::thread::sleep(reflex_lab::millis(50));
+        for (hook, family) in hooks_and_families() {
+            for name in private.iter().chain(&others) {
+                let outcome = harness.run(hook, &family.query(&query(name, A))).outcome;
+                assert_eq!(outcome == Some(Outcome::PuntMiss), private.contains(name), "{name}");
+            }
+        }
+    }
+    let frame = Family::V4.query(&query(private[0], A));
+    let drop = 2;
+    assert!((0..20_000).all(|_| harness.execute("reflex_pod", &frame).unwrap().0 == drop));
+    harness.datapath.lease.end().unwrap();
+    assert_eq!(harness.execute("reflex_pod", &frame), Some((-1, frame)));
 }

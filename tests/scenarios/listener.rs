@@ -6,6 +6,7 @@ use hickory_proto::{
     op::{Message, OpCode, ResponseCode},
     rr::RecordType::{A, PTR},
 };
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use reflex_lab::{
     cases::{self, Answerer},
     client::{Client, ReplyExt, query, read_framed, shop_fqdn, with_edns, write_framed},
@@ -14,6 +15,7 @@ use reflex_lab::{
     node::GATEWAY,
     objects,
 };
+use socket2::{Domain, Socket, Type};
 
 #[test]
 fn each_case_of_the_table_comes_out_over_udp_and_tcp() {
@@ -117,4 +119,42 @@ fn as_the_only_dns_it_meets_the_specification_and_asks_no_other_agent() {
         assert_eq!(replies.map(|reply| reply.summary()), [summary.as_str(); 2]);
     }
     assert_eq!(cluster.count_backend_queries("cluster.local."), 0);
+}
+
+#[test]
+fn connections_that_are_held_open_lock_nobody_out_and_cost_little() {
+    let cluster = ManifestCluster::default();
+    let endpoints =
+        (0..1000).map(|number| ("", [10, 200, (number / 250) as u8, number as u8].into()));
+    let big = [objects::headless("big"), objects::slice("big", &Vec::from_iter(endpoints))];
+    cluster.write_manifest("big", &big);
+    let agent = cluster.start_agent("--listen 127.0.0.1:53");
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let client = Client::connect(&cluster.node, ([127, 0, 0, 1], 53));
+    let large = query(&shop_fqdn("big"), A).to_vec().unwrap();
+    let unread = [&(large.len() as u16).to_be_bytes(), &large[..]].concat().repeat(30);
+    let unfinished = format!("GET /metrics HTTP/1.1\r\nx: {}", "x".repeat(8000));
+    let before = agent.memory("VmHWM");
+    let hold = |address, bytes: &[u8]| {
+        let stream = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        stream.set_recv_buffer_size(1024).unwrap();
+        stream.connect(&SocketAddr::from(address).into()).unwrap();
+        let _ = stream.send(bytes);
+        stream
+    };
+    let _held = cluster.node.enter(|| {
+        let both = |_| {
+            [
+                hold(([127, 0, 0, 1], 53), &unread),
+                hold(([127, 0, 0, 1], 9453), unfinished.as_bytes()),
+            ]
+        };
+        Vec::from_iter((0..800).map(both))
+    });
+    assert_eq!(agent.http_status("/healthz"), Some(200));
+    assert_eq!(client.exchange_over_tcp(&query(&shop_fqdn("web"), A)).summary(), WEB);
+    assert!(agent.descriptors() < 512 + 64 + 200, "{}", agent.descriptors());
+    let grown = agent.memory("VmHWM") - before;
+    assert!(grown < 16 << 10, "{grown} KiB");
 }

@@ -1,6 +1,6 @@
 //! The agent's process: starting, stopping, being killed, and bad configuration.
 
-use hickory_proto::rr::RecordType::A;
+use hickory_proto::{op::ResponseCode, rr::RecordType::A};
 use nix::sys::{ptrace, signal::Signal};
 use reflex_lab::{
     agent::{self, Agent},
@@ -9,7 +9,7 @@ use reflex_lab::{
     eventually,
     load::stream_with_event,
     millis, objects,
-    scripted::address_of,
+    scripted::{ScriptedServer, address_of},
     text::contains_whole,
 };
 
@@ -209,4 +209,30 @@ fn names_from_the_wire_stay_text() {
     assert_eq!(Client::new(&cluster.pod).exchange(&query).unwrap().answers.len(), 1);
     agent.await_log(r"\027\0912j\010\034x.example. A");
     assert!(!agent.log().contains('\x1b') && !agent.metrics().contains("example"));
+}
+
+#[test]
+fn a_starved_agent_steps_aside_keeps_private_names_and_comes_back() {
+    let cluster = ManifestCluster::default();
+    let private = cluster.node.add_pod();
+    let _server = ScriptedServer::start(&private, 53);
+    let agent = cluster.start_agent(&format!("--stub-zone corp.example={}", private.address));
+    let name_of = |number: usize| match number % 10 {
+        0 => format!("n{number}.corp.example"),
+        _ => format!("n{number}.example"),
+    };
+    let (results, _) =
+        stream_with_event(&Client::new(&cluster.pod), 500, millis(4500), name_of, || {
+            for pause in [90; 15].into_iter().chain([1000]) {
+                agent.signal(Signal::SIGSTOP);
+                std::thread::sleep(millis(pause));
+                agent.signal(Signal::SIGCONT);
+                std::thread::sleep(millis(10));
+            }
+        });
+    assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
+    agent.await_log("the agent gets too little CPU");
+    assert!(agent.queries(&["lease_lapsed"]) > 500);
+    assert_eq!(cluster.count_backend_queries(".corp.example."), 0);
+    agent.await_lookup(&["record"], &Client::new(&cluster.pod), &shop_fqdn("web"), WEB);
 }

@@ -13,7 +13,7 @@ use syn::{UseTree, visit::Visit};
 type Module = Vec<String>;
 type Imports = BTreeMap<Module, BTreeSet<Module>>;
 
-const CRATE_ROOTS: [&str; 10] = [
+const CRATE_ROOTS: [&str; 11] = [
     "dns-agent/cluster/src",
     "dns-agent/core/src",
     "dns-agent/kernel/src",
@@ -22,6 +22,7 @@ const CRATE_ROOTS: [&str; 10] = [
     "dns-ebpf/src",
     "tests/src",
     "tests/src/bin/bench",
+    "tests/src/bin/compare",
     "tests/src/bin/soak",
     "xtask/src",
 ];

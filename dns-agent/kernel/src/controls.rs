@@ -11,11 +11,13 @@ use crate::{
     clock::monotonic_ns,
     error::Error,
     plain::{Array, HashMap, Plain},
+    private_zones::PrivateZones,
     programs::Programs,
     state::SharedState,
 };
 
 pub struct Controls {
+    pub private_zones: PrivateZones,
     state: SharedState,
     backends: Vec<SocketAddr>,
     /// Which half of `reflex_backends` is in use.
@@ -28,6 +30,7 @@ pub struct Controls {
 impl Controls {
     pub(crate) fn new(programs: &mut Programs, state: SharedState) -> Result<Self, Error> {
         Ok(Self {
+            private_zones: PrivateZones::new(programs)?,
             state,
             backends: Vec::new(),
             bank: 0,

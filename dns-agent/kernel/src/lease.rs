@@ -4,7 +4,8 @@
 //! misses to the agent. The thread that answers those misses keeps moving the deadline forward. If
 //! that thread is frozen or stuck, the deadline passes: the records may then be out of date and a
 //! punted query would get no reply, so the datapath does neither. For a while longer it steers
-//! queries to the last known healthy backends, and after that it passes everything. The agent has to
+//! queries to the last known healthy backends, and still punts those for private zones. After that it
+//! passes everything. The agent has to
 //! do nothing for this to happen, and the next renewal undoes it.
 
 use std::time::Duration;
@@ -29,7 +30,7 @@ impl Lease {
         })
     }
 
-    /// Every query passes until the next renewal.
+    /// From now on every query passes.
     pub fn end(&self) -> Result<(), Error> {
         self.0.edit(|state| {
             state.lease_ns = 0;

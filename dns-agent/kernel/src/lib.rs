@@ -14,6 +14,7 @@ mod load;
 mod permissions;
 mod plain;
 pub mod preflight;
+mod private_zones;
 mod programs;
 mod record_maps;
 mod rings;
@@ -30,6 +31,7 @@ pub use self::{
     lease::Lease,
     load::Datapath,
     permissions::Permissions,
+    private_zones::PrivateZones,
     programs::Programs,
     record_maps::{BpfRecordMaps, RecordReader},
     rings::{AsyncRing, DatapathLog, Punt, ReadyRing, Ring, relay_log},

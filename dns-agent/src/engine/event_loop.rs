@@ -4,6 +4,7 @@
 
 use std::{
     io,
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,12 +12,12 @@ use std::{
 use bytes::Bytes;
 use dns_common::verdict::Hook;
 use reflex_core::{
-    forwarder::{Attempt, AttemptResult, DEADLINE, Health, Origin},
+    forwarder::{Attempt, AttemptResult, DEADLINE, Origin},
     hooks::TrustedClients,
     promptness::Promptness,
     records::RecordTable,
     resolver::{Client, Effect, Resolver},
-    routes::{Arrival, Route},
+    routes::Arrival,
     wire::Query,
 };
 use reflex_kernel::{AsyncRing, BpfRecordMaps, Controls, Lease, Punt, ReadyRing, Ring};
@@ -55,6 +56,7 @@ pub struct Engine {
     resolver: Resolver<ReplyPath>,
     records: RecordTable<BpfRecordMaps>,
     controls: Controls,
+    steered_backends: Vec<SocketAddr>,
     lease: Lease,
     promptness: Promptness,
     responder: Responder,
@@ -71,18 +73,20 @@ impl Engine {
         lease: Lease,
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
-        controls.set_steering(resolver.routes().steers_misses()).map_err(io::Error::other)?;
-        Ok(Self {
+        let mut engine = Self {
             resolver,
             records,
             controls,
+            steered_backends: Vec::new(),
             lease,
             promptness: Promptness::default(),
             responder: Responder::new(telemetry.clone())?,
             exchanges: JoinSet::new(),
             waiting_for_sync: Vec::new(),
             telemetry,
-        })
+        };
+        engine.update_controls().map_err(io::Error::other)?;
+        Ok(engine)
     }
 
     /// When `commands` closes, it takes no more queries, finishes those that it holds, and returns.
@@ -217,7 +221,7 @@ impl Engine {
             }
             Command::SetRules(rules, zone) => {
                 self.resolver.set_rules(rules, zone, now);
-                self.controls.set_steering(self.resolver.routes().steers_misses())?;
+                self.update_controls()?;
             }
             Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,
             Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
@@ -239,10 +243,10 @@ impl Engine {
             log::starvation(is_starved);
         }
         self.resolver.set_behind(self.promptness.is_behind(now));
-        if is_starved && self.resolver.can_be_bypassed() {
-            self.lease.end()?;
-        } else if is_serving {
-            self.lease.renew(LEASE)?;
+        self.update_steered_backends();
+        if is_serving {
+            let steps_aside = is_starved && self.resolver.can_be_bypassed();
+            self.lease.renew(if steps_aside { Duration::ZERO } else { LEASE })?;
         }
         self.telemetry.vitals.note_progress();
         for (address, silence) in self.controls.take_silent(MAX_SILENCE) {
@@ -300,13 +304,20 @@ impl Engine {
         }
     }
 
-    /// The kernel steers only to real endpoints, and never to the Service's own address.
     fn update_steered_backends(&mut self) {
-        let mut backends = self.resolver.healthiest(&Route::ClusterDns, Health::Degraded);
-        backends.retain(|_| self.resolver.routes().cluster_dns().is_ready());
-        let addresses = Vec::from_iter(backends.iter().map(|backend| backend.address));
-        if let Err(error) = self.controls.set_backends(&addresses) {
-            warn!("cannot tell the kernel about the backends: {error}");
+        let backends = self.resolver.steered_backends();
+        if backends != self.steered_backends
+            && let Err(error) = self.controls.set_backends(&backends)
+        {
+            return warn!("cannot tell the kernel about the backends: {error}");
         }
+        self.steered_backends = backends;
+    }
+
+    /// The kernel's settings that depend on the rules.
+    fn update_controls(&mut self) -> KernelResult {
+        let routes = self.resolver.routes();
+        self.controls.private_zones.set(self.resolver.private_zones(), routes.zone().domain())?;
+        self.controls.set_steering(routes.steers_misses())
     }
 }

@@ -21,7 +21,7 @@ pub fn freshness(freshness: Freshness) {
 pub fn starvation(is_starved: bool) {
     if is_starved {
         warn!(
-            "the agent gets too little CPU to answer promptly, so queries take the ordinary path. \
+            "the agent gets too little CPU to answer promptly, so queries go straight to cluster DNS. \
              Remove its CPU limit, or raise its request"
         );
     } else {

@@ -162,10 +162,11 @@ impl Member {
         self.suspicion = Some((latest, now));
     }
 
-    /// Takes note of a reply of any kind.
-    pub(super) fn hear(&mut self, slow_after: Duration, now: Instant) {
+    /// Takes note of a reply of any kind. `slow_after` is that of `Patience`.
+    pub(super) fn hear(&mut self, slow_after: Option<Duration>, now: Instant) {
         self.heard_at = Some(now);
         self.unanswered_probes = self.unanswered_probes.min(1);
+        let Some(slow_after) = slow_after else { return };
         if self.is_silent || self.health == Health::Down {
             self.settles_at = Some(now + SETTLING_TIME);
         }

@@ -127,6 +127,18 @@ impl Pool {
         usable().filter(is_as_good).map(|member| member.server).collect()
     }
 
+    /// The servers for a sender that cannot see their queues, and so must not leave out slow ones:
+    /// in each family those that are not failing, or else those that are not down.
+    pub fn working(&self) -> Vec<SocketAddr> {
+        let is_working = |member: &&Member| {
+            let is_ipv6 = member.server.address.is_ipv6();
+            let mut family =
+                self.members.iter().filter(|it| it.server.address.is_ipv6() == is_ipv6);
+            !member.is_failing() || member.health < Health::Down && family.all(Member::is_failing)
+        };
+        self.members.iter().filter(is_working).map(|member| member.server.address).collect()
+    }
+
     /// The server for a query's next attempt, given those that it has `tried`.
     pub(super) fn choose(
         &self,
@@ -226,7 +238,7 @@ impl Pool {
             }
             return;
         }
-        member.hear(slow_after, now);
+        member.hear(is_raced.then_some(slow_after), now);
         let is_error = matches!(rcode, Some(Refused | ServFail));
         if !(is_raced && is_error) {
             member.measure(attempt.sent_at, is_probe, now);

@@ -30,7 +30,7 @@ use crate::{
     },
     rules::DnsRules,
     upstream::Upstream,
-    wire::{Answer, Question, Sections},
+    wire::{Answer, Name, Question, Sections},
     zone::{Scope, ZoneSettings},
 };
 
@@ -54,8 +54,7 @@ pub struct Resolver<C> {
     cache: Cache,
     forwarder: Forwarder<Waiter<C>>,
     audit: Audit,
-    /// Whether a flag names zones that must never take the ordinary path.
-    has_private_zones: bool,
+    private_zones: Vec<Name>,
     is_behind: bool,
     effects: VecDeque<Effect<C>>,
 }
@@ -64,8 +63,9 @@ pub struct Resolver<C> {
 impl<C> Resolver<C> {
     pub fn new(zone: ZoneSettings, settings: RouteSettings, seed: u64, now: Instant) -> Self {
         let audit = Audit::new(seed as u32 as usize, zone.ttl, now);
+        let stub_zones = settings.stub_zones.iter().map(|(zone, _)| zone);
         let mut resolver = Self {
-            has_private_zones: !settings.stub_zones.is_empty() || !settings.denied_zones.is_empty(),
+            private_zones: stub_zones.chain(&settings.denied_zones).cloned().collect(),
             is_behind: false,
             routes: RouteTable::new(zone, settings),
             large_answers: unsync::Cache::new(LARGE_ANSWERS),
@@ -147,11 +147,21 @@ impl<C> Resolver<C> {
         Some((&cached.answer, cached.ttl(now)?))
     }
 
-    /// Whether every query could take the ordinary path, and find a backend there.
+    /// The zones of `--stub-zone` and `--nxdomain`, whose names must not take the ordinary path.
+    pub fn private_zones(&self) -> &[Name] {
+        &self.private_zones
+    }
+
+    /// Whether a query that bypasses the agent would find a backend.
     pub fn can_be_bypassed(&self) -> bool {
-        !self.has_private_zones
-            && self.routes.cluster_dns().is_ready()
-            && !self.is_down(&Route::ClusterDns)
+        self.routes.cluster_dns().is_ready() && !self.is_down(&Route::ClusterDns)
+    }
+
+    /// The backends that the kernel may steer to. They are real endpoints, and never the Service's
+    /// own address.
+    pub fn steered_backends(&self) -> Vec<SocketAddr> {
+        let pool = self.forwarder.pool(&Route::ClusterDns);
+        pool.filter(|_| self.routes.cluster_dns().is_ready()).map(Pool::working).unwrap_or_default()
     }
 
     /// How many queries it holds.

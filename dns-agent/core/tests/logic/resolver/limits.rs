@@ -171,7 +171,6 @@ fn an_agent_that_is_behind_forwards_only_what_has_no_ordinary_path() {
         ["a.example", "cached.example", "a.corp.example"].map(|name| simulation.ask(name).source),
         [None, Some(ReplySource::Cache), Some(ReplySource::Backend)]
     );
-    assert!(!simulation.resolver.can_be_bypassed());
-    assert!(Simulation::with_backends(&[1]).resolver.can_be_bypassed());
+    assert!(simulation.resolver.can_be_bypassed());
     assert!(!Simulation::with_backends(&[]).resolver.can_be_bypassed());
 }

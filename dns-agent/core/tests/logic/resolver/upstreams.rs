@@ -37,7 +37,9 @@ fn a_dead_first_costs_later_queries_nothing_and_takes_its_place_back() {
     simulation.ask("a.example");
     assert_eq!(simulation.worst_of(100, "example"), ms(1));
     simulation.set(1, healthy);
-    simulation.pass(ms(2100));
+    while simulation.health_of(1) != Health::Up {
+        simulation.pass(ms(1));
+    }
     let to_second = simulation.queries_to(2);
     assert_eq!((simulation.worst_of(100, "example"), simulation.queries_to(2)), (ms(1), to_second));
 }
