@@ -1,25 +1,31 @@
 //! Passes each change in the cluster on to the engine and the hooks.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use reflex_cluster::{Delta, Informer};
 use reflex_core::{
     desired::{BypassReason, ClusterSettings, DesiredState, Mode, dns_config_map},
-    model::{Key, Store, WatchKind},
+    model::{Change, Key, Object, Store, WatchKind},
     policy::PolicyObstacle,
     rules::Deferral,
 };
 use reflex_kernel::hooks::HookRequest;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
+    task::{JoinSet, yield_now},
+    time::{Instant, sleep_until},
 };
 use tracing::{info, warn};
 
 use crate::{config::Config, engine::Command, heap, observe::Telemetry, sockets::own_sockets};
 
-/// The engine takes this many changes at a time, and answers queries in between.
-const CHANGES_PER_COMMAND: usize = 128;
+/// The engine takes changes to objects of about this size at a time, and answers queries in between.
+const BYTES_PER_COMMAND: usize = 64 << 10;
+/// After changes of this size the controller waits for the engine, which bounds what is queued there.
+const BYTES_IN_FLIGHT: usize = 1 << 20;
+/// In a burst of updates, the desired state is computed no more often than this, and for no more
+/// than a quarter of the time.
+const MIN_RECONCILE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Controller {
     settings: ClusterSettings,
@@ -28,6 +34,10 @@ pub struct Controller {
     hooks: watch::Sender<HookRequest>,
     desired: watch::Sender<Arc<DesiredState>>,
     telemetry: Arc<Telemetry>,
+    /// The size of the changes that were sent since the engine was last waited for.
+    bytes_in_flight: usize,
+    needs_reconcile: bool,
+    may_reconcile_at: Instant,
     /// It is dropped with the controller, so that a stopping agent never turns ready.
     readiness: JoinSet<()>,
 }
@@ -42,7 +52,18 @@ impl Controller {
     ) -> Self {
         let settings = config.cluster.clone();
         let listen = config.sockets.listen.clone();
-        Self { settings, listen, engine, hooks, desired, telemetry, readiness: JoinSet::new() }
+        Self {
+            settings,
+            listen,
+            engine,
+            hooks,
+            desired,
+            telemetry,
+            bytes_in_flight: 0,
+            needs_reconcile: false,
+            may_reconcile_at: Instant::now(),
+            readiness: JoinSet::new(),
+        }
     }
 
     /// Runs for as long as it is polled.
@@ -52,20 +73,32 @@ impl Controller {
         }
         self.apply(first, informer).await;
         while !informer.is_synced() {
-            self.apply(informer.next().await, informer).await;
+            self.take_next(informer).await;
         }
+        self.reconcile(informer.store()).await;
         self.become_ready().await;
         loop {
-            self.apply(informer.next().await, informer).await;
+            self.take_next(informer).await;
         }
     }
 
-    async fn apply(&mut self, delta: Delta, informer: &Informer) {
-        for changes in delta.zone_changes.chunks(CHANGES_PER_COMMAND) {
-            self.send(Command::ApplyChanges(changes.to_vec())).await;
+    async fn take_next(&mut self, informer: &mut Informer) {
+        tokio::select! {
+            delta = informer.next() => self.apply(delta, informer).await,
+            () = sleep_until(self.may_reconcile_at), if self.needs_reconcile => {
+                self.reconcile(informer.store()).await;
+            }
         }
-        drop(delta.zone_changes);
-        if delta.affects_desired_state {
+        // Updates may always be waiting, and signals and HTTP share this thread.
+        yield_now().await;
+    }
+
+    async fn apply(&mut self, delta: Delta, informer: &Informer) {
+        self.send_changes(delta.zone_changes).await;
+        self.needs_reconcile |= delta.affects_desired_state;
+        // The zone must not turn live under old rules.
+        let is_due = delta.freshness.is_some() || Instant::now() >= self.may_reconcile_at;
+        if self.needs_reconcile && is_due {
             self.reconcile(informer.store()).await;
         }
         if let Some(at) = informer.confirmed_at() {
@@ -79,6 +112,26 @@ impl Controller {
         }
     }
 
+    async fn send_changes(&mut self, changes: Vec<Change>) {
+        let mut changes = changes.into_iter().peekable();
+        while changes.peek().is_some() {
+            let mut batch = Vec::new();
+            let mut bytes = 0;
+            while let Some(change) = changes.next_if(|_| bytes < BYTES_PER_COMMAND) {
+                bytes += change.objects().map(Object::bytes).sum::<usize>();
+                batch.push(change);
+            }
+            self.send(Command::ApplyChanges(batch)).await;
+            self.bytes_in_flight += bytes;
+            if self.bytes_in_flight >= BYTES_IN_FLIGHT {
+                let (notify, maps_synced) = oneshot::channel();
+                self.send(Command::NotifyWhenSynced(notify)).await;
+                let _ = maps_synced.await;
+                self.bytes_in_flight = 0;
+            }
+        }
+    }
+
     /// A failure means that the engine has ended, and then the process is about to end too.
     async fn send(&self, command: Command) {
         let _ = self.engine.send(command).await;
@@ -86,9 +139,12 @@ impl Controller {
 
     /// The engine is told before the hooks, so that a new hook never runs under old rules.
     async fn reconcile(&mut self, store: &Store) {
+        let started_at = Instant::now();
         let old = self.desired.borrow().clone();
         let new = DesiredState::compute(store, &self.settings, &own_sockets(&self.listen), &old);
         log_changes(&old, &new, &self.settings);
+        self.needs_reconcile = false;
+        self.may_reconcile_at = Instant::now() + MIN_RECONCILE_PAUSE.max(3 * started_at.elapsed());
         if new.cluster_dns != old.cluster_dns {
             self.send(Command::SetClusterDns(new.cluster_dns.clone())).await;
         }

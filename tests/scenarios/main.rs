@@ -12,6 +12,7 @@ mod etcd;
 mod hooks;
 mod inspection;
 mod kubeconfig;
+mod limits;
 mod listener;
 mod main_job;
 mod misses;

@@ -21,13 +21,17 @@ use tracing::{info, warn};
 
 use crate::{
     manifests,
+    omissions::Omissions,
     saver::Saver,
-    snapshot::{Snapshot, unix_time},
+    snapshot::{self, Summary, unix_time},
     source::ObjectSource,
     update::{LIVE_FOR, Update},
 };
 
-/// What one update has changed.
+/// An update may hold an object of the largest size that is stored, so only a few may wait.
+const QUEUED_UPDATES: usize = 8;
+
+/// What the latest updates have changed.
 #[derive(Default)]
 pub struct Delta {
     /// Changes to the objects that the zone is built from.
@@ -50,6 +54,7 @@ pub struct Informer {
     has_read_manifests: bool,
     discovered: watch::Sender<Discovered>,
     updates: mpsc::Receiver<Update>,
+    omissions: Omissions,
     saver: Option<Saver>,
     /// The task that follows the source.
     follower: JoinSet<()>,
@@ -65,16 +70,21 @@ impl Informer {
     ) -> (Self, Delta) {
         let is_api_server = matches!(source, ObjectSource::ApiServer(_));
         // An update from manifests holds every object, so only one may wait.
-        let (sender, updates) = mpsc::channel(if is_api_server { 256 } else { 1 });
+        let (sender, updates) = mpsc::channel(if is_api_server { QUEUED_UPDATES } else { 1 });
         let mut informer = Self {
+            store: if is_api_server {
+                Store::with_limits(settings.store_limits())
+            } else {
+                Store::default()
+            },
             settings,
-            store: Store::default(),
             freshness: Freshness::Empty,
             confirmed_at: None,
             current_until: HashMap::new(),
             has_read_manifests: false,
             discovered: watch::Sender::default(),
             updates,
+            omissions: Omissions::new(Instant::now()),
             saver: None,
             follower: JoinSet::new(),
         };
@@ -110,17 +120,27 @@ impl Informer {
     pub async fn next(&mut self) -> Delta {
         let lapses_at = self.live_until().filter(|_| self.freshness == Freshness::Live);
         let saves_at = self.saver.as_ref().and_then(Saver::due_at);
-        let wakes_at =
-            lapses_at.into_iter().chain(saves_at).fold(Instant::now() + LIVE_FOR, Instant::min);
+        let wakes_at = [lapses_at, saves_at, self.omissions.due_at()]
+            .into_iter()
+            .flatten()
+            .fold(Instant::now() + LIVE_FOR, Instant::min);
         let mut delta = Delta::default();
         match timeout_at(wakes_at.into(), self.updates.recv()).await {
-            Ok(Some(update)) => self.take(update, &mut delta),
+            Ok(Some(update)) => {
+                self.take(update, &mut delta);
+                while let Ok(update) = self.updates.try_recv() {
+                    self.take(update, &mut delta);
+                }
+            }
             // The follower has ended, so from now on only time changes anything.
             Ok(None) => tokio::time::sleep_until(wakes_at.into()).await,
             Err(_) => {}
         }
         if delta.affects_desired_state {
             self.update_discovered();
+        }
+        for kind in self.omissions.kinds_to_list(&self.store, Instant::now()) {
+            self.discovered.send_modify(|own| *own.lists_wanted.entry(kind).or_default() += 1);
         }
         self.update_freshness(&mut delta);
         if let Some(saver) = &mut self.saver {
@@ -139,38 +159,34 @@ impl Informer {
 
     /// Returns when the snapshot's zone was last live.
     fn restore(&mut self, folder: &Path, delta: &mut Delta) -> Option<u64> {
-        let loaded = Snapshot::load(folder, SystemTime::now());
-        let snapshot = loaded.inspect_err(|error| warn!("{error}; starting without it")).ok()??;
-        if snapshot.endpoints != self.settings.endpoints {
+        let empty = Store::with_limits(self.settings.store_limits());
+        let restored = snapshot::restore(folder, SystemTime::now(), empty);
+        let (store, Summary { live_at, endpoints }) =
+            restored.inspect_err(|error| warn!("{error}; starting without it")).ok()??;
+        if endpoints != self.settings.endpoints {
             info!("the snapshot was taken with another --endpoints: starting without it");
             return None;
         }
-        let age = unix_time(SystemTime::now()).saturating_sub(snapshot.live_at);
+        let age = unix_time(SystemTime::now()).saturating_sub(live_at);
         info!("loaded the snapshot, {age} s old");
-        for (kind, objects) in snapshot.objects {
-            self.apply(kind, StoreEvent::Listed(objects), delta);
+        for kind in WatchKind::all() {
+            for object in store.objects(kind) {
+                let change = Change { old: None, new: Some(object.clone()) };
+                self.omissions.log(&change, Instant::now());
+                delta.zone_changes.extend(kind.is_zone_input().then_some(change));
+            }
         }
-        self.confirmed_at = Some(SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at));
+        self.store = store;
+        delta.is_from_large_list = true;
+        self.confirmed_at = Some(SystemTime::UNIX_EPOCH + Duration::from_secs(live_at));
         self.freshness = Freshness::Stale;
         delta.freshness = Some(Freshness::Stale);
-        Some(snapshot.live_at)
+        Some(live_at)
     }
 
     fn take(&mut self, update: Update, delta: &mut Delta) {
         match update {
-            Update::Event(kind, event) => {
-                let key = match &event {
-                    StoreEvent::Put(object) | StoreEvent::Deleted(object) => {
-                        Some(object.key().clone())
-                    }
-                    _ => None,
-                };
-                if self.apply(kind, event, delta)
-                    && let Some(saver) = &mut self.saver
-                {
-                    saver.note_change(kind, key);
-                }
-            }
+            Update::Event(kind, event) => self.apply(kind, event, delta),
             Update::Current(kind, until) => {
                 self.current_until.insert(kind, until);
                 delta.affects_desired_state |= self.store.set_forbidden(kind, false);
@@ -197,32 +213,47 @@ impl Informer {
         }
     }
 
-    /// Returns whether the store has changed.
-    fn apply(&mut self, kind: WatchKind, event: StoreEvent, delta: &mut Delta) -> bool {
+    fn apply(&mut self, kind: WatchKind, event: StoreEvent, delta: &mut Delta) {
         let ends_list = matches!(event, StoreEvent::Listed(_) | StoreEvent::ListEnded);
         let is_first = ends_list && !self.store.has_listed(kind);
         delta.is_from_large_list |= kind.is_large() && ends_list;
         let mut changes = self.store.apply(kind, event);
-        let has_changed = is_first || !changes.is_empty();
-        delta.affects_desired_state |= self.store.set_forbidden(kind, false);
-        delta.affects_desired_state |= match kind {
-            WatchKind::Slices => false,
-            WatchKind::Services => {
-                let candidates = self.settings.dns_services();
-                let mut objects =
-                    changes.iter().flat_map(|change| change.new.iter().chain(&change.old));
-                is_first || objects.any(|service| candidates.contains(service.key()))
+        changes.iter().for_each(|change| self.omissions.log(change, Instant::now()));
+        // Until its first list has ended, only the zone takes a kind's objects.
+        if self.store.has_listed(kind) {
+            delta.affects_desired_state |= is_first || self.affects_desired_state(kind, &changes);
+            delta.affects_desired_state |= ends_list && self.store.set_forbidden(kind, false);
+            if let Some(saver) = &mut self.saver {
+                let changed = changes.iter().filter_map(|change| change.objects().next());
+                let keys = changed.map(|object| Some(object.key().clone()));
+                is_first
+                    .then_some(None)
+                    .into_iter()
+                    .chain(keys)
+                    .for_each(|key| saver.note_change(kind, key));
             }
-            _ => has_changed,
-        };
+        }
         if kind.is_zone_input() {
             delta.zone_changes.append(&mut changes);
         }
-        has_changed
+    }
+
+    fn affects_desired_state(&self, kind: WatchKind, changes: &[Change]) -> bool {
+        match kind {
+            _ if changes.is_empty() => false,
+            WatchKind::Slices => false,
+            WatchKind::Services => {
+                let candidates = self.settings.dns_services();
+                let mut objects = changes.iter().flat_map(Change::objects);
+                objects.any(|service| candidates.contains(service.key()))
+            }
+            _ => true,
+        }
     }
 
     fn update_discovered(&self) {
-        let new = Discovered::of(&self.store, &self.settings);
+        let lists_wanted = self.discovered.borrow().lists_wanted.clone();
+        let new = Discovered { lists_wanted, ..Discovered::of(&self.store, &self.settings) };
         self.discovered.send_if_modified(|old| std::mem::replace(old, new) != *old);
     }
 

@@ -16,6 +16,7 @@ mod informer;
 pub mod manifests;
 mod outline;
 mod proxy;
+mod omissions;
 pub mod raw;
 mod requests;
 mod saver;

@@ -20,6 +20,8 @@ use crate::snapshot::{Amendment, Snapshot};
 const DELAY: Duration = Duration::from_millis(1500);
 /// The snapshot of a quiet cluster is saved this often, so that it never looks too old to use.
 const INTERVAL: Duration = Duration::from_secs(3600);
+/// Beyond this many changed objects, the whole file is written.
+const MAX_CHANGES: usize = 4096;
 
 pub struct Saver {
     folder: PathBuf,
@@ -56,7 +58,7 @@ impl Saver {
 
     /// Without a key, any object of the kind may have changed.
     pub fn note_change(&mut self, kind: WatchKind, key: Option<Key>) {
-        self.needs_rewrite |= key.is_none();
+        self.needs_rewrite |= key.is_none() || self.changed.len() == MAX_CHANGES;
         self.changed.extend(key.filter(|_| !self.needs_rewrite).map(|key| (kind, key)));
         self.save_soon();
     }

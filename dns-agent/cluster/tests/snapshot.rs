@@ -2,19 +2,36 @@
 
 use std::{
     fs,
+    path::Path,
     time::{Duration, SystemTime},
 };
 
-use reflex_cluster::snapshot::{Amendment, DecodeError, Error, Snapshot};
-use reflex_core::model::{Object, WatchKind};
+use reflex_cluster::snapshot::{self, Amendment, DecodeError, Error, Snapshot};
+use reflex_core::model::{Key, Object, Policy, Store, StoreLimits, WatchKind};
 use serde_json::Value;
 
 const VERSION_1: &[u8] = include_bytes!("fixtures/snapshot-1.jsonl");
 const VERSION_2: &[u8] = include_bytes!("fixtures/snapshot-2.jsonl");
 const VERSION_3: &[u8] = include_bytes!("fixtures/snapshot-3.jsonl");
+const VERSION_4: &[u8] = include_bytes!("fixtures/snapshot-4.jsonl");
 
 fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at + hours * 3600)
+}
+
+fn load(folder: &Path, now: SystemTime) -> Result<Option<Snapshot>, Error> {
+    let restored = snapshot::restore(folder, now, Store::default())?;
+    Ok(restored.map(|(store, summary)| Snapshot {
+        live_at: summary.live_at,
+        endpoints: summary.endpoints,
+        objects: store.contents(),
+    }))
+}
+
+/// With its objects in the order of a store.
+fn sorted(mut snapshot: Snapshot) -> Snapshot {
+    snapshot.objects.values_mut().for_each(|list| list.sort_by_key(|object| object.key().clone()));
+    snapshot
 }
 
 #[test]
@@ -65,9 +82,30 @@ fn format_3_opens_whole_and_a_cut_amendment_counts_as_unwritten() {
     let expected = [
         (1, "gone 10.96.0.1, web 10.96.0.2"),
         (2, "web 10.96.0.3"),
-        (3, "new 10.96.0.4, web 10.96.0.3"),
+        (3, "web 10.96.0.3, new 10.96.0.4"),
     ];
     assert_eq!(states, expected.map(|(at, services)| (at, services.to_owned())));
+}
+
+#[test]
+fn format_4_opens_whole() {
+    assert_eq!(Snapshot::decode(VERSION_4).unwrap().encode().unwrap(), VERSION_4);
+}
+
+/// An earlier release has saved whole policies, of any size.
+#[test]
+fn the_limits_of_the_store_apply_to_what_is_restored() {
+    let folder = tempfile::tempdir().unwrap();
+    let spec = format!(r#"{{"policyTypes": ["Egress"], "egress": [{}]}}"#, ["{}"; 9000].join(","));
+    let policy =
+        Policy { key: Key::new("shop", "huge"), spec: serde_json::from_str(&spec).unwrap() };
+    let mut snapshot = Snapshot::decode(VERSION_2).unwrap();
+    snapshot.objects.insert(WatchKind::Policies, vec![Object::Policy(policy.into())]);
+    snapshot.save(folder.path()).unwrap();
+    let empty = Store::with_limits(StoreLimits { max_services: 0, dns_namespaces: Vec::new() });
+    let restored = snapshot::restore(folder.path(), hours_after(&snapshot, 0), empty);
+    let policies = &restored.unwrap().unwrap().0.contents()[&WatchKind::Policies];
+    assert!(matches!(policies[..], [Object::StandIn(_)]));
 }
 
 #[test]
@@ -84,19 +122,19 @@ fn an_amendment_is_read_back() {
         (WatchKind::Services, Some(moved.clone()), moved.key().clone()),
     ];
     Amendment { live_at: snapshot.live_at, changes }.append(folder.path()).unwrap();
-    assert_eq!(Snapshot::load(folder.path(), hours_after(&snapshot, 0)).unwrap(), Some(snapshot));
+    assert_eq!(load(folder.path(), hours_after(&snapshot, 0)).unwrap(), Some(sorted(snapshot)));
 }
 
 #[test]
 fn a_saved_snapshot_loads_for_a_day() {
     let folder = tempfile::tempdir().unwrap();
     let snapshot = Snapshot::decode(VERSION_1).unwrap();
-    let load = |hours| Snapshot::load(folder.path(), hours_after(&snapshot, hours));
-    assert_eq!(load(0).unwrap(), None);
+    let load_after = |hours| load(folder.path(), hours_after(&snapshot, hours));
+    assert_eq!(load_after(0).unwrap(), None);
     fs::write(folder.path().join("snapshot.jsonl.new"), VERSION_1.repeat(2)).unwrap();
     snapshot.save(folder.path()).unwrap();
-    assert_eq!(load(23).unwrap().as_ref(), Some(&snapshot));
-    assert!(matches!(load(25), Err(Error::TooOld)));
+    assert_eq!(load_after(23).unwrap(), Some(sorted(snapshot.clone())));
+    assert!(matches!(load_after(25), Err(Error::TooOld)));
 }
 
 #[test]
@@ -115,11 +153,10 @@ fn a_newer_snapshot_is_set_aside_untouched() {
     let folder = tempfile::tempdir().unwrap();
     let newer = b"{\"version\": 9, \"codec\": \"other\"}\n\xff\x00";
     fs::write(folder.path().join("snapshot.jsonl"), newer).unwrap();
-    let Err(Error::SetAside(aside, DecodeError::Newer(9))) =
-        Snapshot::load(folder.path(), SystemTime::now())
+    let Err(Error::SetAside(aside, DecodeError::Newer(9))) = load(folder.path(), SystemTime::now())
     else {
         panic!("it was read")
     };
     assert_eq!(fs::read(aside).unwrap(), newer);
-    assert_eq!(Snapshot::load(folder.path(), SystemTime::now()).unwrap(), None);
+    assert_eq!(load(folder.path(), SystemTime::now()).unwrap(), None);
 }

@@ -9,6 +9,8 @@ use crate::{
     upstream::{Transport, Upstream},
 };
 
+pub const USUAL_NAMESPACE: &str = "kube-system";
+
 /// The DNS Service of most distributions, of RKE2, of OpenShift and of Kubespray.
 pub fn usual_names() -> Vec<Key> {
     vec![
@@ -82,13 +84,11 @@ pub fn api_endpoints(store: &Store) -> Vec<SocketAddr> {
 }
 
 fn slices_of<'a>(store: &'a Store, service: &'a Key) -> impl Iterator<Item = &'a Slice> {
-    store.objects(WatchKind::ServerSlices).filter_map(move |object| match object {
-        Object::Slice(slice)
-            if slice.key.namespace == service.namespace && slice.service == service.name =>
-        {
-            Some(&**slice)
+    store.objects_in(WatchKind::ServerSlices, &service.namespace).filter_map(move |object| {
+        match object {
+            Object::Slice(slice) if slice.service == service.name => Some(&**slice),
+            _ => None,
         }
-        _ => None,
     })
 }
 

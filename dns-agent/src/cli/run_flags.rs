@@ -323,6 +323,7 @@ impl RunFlags {
         ClusterSettings {
             node: self.node_name.clone().unwrap_or_else(|| host_name().unwrap_or_default()),
             watches_pods: self.manifests.is_none(),
+            max_services: Capacity(self.max_records).services(),
             dns_service: self.dns_service.clone(),
             extra_addresses: self.cluster_dns.clone(),
             corefile: self.corefile.clone(),

@@ -7,7 +7,7 @@ use reflex_cluster::snapshot::Snapshot;
 use reflex_core::{
     corefile::{Corefile, Mounts},
     dns_service::{self, DnsService},
-    model::{ConfigData, Store, StoreEvent, WatchKind},
+    model::{ConfigData, Store, StoreEvent, StoreLimits, WatchKind},
     policy::Policies,
     resolv_conf::{ResolvConf, search_order},
     routes::{Arrival, Freshness, RouteSettings, RouteTable},
@@ -62,14 +62,15 @@ pub fn resolv_conf(input: &[u8]) -> bool {
 pub fn snapshot(input: &[u8]) -> bool {
     let mut with_headers = Vec::new();
     for body in input.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii) {
-        let header = format!("{{\"version\":3,\"checksum\":{}}}\n", crc32fast::hash(body));
+        let header = format!("{{\"version\":4,\"checksum\":{}}}\n", crc32fast::hash(body));
         with_headers.extend([header.as_bytes(), body, b"\n"].concat());
     }
     let Ok(snapshot) = Snapshot::decode(input).or_else(|_| Snapshot::decode(&with_headers)) else {
         return false;
     };
     assert_eq!(Snapshot::decode(&snapshot.encode().unwrap()).unwrap(), snapshot);
-    let mut store = Store::default();
+    let limits = StoreLimits { max_services: 0, dns_namespaces: vec!["kube-system".to_owned()] };
+    let mut store = Store::with_limits(limits);
     let mut routes = RouteTable::new(ZoneSettings::default(), RouteSettings::default());
     routes.set_freshness(Freshness::Live);
     let mut scopes = Vec::new();

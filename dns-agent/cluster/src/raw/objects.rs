@@ -139,7 +139,7 @@ impl Raw for RawNamespace {
 
     fn into_object(self) -> Object {
         let key = Key::new("", &self.metadata.name);
-        let labels = texts(self.metadata.labels);
+        let labels = texts(self.metadata.labels).into();
         Object::Namespace(Arc::new(model::Namespace { key, labels }))
     }
 }
@@ -307,6 +307,7 @@ impl Raw for RawSlice {
                 }));
             }
         }
+        endpoints.shrink_to_fit();
         Object::Slice(Arc::new(model::Slice {
             key: self.metadata.key(),
             is_fqdn: self.is_fqdn(),
@@ -361,7 +362,7 @@ impl Raw for RawPod {
             key: self.metadata.key(),
             has_opted_out: intercept.is_some_and(|value| value.eq_ignore_ascii_case("false")),
             uid: self.metadata.uid,
-            labels: texts(self.metadata.labels),
+            labels: texts(self.metadata.labels).into(),
             udp_ports: all_ports.filter(|port| port.protocol == "udp").collect(),
             addresses: addresses.filter_map(|entry| entry.ip.get()).collect(),
         }))
@@ -382,6 +383,32 @@ impl Raw for RawPolicy {
 
     fn into_object(self) -> Object {
         Object::Policy(Arc::new(model::Policy { key: self.metadata.key(), spec: self.spec }))
+    }
+}
+
+/// A policy without its rules.
+#[derive(Deserialize)]
+pub struct RawPolicyOutline {
+    metadata: Metadata,
+    spec: PolicyOutline,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PolicyOutline {
+    pod_selector: Option<model::LabelSelector>,
+    policy_types: Option<Vec<String>>,
+}
+
+impl Raw for RawPolicyOutline {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn into_object(self) -> Object {
+        let PolicyOutline { pod_selector, policy_types } = self.spec;
+        let spec = PolicySpec { pod_selector, policy_types, ..PolicySpec::default() };
+        RawPolicy { metadata: self.metadata, spec }.into_object()
     }
 }
 

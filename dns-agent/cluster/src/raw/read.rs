@@ -9,10 +9,17 @@ use serde::{
     de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor},
 };
 
-use super::objects::{self as raw, Raw};
+use super::{
+    estimate::is_too_large,
+    objects::{self as raw, Raw},
+};
 
 /// The object and its resource version. `None` if the text does not even name an object.
 pub fn read(kind: WatchKind, json: &[u8]) -> Option<(Object, String)> {
+    if is_too_large(json, &[]) {
+        let outline = (kind == WatchKind::Policies).then(|| policy_outline(json)).flatten();
+        return outline.or_else(|| stand_in(kind, json, Omission::TooLarge));
+    }
     let parsed = match kind {
         WatchKind::Namespaces => parse::<raw::RawNamespace>(json),
         WatchKind::Services => parse::<raw::RawService>(json),
@@ -25,7 +32,8 @@ pub fn read(kind: WatchKind, json: &[u8]) -> Option<(Object, String)> {
         | WatchKind::ModeOverride => parse::<raw::RawConfigMap>(json),
         WatchKind::ApiGroups | WatchKind::Foreign(_) => parse::<raw::RawOther>(json),
     };
-    parsed.or_else(|| stand_in(kind, json, Omission::Unreadable))
+    let reduced = parsed.map(|(object, version)| (object.reduced(kind), version));
+    reduced.or_else(|| stand_in(kind, json, Omission::Unreadable))
 }
 
 /// As `read`, from the first bytes of an object that is too large to hold. The API server writes the
@@ -40,18 +48,26 @@ fn parse<R: Raw>(json: &[u8]) -> Option<(Object, String)> {
     Some((raw.into_object(), version))
 }
 
+/// A stand-in that says which pods a policy isolates, so that no others need be left out.
+fn policy_outline(json: &[u8]) -> Option<(Object, String)> {
+    if is_too_large(json, &["egress", "ingress"]) {
+        return None;
+    }
+    let (policy, version) = parse::<raw::RawPolicyOutline>(json)?;
+    Some((policy.stand_in(WatchKind::Policies, Omission::TooLarge), version))
+}
+
 fn stand_in(kind: WatchKind, json: &[u8], cause: Omission) -> Option<(Object, String)> {
     let mut found = Identity::default();
     // What was found before an error, or before the text broke off, still holds.
     let _ = Search { found: &mut found, within: Part::Object }
         .deserialize(&mut serde_json::Deserializer::from_slice(json));
-    let key = Key { namespace: found.namespace, name: found.name? };
+    let key = Key { namespace: found.namespace, name: found.name.filter(|name| !name.is_empty())? };
+    let service =
+        found.service.filter(|_| matches!(kind, WatchKind::Slices | WatchKind::ServerSlices));
     let object = match kind {
         WatchKind::ApiGroups | WatchKind::Foreign(_) => Object::Other(Arc::new(key)),
-        _ => Object::StandIn(Arc::new(StandIn {
-            service: found.service,
-            ..StandIn::new(kind, key, cause)
-        })),
+        _ => Object::StandIn(Arc::new(StandIn { service, ..StandIn::new(kind, key, cause) })),
     };
     Some((object, found.version))
 }
@@ -98,6 +114,8 @@ impl<'de> Visitor<'de> for Search<'_> {
             match (within, field.as_str()) {
                 (Part::Object, "metadata") => {
                     fields.next_value_seed(Search { found, within: Part::Metadata })?;
+                    // All the labels have been seen, so a slice without this one has no Service.
+                    found.service.get_or_insert_default();
                 }
                 (Part::Metadata, "labels") => {
                     fields.next_value_seed(Search { found, within: Part::Labels })?;

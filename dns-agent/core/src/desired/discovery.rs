@@ -1,6 +1,9 @@
 //! What some watches have found that decides what other watches select.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use super::settings::ClusterSettings;
 use crate::{
@@ -17,6 +20,8 @@ pub struct Discovered {
     pub dns_pods: Option<(String, String)>,
     /// `None` until APIServices are listed.
     pub api_groups: Option<BTreeSet<String>>,
+    /// How often a new list of each kind has been asked for, to get objects that had no room.
+    pub lists_wanted: BTreeMap<WatchKind, u32>,
 }
 
 impl Discovered {
@@ -28,6 +33,7 @@ impl Discovered {
             corefile: store.has_listed(WatchKind::Services).then(|| corefile_key(&dns, settings)),
             dns_pods: dns.key.map(|key| key.namespace).zip(dns.selector),
             api_groups: store.has_listed(WatchKind::ApiGroups).then(|| groups.collect()),
+            lists_wanted: BTreeMap::new(),
         }
     }
 }

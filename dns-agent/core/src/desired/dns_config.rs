@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::discovery::dns_config_map;
 use crate::{
     corefile::Mounts,
-    model::{ConfigData, ConfigMap, Key, Store, WatchKind},
+    model::{ConfigData, ConfigMap, Key, Object, Store, WatchKind},
     routes::ClusterDns,
     rules::DnsRules,
     wire::Name,
@@ -15,6 +15,8 @@ use crate::{
 enum ConfigMapState {
     Absent,
     Forbidden,
+    /// It is too large, or cannot be parsed.
+    NotStored,
     Present(Arc<ConfigMap>),
 }
 
@@ -44,8 +46,9 @@ impl DnsConfig {
         domain: Option<&Name>,
         previous: Self,
     ) -> Self {
-        let state = |kind| match store.config_map(kind, &dns_config_map(kind, corefile)) {
-            Some(map) => ConfigMapState::Present(map.clone()),
+        let state = |kind| match store.get(kind, &dns_config_map(kind, corefile)) {
+            Some(Object::ConfigMap(map)) => ConfigMapState::Present(map.clone()),
+            Some(_) => ConfigMapState::NotStored,
             None if store.is_unavailable(kind) => ConfigMapState::Forbidden,
             None => ConfigMapState::Absent,
         };
@@ -66,19 +69,22 @@ impl DnsConfig {
 
 impl ConfigMaps {
     fn read(&self, domain: Option<&Name>, previous: &DnsRules) -> (DnsRules, Option<String>) {
-        use ConfigMapState::{Absent, Forbidden, Present};
+        use ConfigMapState::{Absent, Forbidden, NotStored, Present};
         // If Reflex is the only DNS, no server runs the Corefile.
         match (&self.corefile, &self.kube_dns) {
             (Present(main), _) if !self.is_reflex_only => {
                 let custom = match &self.imports {
                     Present(map) => Some(&map.data),
                     Absent => Some(&ConfigData::new()),
-                    Forbidden => None,
+                    Forbidden | NotStored => None,
                 };
                 (DnsRules::from_corefile(&Mounts { main: &main.data, custom }, domain), None)
             }
             (Forbidden, _) | (_, Forbidden) if !self.is_reflex_only => {
                 (DnsRules::unreadable("the agent may not read the ConfigMaps of cluster DNS"), None)
+            }
+            (NotStored, _) | (_, NotStored) if !self.is_reflex_only => {
+                (DnsRules::unreadable("a ConfigMap of cluster DNS is too large to read"), None)
             }
             (_, Present(map)) => DnsRules::from_kube_dns(&map.data, Some(previous)),
             _ => (DnsRules::default(), None),

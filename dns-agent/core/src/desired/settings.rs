@@ -7,7 +7,7 @@ use strum::{EnumString, IntoStaticStr, VariantArray, VariantNames};
 
 use crate::{
     dns_service,
-    model::Key,
+    model::{Key, StoreLimits},
     rules::DnsRules,
     wire::Name,
     zone::{WatchedEndpoints, ZoneSettings},
@@ -52,12 +52,20 @@ pub struct ClusterSettings {
     pub serves_backends: bool,
     /// Whom the NIC hook may serve, if policy allows it.
     pub allowed_hosts: Vec<IpNet>,
+    /// The number of Services up to which the store's memory grows with the cluster.
+    pub max_services: usize,
 }
 
 impl ClusterSettings {
     /// The first of these that exists is the DNS Service. There is at least one.
     pub fn dns_services(&self) -> Vec<Key> {
         self.dns_service.clone().map_or_else(dns_service::usual_names, |key| vec![key])
+    }
+
+    pub fn store_limits(&self) -> StoreLimits {
+        let namespaces = self.dns_services().into_iter().map(|service| service.namespace);
+        let dns_namespaces = namespaces.chain([dns_service::USUAL_NAMESPACE.to_owned()]).collect();
+        StoreLimits { max_services: self.max_services, dns_namespaces }
     }
 
     /// Flags override what the cluster says.

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
+    sync::Arc,
 };
 
 use dns_common::wire::PORT;
@@ -17,8 +18,8 @@ use crate::{
     dns_service::DnsService,
     hooks::{HookGoal, HookStatus},
     ip_set::IpSet,
-    model::{Key, Pod, Store, WatchKind},
-    policy::{Policies, PolicyObstacle},
+    model::{Key, Object, Pod, Store, WatchKind},
+    policy::{Policies, PolicyObstacle, Verdicts},
     routes::ClusterDns,
     upstream::Upstream,
 };
@@ -37,6 +38,7 @@ pub struct DesiredState {
     /// The node's pods, each with the reason, if any, that the cluster's objects give for not
     /// serving it.
     pub pods: BTreeMap<Key, Option<BypassReason>>,
+    pub verdicts: Arc<Verdicts>,
     pub hooks: HookGoal,
     /// What the API server refuses to list.
     pub forbidden: BTreeSet<WatchKind>,
@@ -44,6 +46,7 @@ pub struct DesiredState {
 
 impl DesiredState {
     /// Of the `previous` state only the rules count, which outlast a broken edit of their ConfigMap.
+    /// Its verdicts on policy only save work.
     pub fn compute(
         store: &Store,
         settings: &ClusterSettings,
@@ -59,7 +62,9 @@ impl DesiredState {
         let mode = mode(store, settings);
         // Whoever mistypes the mode most likely wants Reflex out of the way.
         let mode_in_force = *mode.as_ref().unwrap_or(&Mode::Observe);
-        let (pods, hooks) = hook_goal(store, settings, &dns_service, mode_in_force);
+        let policies = Policies::new(store, &dns_service, settings.assumes_dns_allowed);
+        let verdicts = Arc::new(previous.verdicts.updated(&policies));
+        let (pods, hooks) = hook_goal(store, settings, &dns_service, &verdicts, mode_in_force);
         Self {
             dns_service,
             cluster_dns,
@@ -68,6 +73,7 @@ impl DesiredState {
             mode: mode_in_force,
             unknown_mode: mode.err(),
             pods,
+            verdicts,
             hooks,
             forbidden: store.forbidden().clone(),
         }
@@ -108,8 +114,12 @@ fn cluster_dns(dns: &DnsService, settings: &ClusterSettings, own: &OwnSockets) -
 
 /// Fails with the ConfigMap's value if that is no mode.
 fn mode(store: &Store, settings: &ClusterSettings) -> Result<Mode, String> {
-    let map = store.config_map(WatchKind::ModeOverride, &settings.mode_config_map);
-    match map.and_then(|map| map.data.get("mode")).map(|word| word.trim()) {
+    let word = match store.get(WatchKind::ModeOverride, &settings.mode_config_map) {
+        Some(Object::ConfigMap(map)) => map.data.get("mode"),
+        Some(_) => return Err("(too large to read)".to_owned()),
+        None => None,
+    };
+    match word.map(|word| word.trim()) {
         None | Some("") => Ok(settings.mode),
         // YAML 1.1 reads a bare `off` as a boolean.
         Some("false") => Ok(Mode::Off),
@@ -121,26 +131,33 @@ fn hook_goal(
     store: &Store,
     settings: &ClusterSettings,
     dns: &DnsService,
+    verdicts: &Verdicts,
     mode: Mode,
 ) -> (BTreeMap<Key, Option<BypassReason>>, HookGoal) {
-    let policies = Policies::new(store, dns, settings.assumes_dns_allowed);
     let knows_config = store.knows_dns_config() && store.is_settled(WatchKind::ModeOverride);
-    let bypass_reason = |pod: &Pod| {
+    let bypass_reason = |pod: &Pod, obstacle: Option<PolicyObstacle>| {
         if pod.addresses.is_empty() {
             return Some(BypassReason::NoAddress);
         }
         if pod.has_opted_out {
             return Some(BypassReason::OptedOut);
         }
-        let obstacle = policies.check(pod).err();
         obstacle.or((!knows_config).then_some(PolicyObstacle::Unread)).map(BypassReason::Policy)
     };
-    let mut pods = Vec::from_iter(store.pods(WatchKind::Pods).cloned());
-    pods.sort_by(|one, other| one.key.cmp(&other.key));
-    let reasons = BTreeMap::from_iter(pods.iter().map(|pod| (pod.key.clone(), bypass_reason(pod))));
+    // The hooks get only what they read, so that no other edit of a pod has them planned again.
+    let for_hooks = |Pod { key, uid, addresses, .. }: &Pod| Pod {
+        key: key.clone(),
+        uid: uid.clone(),
+        addresses: addresses.clone(),
+        ..Pod::default()
+    };
+    let pods = Vec::from_iter(verdicts.pods().map(|(pod, _)| Arc::new(for_hooks(pod))));
+    let reasons =
+        verdicts.pods().map(|(pod, verdict)| (pod.key.clone(), bypass_reason(pod, verdict.err())));
+    let reasons = BTreeMap::from_iter(reasons);
     let bypassed = pods.iter().filter(|pod| reasons[&pod.key].is_some());
     let allowed_hosts = if knows_config || settings.assumes_dns_allowed {
-        IpSet::of(&settings.allowed_hosts).intersection(&policies.admitted_sources())
+        IpSet::of(&settings.allowed_hosts).intersection(verdicts.admitted_sources())
     } else {
         IpSet::default()
     };

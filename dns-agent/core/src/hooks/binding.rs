@@ -25,8 +25,9 @@ pub struct Bindings {
     detached: Vec<Arc<Pod>>,
 }
 
-fn is_same_sandbox(one: &Pod, other: &Pod) -> bool {
-    one.uid == other.uid && one.addresses.first() == other.addresses.first()
+/// What stays the same for as long as a pod keeps its network namespace.
+fn sandbox(pod: &Pod) -> (&str, Option<&IpAddr>) {
+    (&pod.uid, pod.addresses.first())
 }
 
 impl Bindings {
@@ -36,28 +37,31 @@ impl Bindings {
 
     /// Drops the bindings whose pod or veth has gone, and returns the pods that still need a veth.
     pub fn revise(&mut self, veths: &HashSet<u32>, pods: &[Arc<Pod>]) -> Vec<Arc<Pod>> {
-        let current = |old: &Pod| pods.iter().find(|pod| is_same_sandbox(pod, old));
+        let by_sandbox = HashMap::<_, _>::from_iter(pods.iter().map(|pod| (sandbox(pod), pod)));
+        let current = |old: &Pod| by_sandbox.get(&sandbox(old)).map(|&pod| pod.clone());
         self.detached
             .extend(self.bound.extract_if(|veth, _| !veths.contains(veth)).map(|(_, pod)| pod));
         self.detached.retain(|pod| current(pod).is_some());
-        self.bound.retain(|_, pod| current(pod).map(|new| *pod = new.clone()).is_some());
-        let is_known = |pod: &Pod| {
-            self.bound.values().chain(&self.detached).any(|known| is_same_sandbox(known, pod))
-        };
+        self.bound.retain(|_, pod| current(pod).map(|new| *pod = new).is_some());
+        let known = self.bound.values().chain(&self.detached).map(|pod| sandbox(pod));
+        let known = HashSet::<_>::from_iter(known);
+        let is_known = |pod: &Pod| known.contains(&sandbox(pod));
         pods.iter().filter(|pod| !pod.addresses.is_empty() && !is_known(pod)).cloned().collect()
     }
 
     /// Binds each pod that has exactly one candidate veth, unless another pod has the same one.
     pub fn bind(&mut self, unbound: &[Arc<Pod>], evidence: &Evidence) {
         let mut claims = HashMap::<u32, Vec<&Arc<Pod>>>::new();
+        let mut holders = HashMap::<IpAddr, Vec<u32>>::new();
+        for (&veth, addresses) in &evidence.peers {
+            addresses.iter().for_each(|&address| holders.entry(address).or_default().push(veth));
+        }
         for pod in unbound {
             let mut veths = HashSet::<u32>::from_iter(
                 pod.addresses.iter().filter_map(|address| evidence.routes.get(address)).copied(),
             );
             if veths.is_empty() {
-                let holders =
-                    evidence.peers.iter().filter(|(_, held)| held.contains(&pod.addresses[0]));
-                veths.extend(holders.map(|(veth, _)| *veth));
+                veths.extend(holders.get(&pod.addresses[0]).into_iter().flatten());
             }
             if let [veth] = Vec::from_iter(veths)[..] {
                 claims.entry(veth).or_default().push(pod);

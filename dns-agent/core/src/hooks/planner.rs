@@ -1,7 +1,7 @@
 //! Decides, from the goal and the node's network, what is to be hooked and served.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -77,8 +77,10 @@ impl Planner {
         let needs_peers = goal.pods.is_none() || !unbound.is_empty();
         let veths = self.veths(node).filter(|veth| self.bindings.pod_on(veth.index).is_none());
         let peers = veths.filter(|_| needs_peers).filter_map(|veth| Some((veth.index, veth.peer?)));
-        let routes = unbound.iter().flat_map(|pod| &pod.addresses).copied();
-        EvidenceRequest { peers: peers.collect(), routes: routes.collect() }
+        let peers = Vec::from_iter(peers);
+        // With no veth left to bind, a route could tell nothing.
+        let routes = unbound.iter().filter(|_| !peers.is_empty()).flat_map(|pod| &pod.addresses);
+        EvidenceRequest { routes: routes.copied().collect(), peers }
     }
 
     pub fn plan(
@@ -206,10 +208,9 @@ impl Planner {
 
     /// A served address that is on one of the node's own interfaces belongs to another node cache.
     fn add_served(&self, node: &NodeNetwork, goal: &HookGoal, plan: &mut HookPlan) {
-        let name_of = |index| {
-            let interface = node.interfaces.iter().find(|interface| interface.index == index);
-            interface.map_or("", |interface| &interface.name)
-        };
+        let names = node.interfaces.iter().map(|interface| (interface.index, &*interface.name));
+        let names = HashMap::<u32, &str>::from_iter(names);
+        let name_of = |index| names.get(&index).copied().unwrap_or_default();
         let named = node.addresses.iter().map(|&(address, index)| (address, name_of(index)));
         let local = Vec::from_iter(named.filter(|&(_, name)| name != IPVS_INTERFACE));
         plan.own_addresses.extend(local.iter().map(|&(address, _)| address));

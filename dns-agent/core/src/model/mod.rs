@@ -1,17 +1,25 @@
 //! The cluster's objects as Reflex keeps them, and the store that holds them.
 
+mod collection;
+mod labels;
+mod limits;
 pub mod network_policy;
 mod objects;
+mod reduce;
 mod selector;
+mod size;
 mod store;
 mod watch_kind;
 
 pub use self::{
+    collection::Change,
+    labels::Labels,
+    limits::{StoreLimits, USUAL_SERVICES},
     objects::{
         ConfigData, ConfigMap, Endpoint, Key, Namespace, Object, Omission, Pod, Policy, Port,
         Service, ServiceKind, Slice, StandIn,
     },
-    selector::{LabelSelector, Labels},
-    store::{Change, Store, StoreEvent},
+    selector::LabelSelector,
+    store::{Store, StoreEvent},
     watch_kind::{ForeignPolicy, WatchKind},
 };

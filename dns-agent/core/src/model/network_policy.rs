@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::selector::LabelSelector;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PolicySpec {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -17,15 +17,22 @@ pub struct PolicySpec {
     pub policy_types: Option<Vec<String>>,
 }
 
+impl PolicySpec {
+    /// `direction` is `Ingress` or `Egress`.
+    pub fn isolates(&self, direction: &str) -> bool {
+        self.policy_types.iter().flatten().any(|listed| listed == direction)
+    }
+}
+
 /// An ingress rule lists its peers in `from`, and an egress rule in `to`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PolicyRule {
     #[serde(skip_serializing_if = "Option::is_none")]
-    from: Option<Vec<PolicyPeer>>,
+    pub(super) from: Option<Vec<PolicyPeer>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    ports: Option<Vec<PolicyPort>>,
+    pub(super) ports: Option<Vec<PolicyPort>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    to: Option<Vec<PolicyPeer>>,
+    pub(super) to: Option<Vec<PolicyPeer>>,
 }
 
 impl PolicyRule {
@@ -40,7 +47,7 @@ impl PolicyRule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PolicyPeer {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,7 +58,7 @@ pub struct PolicyPeer {
     pub pod_selector: Option<LabelSelector>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IpBlock {
     #[serde(default)]
     pub cidr: String,
@@ -59,7 +66,7 @@ pub struct IpBlock {
     pub except: Option<Vec<String>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PolicyPort {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,7 +77,13 @@ pub struct PolicyPort {
     pub protocol: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl PolicyPort {
+    pub fn is_udp(&self) -> bool {
+        self.protocol.as_deref() == Some("UDP")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum NumberOrName {
     Number(i32),

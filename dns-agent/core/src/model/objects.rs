@@ -1,12 +1,13 @@
 //! API objects, cut down to what Reflex reads.
 //!
 //! The snapshot stores these types. A new field needs a default that is safe for old snapshots.
+//! They are `Eq`, so that two `Arc`s of the same object are compared by address alone.
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{network_policy::PolicySpec, selector::Labels, watch_kind::WatchKind};
+use super::{labels::Labels, network_policy::PolicySpec, watch_kind::WatchKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
@@ -26,7 +27,7 @@ impl fmt::Display for Key {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Object {
     Namespace(Arc<Namespace>),
@@ -57,7 +58,7 @@ impl Object {
 
 /// Takes the place of an object that exists but is not stored. Whatever that object could affect is
 /// left to the cluster.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StandIn {
     pub kind: WatchKind,
     /// Without a name, it stands for any number of objects in the namespace. Without a namespace
@@ -110,7 +111,7 @@ pub enum Omission {
     NoRoom,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Service {
     pub key: Key,
     pub kind: ServiceKind,
@@ -133,7 +134,7 @@ impl Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ServiceKind {
     /// Empty in a manifest that leaves the address to the API server.
@@ -144,7 +145,7 @@ pub enum ServiceKind {
     ExternalName(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
     pub name: String,
     /// In lower case.
@@ -152,7 +153,7 @@ pub struct Port {
     pub number: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slice {
     pub key: Key,
     pub service: String,
@@ -163,14 +164,14 @@ pub struct Slice {
     pub endpoints: Vec<Endpoint>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub hostname: Option<Box<str>>,
     pub node: Option<Box<str>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pod {
     pub key: Key,
     pub uid: String,
@@ -183,7 +184,7 @@ pub struct Pod {
     pub udp_ports: Vec<Port>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Namespace {
     #[serde(flatten)]
     pub key: Key,
@@ -191,13 +192,13 @@ pub struct Namespace {
     pub labels: Labels,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub key: Key,
     pub spec: PolicySpec,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ConfigMap {
     pub key: Key,
     pub data: ConfigData,

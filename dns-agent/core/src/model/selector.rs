@@ -1,33 +1,34 @@
 //! Label selectors, in the API's own JSON form.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-pub type Labels = BTreeMap<String, String>;
+use super::labels::Labels;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LabelSelector {
     #[serde(skip_serializing_if = "Option::is_none")]
-    match_expressions: Option<Vec<Requirement>>,
+    pub(super) match_expressions: Option<Vec<Requirement>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    match_labels: Option<Labels>,
+    pub(super) match_labels: Option<Labels>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-struct Requirement {
-    key: String,
-    operator: String,
+pub(super) struct Requirement {
+    pub(super) key: String,
+    pub(super) operator: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    values: Option<Vec<String>>,
+    pub(super) values: Option<Vec<String>>,
 }
 
 impl LabelSelector {
     /// An empty selector matches everything, and an invalid one matches nothing.
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
+        self.match_labels
+            .iter()
+            .flat_map(Labels::iter)
+            .all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().flatten().all(|needed| needed.is_met_by(labels))
     }
 }
@@ -36,8 +37,12 @@ impl Requirement {
     fn is_met_by(&self, labels: &Labels) -> bool {
         let value = labels.get(&self.key);
         match (self.operator.as_str(), &self.values) {
-            ("In", Some(values)) => value.is_some_and(|value| values.contains(value)),
-            ("NotIn", Some(values)) => value.is_none_or(|value| !values.contains(value)),
+            ("In", Some(values)) => {
+                value.is_some_and(|value| values.iter().any(|own| own == value))
+            }
+            ("NotIn", Some(values)) => {
+                value.is_none_or(|value| !values.iter().any(|own| own == value))
+            }
             ("Exists", _) => value.is_some(),
             ("DoesNotExist", _) => value.is_none(),
             _ => false,

@@ -1,13 +1,15 @@
 //! The objects that are known, and what each event changes.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use super::{
-    objects::{ConfigMap, Key, Object, Pod},
-    selector::Labels,
+    collection::{Change, Collection},
+    labels::Labels,
+    limits::StoreLimits,
+    objects::{Key, Object, Pod},
     watch_kind::WatchKind,
 };
 
@@ -24,67 +26,106 @@ pub enum StoreEvent {
     Deleted(Object),
 }
 
-/// One object before and after an event. At least one side is set, and they differ.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Change {
-    pub old: Option<Object>,
-    pub new: Option<Object>,
-}
-
+/// The default has no limits, which suits manifests: no tenant writes those.
 #[derive(Default)]
 pub struct Store {
-    objects: BTreeMap<WatchKind, HashMap<Key, Object>>,
+    limits: Option<Arc<StoreLimits>>,
+    collections: BTreeMap<WatchKind, Collection>,
     listed: BTreeSet<WatchKind>,
-    /// What each list that is arriving has held so far.
-    seen: BTreeMap<WatchKind, HashSet<Key>>,
+    /// The kinds whose last list has begun and not ended.
+    listing: BTreeSet<WatchKind>,
     forbidden: BTreeSet<WatchKind>,
+    /// How many bytes were free for each kind when it last had to leave an object out.
+    free_when_full: BTreeMap<WatchKind, usize>,
 }
 
 impl Store {
-    /// Returns only real differences, so that a relist disturbs no name that stayed the same.
+    pub fn with_limits(limits: StoreLimits) -> Self {
+        Self { limits: Some(limits.into()), ..Self::default() }
+    }
+
+    /// Returns only real differences, so that a relist disturbs no name that stayed the same. They
+    /// include the objects of this kind that were left out to make room.
     pub fn apply(&mut self, kind: WatchKind, event: StoreEvent) -> Vec<Change> {
-        let known = self.objects.entry(kind).or_default();
-        let put = |known: &mut HashMap<_, _>, new: Object| {
-            let is_same = known.get(new.key()) == Some(&new);
-            (!is_same).then(|| Change {
-                old: known.insert(new.key().clone(), new.clone()),
-                new: Some(new),
-            })
-        };
-        let deletion = |old| Change { old: Some(old), new: None };
         match event {
-            StoreEvent::Put(object) => Vec::from_iter(put(known, object)),
-            StoreEvent::Deleted(object) => Vec::from_iter(known.remove(object.key()).map(deletion)),
+            StoreEvent::Put(object) | StoreEvent::ListItem(object) => self.put(kind, object),
+            StoreEvent::Deleted(object) => {
+                Vec::from_iter(self.collection(kind).delete(object.key()))
+            }
             StoreEvent::ListBegan => {
-                self.seen.insert(kind, HashSet::new());
+                self.listing.insert(kind);
+                self.collection(kind).begin_list();
                 Vec::new()
             }
-            StoreEvent::ListItem(object) => {
-                self.seen.entry(kind).or_default().insert(object.key().clone());
-                Vec::from_iter(put(known, object))
-            }
             StoreEvent::ListEnded => {
+                self.listing.remove(&kind);
                 self.listed.insert(kind);
-                let seen = self.seen.remove(&kind).unwrap_or_default();
-                known
-                    .extract_if(|key, _| !seen.contains(key))
-                    .map(|(_, old)| deletion(old))
-                    .collect()
+                self.collection(kind).end_list()
             }
             StoreEvent::Listed(objects) => {
-                self.listed.insert(kind);
-                let listed = HashSet::<&Key>::from_iter(objects.iter().map(Object::key));
-                let removed = known.extract_if(|key, _| !listed.contains(key));
-                let mut changes = Vec::from_iter(removed.map(|(_, old)| deletion(old)));
-                changes.extend(objects.into_iter().filter_map(|object| put(known, object)));
-                changes
+                let items = objects.into_iter().map(StoreEvent::ListItem);
+                let events =
+                    [StoreEvent::ListBegan].into_iter().chain(items).chain([StoreEvent::ListEnded]);
+                events.flat_map(|event| self.apply(kind, event)).collect()
             }
         }
     }
 
+    fn collection(&mut self, kind: WatchKind) -> &mut Collection {
+        self.collections.entry(kind).or_insert_with(|| Collection::new(kind, self.limits.clone()))
+    }
+
+    fn put(&mut self, kind: WatchKind, object: Object) -> Vec<Change> {
+        let object = match &self.limits {
+            None => object,
+            Some(limits) if limits.is_dns_namespace(&object.key().namespace) => {
+                object.reduced(kind)
+            }
+            Some(_) => object.without_ingress_rules().reduced(kind),
+        };
+        let max_bytes = self.max_bytes(kind);
+        let collection = self.collection(kind);
+        let changes = collection.put(object.clone(), max_bytes);
+        let is_other = |changed: &Object| changed.key() != object.key();
+        if changes.iter().flat_map(Change::objects).any(is_other)
+            || collection.get(object.key()) != Some(&object)
+        {
+            let free = max_bytes.saturating_sub(collection.bytes());
+            self.free_when_full.insert(kind, free);
+        }
+        changes
+    }
+
+    /// The memory that the objects of a kind take, as `Object::bytes` estimates it.
+    pub fn bytes(&self, kind: WatchKind) -> usize {
+        self.collections.get(&kind).map_or(0, Collection::bytes)
+    }
+
+    /// A kind's reserve, and whatever the other kinds have left of the shared memory.
+    fn max_bytes(&self, kind: WatchKind) -> usize {
+        let Some(limits) = &self.limits else { return usize::MAX };
+        let services = self.collections.get(&WatchKind::Services).map_or(0, Collection::count);
+        let others = self.collections.iter().filter(|(other, _)| **other != kind);
+        let taken = others.map(|(other, own)| own.bytes().saturating_sub(other.reserved_bytes()));
+        kind.reserved_bytes() + limits.shared_bytes(services).saturating_sub(taken.sum())
+    }
+
+    /// The kinds that left objects out for lack of room, and have much more room now. Only a new
+    /// list can bring those objects back.
+    pub fn kinds_worth_listing(&self) -> impl Iterator<Item = WatchKind> {
+        let is_worth_it = |(&kind, free_then): (&WatchKind, &usize)| {
+            let collection = self.collections.get(&kind)?;
+            let max_bytes = self.max_bytes(kind);
+            let has_room = max_bytes.saturating_sub(collection.bytes()) > free_then + max_bytes / 8;
+            (has_room && collection.has_omitted_for_room() && !self.listing.contains(&kind))
+                .then_some(kind)
+        };
+        self.free_when_full.iter().filter_map(is_worth_it)
+    }
+
     /// Marks a kind as not listed. Its objects are then unknown, which is not the same as absent.
     pub fn forget(&mut self, kind: WatchKind) {
-        self.objects.remove(&kind);
+        self.collections.remove(&kind);
         self.listed.remove(&kind);
     }
 
@@ -120,12 +161,25 @@ impl Store {
             .all(|kind| self.is_settled(kind))
     }
 
-    pub fn get(&self, kind: WatchKind, key: &Key) -> Option<&Object> {
-        self.objects.get(&kind)?.get(key)
+    /// The objects of a first list are not shown until it has ended.
+    fn listed_collection(&self, kind: WatchKind) -> Option<&Collection> {
+        self.collections.get(&kind).filter(|_| self.has_listed(kind))
     }
 
+    pub fn get(&self, kind: WatchKind, key: &Key) -> Option<&Object> {
+        self.listed_collection(kind)?.get(key)
+    }
+
+    /// In the order of their keys.
     pub fn objects(&self, kind: WatchKind) -> impl Iterator<Item = &Object> {
-        self.objects.get(&kind).into_iter().flat_map(HashMap::values)
+        self.listed_collection(kind).into_iter().flat_map(|own| own.objects_from(&Key::default()))
+    }
+
+    /// In the order of their names. The empty namespace has those that are cluster-wide.
+    pub fn objects_in(&self, kind: WatchKind, namespace: &str) -> impl Iterator<Item = &Object> {
+        let from =
+            self.listed_collection(kind).map(|own| own.objects_from(&Key::new(namespace, "")));
+        from.into_iter().flatten().take_while(move |object| object.key().namespace == namespace)
     }
 
     pub fn pods(&self, kind: WatchKind) -> impl Iterator<Item = &Arc<Pod>> {
@@ -142,15 +196,7 @@ impl Store {
         }
     }
 
-    pub fn config_map(&self, kind: WatchKind, key: &Key) -> Option<&Arc<ConfigMap>> {
-        match self.get(kind, key)? {
-            Object::ConfigMap(map) => Some(map),
-            _ => None,
-        }
-    }
-
     pub fn contents(&self) -> BTreeMap<WatchKind, Vec<Object>> {
-        let lists = self.objects.iter().filter(|(kind, _)| self.has_listed(**kind));
-        lists.map(|(kind, known)| (*kind, known.values().cloned().collect())).collect()
+        self.listed.iter().map(|&kind| (kind, self.objects(kind).cloned().collect())).collect()
     }
 }

@@ -16,6 +16,7 @@ use super::{
     maps::RecordMaps,
 };
 use crate::{
+    model::USUAL_SERVICES,
     resolver::HotReply,
     routes::{LocalAnswer, Revision, RouteTable, ZoneTrust},
     wire::{Answer, Question},
@@ -27,9 +28,8 @@ const REFRESH_LEAD: Duration = Duration::from_millis(500);
 /// The datapath's clock is behind by up to three ticks, which must not add a second to a TTL.
 const CLOCK_LAG: Duration = Duration::from_millis(30);
 
-/// The memory for preloaded records, for each Service. A smaller cluster has that of 10,000.
+/// The memory for preloaded records, for each Service. A smaller cluster has that of a usual one.
 const PRELOADED_BYTES_PER_SERVICE: usize = 2048;
-const MIN_SERVICES: usize = 10_000;
 /// Once a scope's preloaded records take this much, its others wait until they are asked for.
 const MAX_PRELOADED_BYTES_PER_SCOPE: usize = 4096;
 /// Removing this many records takes about as long as writing one.
@@ -155,7 +155,7 @@ impl<M: RecordMaps> RecordTable<M> {
         if !self.is_synced() {
             let services = zone.service_count().min(self.ledger.capacity.services());
             self.ledger.max_preloaded_bytes =
-                services.max(MIN_SERVICES) * PRELOADED_BYTES_PER_SERVICE;
+                services.max(USUAL_SERVICES) * PRELOADED_BYTES_PER_SERVICE;
             let mut steps = 0;
             while steps < max_steps && !self.is_synced() {
                 steps += 1 + self.do_next(routes);

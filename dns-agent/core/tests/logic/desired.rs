@@ -9,7 +9,7 @@ use reflex_core::{
     zone::WatchedEndpoints,
 };
 
-use crate::builders::{config_map, corefile_with, key, pod, server, service, slice};
+use crate::builders::{config_map, corefile_with, key, pod, server, service, slice, stand_in};
 
 const DNS: &str = "kube-system/kube-dns";
 
@@ -36,6 +36,7 @@ impl Cluster {
             mode_config_map: key("kube-system/reflex"),
             assumes_dns_allowed: false,
             serves_backends: false,
+            max_services: 10_000,
             allowed_hosts: vec!["192.168.0.0/16".parse().unwrap()],
         };
         let mut store = Store::default();
@@ -157,4 +158,14 @@ fn the_corefile_is_looked_for_beside_the_dns_service_that_exists() {
     assert_eq!(corefile(&cluster), Some(key("openshift-dns/dns-default")));
     cluster.store.forget(WatchKind::Services);
     assert_eq!(corefile(&cluster), None);
+}
+
+#[test]
+fn a_config_map_that_is_not_stored_is_not_taken_for_absent() {
+    let mut cluster = Cluster::new();
+    cluster.put(WatchKind::Corefile, stand_in(WatchKind::Corefile, "kube-system/coredns", None));
+    assert!(matches!(cluster.desired.dns_config.rules.deferral, Some(Deferral::Unreadable(_))));
+    let kind = WatchKind::ModeOverride;
+    cluster.put(kind, stand_in(kind, "kube-system/reflex", None));
+    assert_eq!(cluster.desired.mode, Mode::Observe);
 }

@@ -17,3 +17,5 @@ mod resolv_conf;
 mod resolver;
 mod routes;
 mod rules;
+mod store;
+mod verdicts;

@@ -24,7 +24,7 @@ fn store_with(policies: &[(&str, &str)]) -> Store {
     let mut list = |kind, objects| drop(store.apply(kind, StoreEvent::Listed(objects)));
     WatchKind::all().for_each(|kind| list(kind, Vec::new()));
     let namespace = |name: &str| {
-        let labels = [("name".into(), name.into())].into();
+        let labels = [("name".into(), name.into())].into_iter().collect();
         Object::Namespace(Arc::new(Namespace { key: Key::new("", name), labels }))
     };
     list(WatchKind::Namespaces, ["shop", "kube-system"].map(namespace).into());

@@ -30,6 +30,7 @@ const GONE: &str = "gone.shop.svc.cluster.local";
 struct FakeMaps {
     capacity: Capacity,
     records: HashMap<(SizeClass, u64), KernelRecord>,
+    counts: [usize; 3],
     names: HashSet<u64>,
     is_zone_live: bool,
     all_were_asked: bool,
@@ -42,19 +43,18 @@ impl RecordMaps for FakeMaps {
 
     fn insert_record(&mut self, record: &KernelRecord) -> Result<(), Self::Error> {
         let place = (record.size, record.key);
-        let others = self.records.keys().filter(|&&other| other.0 == record.size && other != place);
-        let capacity = self.capacity.records(record.size);
-        if self.records.len() >= capacity && others.count() == capacity {
+        let count = &mut self.counts[record.size as usize];
+        if *count == self.capacity.records(record.size) && !self.records.contains_key(&place) {
             return Err("the map is full");
         }
         self.writes += 1;
-        self.records.insert(place, record.clone());
+        *count += usize::from(self.records.insert(place, record.clone()).is_none());
         Ok(())
     }
 
     fn remove_record(&mut self, key: u64, size: SizeClass) {
         self.removals += 1;
-        self.records.remove(&(size, key));
+        self.counts[size as usize] -= usize::from(self.records.remove(&(size, key)).is_some());
     }
 
     fn was_asked(&self, _: u64, _: SizeClass) -> bool {
@@ -391,4 +391,34 @@ fn the_kernel_denies_no_name_that_a_stand_in_may_have() {
     assert_eq!(node.outcome(db), Some(Outcome::AnswerRecord));
     node.apply([added(stand_in(WatchKind::Slices, "shop/", None))]);
     assert!(denies(&node) && node.outcome(db).is_none());
+}
+
+#[test]
+fn large_records_of_every_kind_together_stay_within_their_memory() {
+    let mut node = Node::new(FakeMaps::default());
+    let with_slice = |number| {
+        let name = format!("shop/h{number}");
+        [headless(&name, 1), numbered_slice(&name, 0, 30, 1)]
+    };
+    node.apply((0..10_000).flat_map(with_slice).map(added));
+    let host = |number| format!("h{number}.shop.svc.cluster.local");
+    (0..10_000).for_each(|number| node.ask(&host(number)));
+    let answer = node.routes.zone_answer(&question(&host(0))).unwrap().answer;
+    for number in 0..10_000 {
+        let hot = HotReply {
+            question: question(&format!("n{number}.example")),
+            answer: answer.clone(),
+            expires_at: node.now + Duration::from_secs(60),
+            ttl_surplus: 0,
+            scopes: Vec::new(),
+            origin: Origin::Pod(number / 2000),
+        };
+        node.records.insert_hot(hot, node.now);
+    }
+    let hot = ["n0.example", "n1999.example", "n2000.example"].map(|asked| node.outcome(asked));
+    assert_eq!(hot, [Some(Outcome::AnswerHot), None, Some(Outcome::AnswerHot)]);
+    assert_eq!(node.outcome(&host(9999)), Some(Outcome::AnswerRecord));
+    let sizes =
+        node.records.maps().records.keys().map(|(size, _)| [256, 512, 2048][*size as usize]);
+    assert!((20 << 20..27 << 20).contains(&sizes.sum::<usize>()));
 }

@@ -1,0 +1,70 @@
+//! One object from an API server, when it is too large, cut off or unreadable.
+
+use reflex_cluster::raw::{read, read_start};
+use reflex_core::model::{Key, Object, Omission, StandIn, WatchKind};
+
+const METADATA: &str = r#""metadata": {"name": "db-1", "namespace": "shop", "resourceVersion": "7",
+    "labels": {"kubernetes.io/service-name": "db"}}"#;
+
+fn object(fields: &str) -> Vec<u8> {
+    format!("{{{METADATA}, {fields}}}").into()
+}
+
+fn repeated(item: &str, count: usize) -> String {
+    vec![item; count].join(",")
+}
+
+#[track_caller]
+fn stand_in(result: Option<(Object, String)>) -> StandIn {
+    let Some((Object::StandIn(stand_in), version)) = result else { panic!("{result:?}") };
+    assert_eq!((&stand_in.key, &*version), (&Key::new("shop", "db-1"), "7"));
+    (*stand_in).clone()
+}
+
+#[test]
+fn an_unreadable_object_yields_a_stand_in_unless_it_has_no_name() {
+    let slice = stand_in(read(WatchKind::Slices, &object(r#""endpoints": 5"#)));
+    assert_eq!((slice.cause, slice.service.as_deref()), (Omission::Unreadable, Some("db")));
+    assert_eq!(slice.to_string(), "shop/db-1 (endpointslices): cannot be parsed");
+    assert_eq!(stand_in(read(WatchKind::Policies, &object(r#""spec": 5"#))).policy, None);
+    assert_eq!(read(WatchKind::Services, br#"{"spec": 5}"#), None);
+}
+
+#[test]
+fn the_start_of_a_slice_names_its_service_or_leaves_that_open() {
+    let whole = object(r#""endpoints": []"#);
+    let labels_at = METADATA.find("\"labels").unwrap();
+    let service = |len| stand_in(read_start(WatchKind::Slices, &whole[..len])).service;
+    let mut services = Vec::from_iter((labels_at..whole.len()).map(service));
+    services.dedup();
+    assert_eq!(services, [None, Some("db".to_owned())]);
+}
+
+#[test]
+fn a_large_policy_keeps_only_whom_it_isolates() {
+    let peer = r#"{"ipBlock": {"cidr": "10.0.0.0/8"}}"#;
+    for peers in [repeated(peer, 1000), repeated(peer, 15_000), repeated("{}", 300_000)] {
+        let spec = format!(
+            r#""spec": {{"podSelector": {{"matchLabels": {{"app": "db"}}}}, "egress": [{{"to": [{peers}]}}], "policyTypes": ["Egress"]}}"#
+        );
+        let StandIn { cause, policy, .. } = stand_in(read(WatchKind::Policies, &object(&spec)));
+        assert_eq!(cause, Omission::TooLarge);
+        assert_eq!(
+            serde_json::to_string(&policy).unwrap(),
+            r#"{"podSelector":{"matchLabels":{"app":"db"}},"policyTypes":["Egress"]}"#
+        );
+    }
+}
+
+#[test]
+fn the_largest_slice_that_the_controller_writes_is_stored() {
+    let long = "x".repeat(63);
+    let endpoint = format!(
+        r#"{{"addresses": ["fd00::1"], "conditions": {{"ready": true, "serving": true, "terminating": false}},
+        "hostname": "{long}", "nodeName": "{long}", "zone": "a", "hints": {{"forZones": [{{"name": "a"}}]}},
+        "targetRef": {{"kind": "Pod", "namespace": "shop", "name": "{long}", "uid": "{long}"}}}}"#
+    );
+    let json = object(&format!(r#""endpoints": [{}]"#, repeated(&endpoint, 1000)));
+    let Some((Object::Slice(slice), _)) = read(WatchKind::Slices, &json) else { panic!() };
+    assert_eq!(slice.endpoints.len(), 1000);
+}
