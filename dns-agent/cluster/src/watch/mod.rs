@@ -89,6 +89,8 @@ pub struct Watch {
     is_throttled: bool,
     next_probe_at: Instant,
     has_reported_failure: bool,
+    /// Its entry in `Discovered::lists_wanted`, as last acted on.
+    lists_wanted: Option<u32>,
 }
 
 impl Watch {
@@ -105,6 +107,7 @@ impl Watch {
             is_throttled: false,
             next_probe_at: Instant::now(),
             has_reported_failure: false,
+            lists_wanted: None,
         }
     }
 
@@ -147,7 +150,14 @@ impl Watch {
                 self.last_version.clear();
             }
             self.target = target.clone();
-            let retargeted = discovered.wait_for(|discovered| target_for(discovered) != target);
+            let lists_for = |discovered: &Discovered| discovered.lists_wanted.get(&kind).copied();
+            let lists = lists_for(&discovered.borrow());
+            if std::mem::replace(&mut self.lists_wanted, lists) != lists {
+                self.forget_position();
+                self.note_interruption().await;
+            }
+            let retargeted =
+                discovered.wait_for(|new| target_for(new) != target || lists_for(new) != lists);
             tokio::select! {
                 stop = self.follow(session, &target) => return stop,
                 true = retargeted.map(|result| result.is_ok()) => {}
