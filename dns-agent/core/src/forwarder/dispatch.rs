@@ -260,7 +260,7 @@ impl<W> Forwarder<W> {
                 let probe = Attempt { route, server, question, purpose, sent_at: now, expires_at };
                 events.push(ForwarderEvent::Send(probe));
             }
-            let changes = pool.take_rank_changes();
+            let changes = pool.take_changes();
             if !changes.is_empty() {
                 events.extend(changes.into_iter().filter_map(|(server, health)| {
                     let route = pool.route().clone();

@@ -61,8 +61,8 @@ pub struct Member {
     settles_at: Option<Instant>,
     /// It is asked only while no server of the other address family works.
     pub(super) is_standby: bool,
-    /// The rank that the pool has last acted on.
-    pub(super) reported_rank: (Health, bool),
+    /// The rank that the pool has last acted on, and whether moves were waiting for its probe then.
+    pub(super) reported: ((Health, bool), bool),
     rtt: Option<Rtt>,
     /// Follows probes and the quickest replies, which measure the server and not a slow name.
     least_rtt: Option<Duration>,
@@ -95,7 +95,7 @@ impl Member {
             fails_until: None,
             settles_at: None,
             is_standby: false,
-            reported_rank: (Health::Up, false),
+            reported: ((Health::Up, false), false),
             rtt: None,
             least_rtt: None,
             recent_rtt: None,
@@ -118,11 +118,21 @@ impl Member {
         (self.health, self.is_failing())
     }
 
-    /// Whether it is worse than slow, so that its open queries should move.
+    /// Whether it is worse than slow.
     pub(super) fn is_failing(&self) -> bool {
         self.health >= Health::Down
             || self.is_silent
             || self.fails_until.or(self.settles_at).is_some()
+    }
+
+    /// Whether it seems to have lost a query that was sent then. A name that it has passed over is
+    /// slow in any case, and can wait until it is known to be down.
+    pub(super) fn seems_to_have_lost(&self, sent_at: Instant) -> bool {
+        self.fails_until.is_some() || self.is_silent && !self.has_answered_since(sent_at)
+    }
+
+    pub(super) fn is_being_probed(&self) -> bool {
+        self.unanswered_probes > 0
     }
 
     pub(super) fn recent_rtt(&self) -> Duration {
@@ -148,7 +158,7 @@ impl Member {
 
     /// Whether a probe is about to show how it is.
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.suspicion.is_some() || self.unanswered_probes > 0
+        self.suspicion.is_some() || self.is_being_probed()
     }
 
     pub(super) fn wakes_at(&self) -> Option<Instant> {

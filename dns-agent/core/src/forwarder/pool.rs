@@ -252,12 +252,15 @@ impl Pool {
         }
     }
 
-    /// The servers whose rank has changed since the last call, each with its health if that has too.
-    pub(super) fn take_rank_changes(&mut self) -> Vec<(Upstream, Option<Health>)> {
+    /// The servers that open questions have to look at again, each with its health if that has
+    /// changed since the last call.
+    pub(super) fn take_changes(&mut self) -> Vec<(Upstream, Option<Health>)> {
+        let may_move = self.members.iter().any(|it| it.is_failing() && it.health < Health::Down);
         let take = |member: &mut Member| {
-            let new = member.rank();
-            let old = std::mem::replace(&mut member.reported_rank, new);
-            (old != new).then_some((member.server, (old.0 != new.0).then_some(new.0)))
+            let new = (member.rank(), may_move && !member.is_failing() && member.is_being_probed());
+            let old @ ((old_health, _), _) = std::mem::replace(&mut member.reported, new);
+            let health = (old_health != member.health).then_some(member.health);
+            (old != new).then_some((member.server, health))
         };
         self.members.iter_mut().filter_map(take).collect()
     }

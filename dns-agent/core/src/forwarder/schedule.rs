@@ -133,7 +133,7 @@ impl Schedule {
         let next = pool
             .choose(&candidates, self.query_key, &self.tried)
             .filter(|_| self.tried.len() < MAX_ATTEMPTS);
-        let is_awaited = self.is_awaited(pool, next);
+        let is_awaited = self.is_awaited(pool, next, now);
         let kind = next.and_then(|next| match (self.tried.is_empty(), is_awaited) {
             (true, _) => Some(AttemptKind::First),
             (false, true) => self.extra_attempt(pool, next, domain, now),
@@ -160,16 +160,30 @@ impl Schedule {
         }
     }
 
-    /// Whether an attempt is out at a server that is worth waiting for. A slow one is, and a failing
-    /// one if the `next` is failing too.
-    fn is_awaited(&self, pool: &Pool, next: Option<Upstream>) -> bool {
+    /// Whether an attempt is out that is worth waiting for, rather than asking the `next` server.
+    fn is_awaited(&self, pool: &mut Pool, next: Option<Upstream>, now: Instant) -> bool {
         let next = next.and_then(|next| pool.member(next));
-        let is_awaited = |member: &Member| match next {
-            _ if member.health == Health::Looping => false,
-            Some(next) => !member.is_failing() || next.is_failing(),
-            None => member.health <= self.worst_health,
-        };
-        self.pending.iter().filter_map(|pending| pool.member(pending.server)).any(is_awaited)
+        let mut is_early_move = false;
+        for pending in &self.pending {
+            let Some(member) = pool.member(pending.server) else { continue };
+            let is_lost = match next {
+                _ if member.health == Health::Looping => true,
+                None => member.health > self.worst_health,
+                Some(next) if member.health == Health::Down => !next.is_failing(),
+                // What has stalled one server may have stalled the next, which has to show first
+                // that it has not.
+                Some(next) => {
+                    let is_proven =
+                        !(next.is_failing() || next.is_being_probed() || next.is_standby);
+                    is_early_move = true;
+                    is_proven && member.seems_to_have_lost(pending.sent_at)
+                }
+            };
+            if !is_lost {
+                return true;
+            }
+        }
+        is_early_move && !pool.budget.spend_on_early_move(now)
     }
 
     fn may_fail_over(&mut self, pool: &mut Pool, next: Upstream, now: Instant) -> bool {

@@ -193,3 +193,19 @@ fn whatever_names_do_the_extra_packets_stay_within_the_budget() {
         assert!(extra <= rate + 30 + 80, "seed {seed}: {extra} beside {}", rate * 10);
     }
 }
+
+#[test]
+fn a_burst_that_meets_a_short_pause_is_not_sent_twice() {
+    for pauses in [[60, 0], [60, 60], [40, 90]] {
+        let mut simulation = Simulation::dual_stack(&[1, 2]);
+        simulation.worst_of(10, "example");
+        let now = simulation.now;
+        for (host, pause) in (1..).zip(pauses) {
+            serve_in_order(&mut simulation, host, 20_000, [now, now + ms(pause)]);
+        }
+        (0..1500).for_each(|number| simulation.send(1, &format!("n{number}.com")));
+        simulation.pass(ms(200));
+        assert_eq!(simulation.replies.iter().filter(|(_, it)| it.code == NoError).count(), 1510);
+        assert!(simulation.sent.len() < 1500 * 5 / 4, "{pauses:?}: {}", simulation.sent.len());
+    }
+}
