@@ -1,7 +1,8 @@
 //! The Internet, and a queue in front of a backend. Both can be slow, which CoreDNS cannot be told.
 
 use std::{
-    collections::HashSet,
+    cell::RefCell,
+    collections::{HashMap, HashSet},
     net::{IpAddr, SocketAddr, UdpSocket},
     sync::{Arc, Mutex, Weak},
     thread,
@@ -74,13 +75,7 @@ impl Internet {
         spawn_server(pod, socket, async move |socket| {
             while let Some((query, source, state)) = receive(&socket, &state).await {
                 let Some((reply, delay)) = state.lock().unwrap().reply(&query) else { continue };
-                let socket = socket.clone();
-                tokio::spawn(async move {
-                    if !delay.is_zero() {
-                        tokio::time::sleep(delay).await;
-                    }
-                    socket.send_to(&reply, source).await
-                });
+                send_after(&socket, reply, source, delay);
             }
         });
         handle
@@ -128,41 +123,68 @@ pub fn start_queue(pod: &Pod, capacity: Option<u32>) -> QueueFault {
         &format!("chain relay {{\ntype nat hook prerouting priority -100\n{redirect}\n}}"),
     );
     let service_time = capacity.map_or(Duration::ZERO, |rate| Duration::from_secs(1) / rate);
-    spawn_server(pod, socket, async move |socket| {
-        let mut free_at = Instant::now();
-        while let Some((query, source, state)) = receive(&socket, &state).await {
-            let fault = || *state.lock().unwrap();
-            while fault() == Some(BackendFault::Paused) {
-                tokio::time::sleep(millis(1)).await;
+    let inner = pod.enter(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+    setsockopt(&inner, RcvBufForce, &(8 << 20)).unwrap();
+    inner.set_nonblocking(true).unwrap();
+    spawn_server(pod, socket, async move |outer| {
+        let inner = tokio::net::UdpSocket::from_std(inner).unwrap();
+        // For each ID that CoreDNS was sent, the client and its own ID.
+        let clients = RefCell::new(HashMap::<[u8; 2], (SocketAddr, [u8; 2])>::new());
+        let pass_queries = async {
+            let mut free_at = Instant::now();
+            for id in (0..=u16::MAX).cycle().map(u16::to_be_bytes) {
+                let Some((mut query, client, state)) = receive(&outer, &state).await else { break };
+                let fault = || *state.lock().unwrap();
+                while fault() == Some(BackendFault::Paused) {
+                    tokio::time::sleep(millis(1)).await;
+                }
+                if fault() == Some(BackendFault::Refusing) {
+                    let refusal =
+                        reply_to(&Message::from_vec(&query).unwrap(), ResponseCode::Refused);
+                    send_after(&outer, refusal.to_vec().unwrap(), client, Duration::ZERO);
+                } else {
+                    clients.borrow_mut().insert(id, (client, replace_id(&mut query, id)));
+                    let _ = inner.send_to(&query, "127.0.0.1:53").await;
+                }
+                // Timers are coarse, so it may make up for a little lost time.
+                free_at = free_at.max(Instant::now() - millis(5)) + service_time;
+                if free_at > Instant::now() {
+                    tokio::time::sleep_until(free_at.into()).await;
+                }
             }
-            tokio::spawn(relay(socket.clone(), query, source, fault()));
-            // Timers are coarse, so it may make up for a little lost time.
-            free_at = free_at.max(Instant::now() - millis(5)) + service_time;
-            if free_at > Instant::now() {
-                tokio::time::sleep_until(free_at.into()).await;
+        };
+        let pass_replies = async {
+            while let Some((mut reply, _, state)) = receive(&inner, &state).await {
+                let asker = clients.borrow_mut().remove(&reply[..2]);
+                let Some((client, id)) = asker else { continue };
+                replace_id(&mut reply, id);
+                let delay = match *state.lock().unwrap() {
+                    Some(BackendFault::Slow(delay)) => delay,
+                    _ => 0,
+                };
+                send_after(&outer, reply, client, millis(delay));
             }
-        }
+        };
+        tokio::join!(pass_queries, pass_replies)
     });
     handle
 }
 
-async fn relay(
-    socket: Arc<tokio::net::UdpSocket>,
-    query: Vec<u8>,
-    client: SocketAddr,
-    fault: Option<BackendFault>,
-) -> Option<usize> {
-    let reply = if fault == Some(BackendFault::Refusing) {
-        reply_to(&Message::from_vec(&query).ok()?, ResponseCode::Refused).to_vec().ok()?
-    } else {
-        let inner = tokio::net::UdpSocket::bind("127.0.0.1:0").await.ok()?;
-        inner.send_to(&query, "127.0.0.1:53").await.ok()?;
-        let mut reply = Vec::with_capacity(1500);
-        timeout(millis(7000), inner.recv_buf(&mut reply)).await.ok()?.ok()?;
-        reply
-    };
-    if let Some(BackendFault::Slow(delay)) = fault {
-        tokio::time::sleep(millis(delay)).await;
-    }
-    socket.send_to(&reply, client).await.ok()
+fn replace_id(message: &mut [u8], id: [u8; 2]) -> [u8; 2] {
+    std::mem::replace(message.first_chunk_mut().unwrap(), id)
+}
+
+fn send_after(
+    socket: &Arc<tokio::net::UdpSocket>,
+    reply: Vec<u8>,
+    to: SocketAddr,
+    delay: Duration,
+) {
+    let socket = socket.clone();
+    tokio::spawn(async move {
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        socket.send_to(&reply, to).await
+    });
 }
