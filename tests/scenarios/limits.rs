@@ -8,7 +8,7 @@ use reflex_lab::{
     client::{Client, shop_fqdn},
     cluster::{Cluster, WEB},
     container::Container,
-    eventually, objects,
+    eventually, millis, objects,
 };
 use serde_json::{Value, json};
 
@@ -119,8 +119,20 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
     container.await_log("(endpointslices): no room in the agent's memory");
 
     let client = Client::new(&cluster.pod);
-    let first_pod =
-        |number: u32| client.lookup(&format!("first.big-{number:03}.greedy.svc.cluster.local"));
+    // Which of the last slices have room depends on the order in which the kinds arrive.
+    let count_deferred = || {
+        let is_deferred = |number: &u32| {
+            let name = format!("first.big-{number:03}.greedy.svc.cluster.local");
+            let summary = Client::new(&cluster.pod).with_timeout(millis(200)).lookup(&name);
+            let is_deferred = ["no reply", "SERVFAIL"].contains(&summary.as_str());
+            assert!(
+                is_deferred || summary == address(number * 1000).to_string(),
+                "{name}: {summary}"
+            );
+            is_deferred
+        };
+        (90..100).filter(is_deferred).count()
+    };
     let assert_served = |agent: &Agent| {
         agent.await_zone("live");
         for number in (0..9850).step_by(50) {
@@ -129,8 +141,7 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
             assert_eq!(found, (cluster_ip(number), 1));
         }
         assert_eq!(client.lookup(&shop_fqdn("db-0.db")), address(0).to_string());
-        assert_eq!(first_pod(0), address(0).to_string());
-        assert!(["no reply", "SERVFAIL"].contains(&first_pod(99).as_str()));
+        assert!(count_deferred() > 0);
     };
     assert_served(&container);
     container.terminate();
@@ -146,6 +157,6 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
     println!("{peak} MiB at the peak, maps included");
     assert!(peak < MAX_MIB);
 
-    large[..60].iter().for_each(|[_, slice]| cluster.api.delete(slice));
-    eventually("the slices are listed again", || first_pod(99) == address(99_000).to_string());
+    large[..85].iter().for_each(|[_, slice]| cluster.api.delete(slice));
+    eventually("the slices are listed again", || count_deferred() == 0);
 }
