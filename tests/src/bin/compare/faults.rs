@@ -67,9 +67,7 @@ impl Stage<'_> {
             Fault::ApiPaused => {
                 switch(&|is_on| api.servers[0].process.as_ref().unwrap().signal(pause(is_on)));
             }
-            Fault::ApiWithoutEtcd => switch(&|is_on| {
-                filter(&api.servers[0].host, "etcd", "output", "tcp dport 2379 drop", is_on);
-            }),
+            Fault::ApiWithoutEtcd => switch(&|is_on| api.cut_off_etcd(0, is_on)),
             Fault::Rollout => self.roll(until),
             Fault::ManyPorts => self.create(&many_ports(), until),
             Fault::LargePolicies => self.create(&large_policies(), until),
