@@ -10,6 +10,7 @@ use dns_common::{
 use hickory_proto::op::Message;
 use reflex_core::{
     ip_set::IpSet,
+    records::Capacity,
     resolver::{Effect, Resolver},
     routes::Freshness,
     wire::{
@@ -84,10 +85,14 @@ impl ProgramOutput {
 impl Harness {
     /// Loads the datapath with the objects of `cases/cluster.yaml`.
     pub fn new() -> Self {
+        Self::with_capacity(Capacity::default())
+    }
+
+    pub fn with_capacity(capacity: Capacity) -> Self {
         // This also moves the thread into a network namespace of its own.
         reflex_lab::scratch::create_scratch_folder();
         let (resolver, scopes) = cases::build_resolver(WatchedEndpoints::Headless);
-        let mut datapath = Datapath::load(7, Default::default()).unwrap();
+        let mut datapath = Datapath::load(7, capacity).unwrap();
         let Datapath { lease, records, permissions, .. } = &mut datapath;
         let allowed = ["10.0.0.0/8", "fd00::/8"].map(|network| network.parse().unwrap());
         permissions.set_served(&[DNS, DNS6], &[]).unwrap();

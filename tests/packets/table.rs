@@ -2,10 +2,7 @@
 
 use std::{net::Ipv4Addr, sync::Arc, time::Instant};
 
-use dns_common::{
-    limits::RECORDS,
-    verdict::{Hook, Outcome},
-};
+use dns_common::verdict::{Hook, Outcome};
 use hickory_proto::rr::{
     Name,
     RecordType::{A, PTR},
@@ -13,6 +10,7 @@ use hickory_proto::rr::{
 use reflex_core::{
     forwarder::Origin,
     model::{Change, Key, Object, Service, ServiceKind},
+    records::Capacity,
 };
 use reflex_lab::{
     client::{query, shop_fqdn},
@@ -24,9 +22,11 @@ use crate::{
     harness::{Family, Harness, assert_is_agents_reply},
 };
 
+/// With the default, on-demand records reach their limit on memory before the map is full.
+const CAPACITY: Capacity = Capacity(20_000);
 /// The capacity of `reflex_present`. It also holds the namespaces, so this many Services overflow
 /// it.
-const SERVICES: usize = RECORDS / 2;
+const SERVICES: usize = CAPACITY.0 as usize / 2;
 
 fn outcome(harness: &mut Harness, name: &str) -> Outcome {
     harness.run(Hook::Pod, &Family::V4.query(&query(name, A))).outcome.unwrap()
@@ -60,7 +60,7 @@ fn set_services(harness: &mut Harness, numbers: std::ops::Range<usize>, exist: b
 
 #[test]
 fn full_maps_deny_nothing_and_drop_hot_replies_first() {
-    let mut harness = Harness::new();
+    let mut harness = Harness::with_capacity(CAPACITY);
     insert_hot_reply(&mut harness, &query("a.example", A), millis(600_000), Origin::Agent);
     set_services(&mut harness, 0..SERVICES, true);
     for number in (0..SERVICES).step_by(97).chain(9_980..10_000) {
@@ -70,7 +70,7 @@ fn full_maps_deny_nothing_and_drop_hot_replies_first() {
     // A record that did not fit is loaded when it is asked for, and evicts another.
     let reverse = |number| Name::from(address(number)).to_string();
     let both = |number| [query(&shop_fqdn(&format!("s{number}")), A), query(&reverse(number), PTR)];
-    for question in (0..SERVICES).step_by(7).flat_map(both) {
+    for question in (0..SERVICES).flat_map(both) {
         let frame = Family::V4.query(&question);
         let (query, answer) = harness.resolve(&frame).unwrap();
         assert_is_agents_reply(

@@ -4,6 +4,7 @@ mod api_cost;
 mod bystanders;
 mod chart;
 mod churn;
+mod edits;
 mod footprint;
 mod freshness;
 mod generator;
@@ -43,6 +44,8 @@ enum Part {
     Footprint,
     /// 250 pods that come and go.
     Pods,
+    /// One edit to a pod, a policy or a slice, among few and among many.
+    Edits,
     /// How soon a name follows its Service.
     Freshness,
     /// The agent is stopped, killed and frozen.
@@ -90,6 +93,7 @@ fn main() {
             Part::Sizes => sizes::run(rounds),
             Part::Footprint => footprint::run(rounds),
             Part::Pods => churn::measure_pods(),
+            Part::Edits => print("What an edit costs the agent", edits::run()),
             Part::Freshness => print(
                 "From the request to the API server until a polling pod sees the change",
                 freshness::run(),
