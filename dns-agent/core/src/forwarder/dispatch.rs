@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use dns_common::{hash::name_hash, rank::query_key};
@@ -142,7 +142,7 @@ impl<W> Forwarder<W> {
     pub fn ask(&mut self, request: Request<W>, now: Instant, events: &mut Events<W>) {
         let Request { key, waiter: Waiter { origin, .. }, .. } = &request;
         let verdict = match self.ids.get(key) {
-            Some(id) if self.open[id].waiters.len() >= FLOOD_QUERIES => Verdict::Shed,
+            Some(&id) if self.is_flooded(id, now) => self.floods.count_origin(id, *origin, now),
             Some(_) => Verdict::Ask,
             None => self.floods.judge(&self.domains_of(key), *origin, now),
         };
@@ -151,10 +151,16 @@ impl<W> Forwarder<W> {
         } else if verdict == Verdict::Ask && request.may_be_declined
             || !self.waiter_shares.try_take(*origin, waiter_bytes(key))
         {
+            if verdict == Verdict::Sample {
+                self.floods.drop_evidence(&self.domains_of(key), now);
+            }
             events.push(request.into_failure(Failure::Overload));
         } else if let Verdict::Hold(domain) = verdict {
             self.floods.hold(domain, request, now);
         } else {
+            if verdict == Verdict::Sample && !self.ids.contains_key(key) {
+                self.open_sample(&request, now);
+            }
             self.join(request, now, events);
         }
         self.poll(now, events);
@@ -283,6 +289,29 @@ impl<W> Forwarder<W> {
         Domains::of(&key.question.name, self.hash_seed)
     }
 
+    /// How long names with this parent have taken.
+    fn usual_time(&self, parent: u64) -> Option<Duration> {
+        self.history.get(parent).usual_max_rtt().map(|time| time.min(DEADLINE))
+    }
+
+    fn is_flooded(&self, id: QuestionId, now: Instant) -> bool {
+        let open = &self.open[&id];
+        open.waiters.len() >= FLOOD_QUERIES
+            && Some(open.timers.age(now)) >= self.usual_time(open.parent)
+    }
+
+    /// The agent does not see the answers to queries that it hands back. So a sample is sent even
+    /// if its origin has no room, and without samples nothing is shed.
+    fn open_sample(&mut self, Request { key, query_id, waiter, .. }: &Request<W>, now: Instant) {
+        let domains = self.domains_of(key);
+        if self.open_question(key, *query_id, waiter.origin, now).is_none()
+            && self.floods.needs_sample(&domains, now)
+            && self.open_question(key, *query_id, Origin::Agent, now).is_none()
+        {
+            self.floods.drop_evidence(&domains, now);
+        }
+    }
+
     /// For a request that already has its share of the waiting room.
     fn join(&mut self, request: Request<W>, now: Instant, events: &mut Events<W>) {
         let Request { key, query_id, waiter, .. } = &request;
@@ -328,7 +357,7 @@ impl<W> Forwarder<W> {
             timers: Timers::new(is_down, now),
             wakes_at: now,
         };
-        self.floods.note_open(&open.domains, now);
+        self.floods.note_open(&open.domains, self.usual_time(open.parent), now);
         self.last_id += 1;
         self.open.insert(self.last_id, open);
         self.ids.insert(key.clone(), self.last_id);

@@ -1,8 +1,8 @@
 //! Finds the domains that are asked far more than real workloads ask, and that answer nothing.
 //!
-//! Only those are shed, since the ordinary path would fail them too. A flood begins just like a
-//! burst of slow names, and a small backend is full before the two can be told apart. So a burst
-//! that has had no answer is held until it ends, gets an answer, or has proved to be a flood.
+//! Only those are shed, and only for the origins that flood them. A flood begins just like a burst
+//! of slow names, and a small backend is full before the two can be told apart. So a burst that has
+//! had no answer is held until it ends, gets an answer, or has proved to be a flood.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -23,9 +23,13 @@ const BURST: Rate = Rate { interval: Duration::from_micros(100), excess: 32 };
 /// More than 400 a second, for so long that 4,096 have piled up.
 const FLOOD: Rate = Rate { interval: Duration::from_micros(2500), excess: FLOOD_QUERIES as u32 };
 pub const FLOOD_QUERIES: usize = 4096;
-/// What each origin may ask whatever the others do. An answer to one of these ends the shedding.
-const ALLOWANCE: Rate = Rate { interval: Duration::from_millis(250), excess: 8 };
-const ALLOWANCES: usize = 1024;
+/// An origin that asks a domain for under 100 names a second is never held or shed.
+const HEAVY: Rate = Rate { interval: Duration::from_millis(10), excess: 32 };
+/// What is still sent for one that asks for more. An answer to one of these ends the shedding.
+const SAMPLES: Rate = Rate { interval: Duration::from_millis(250), excess: 8 };
+/// A domain that has been asked this recently can do without a sample for which there is no room.
+const MAX_SAMPLE_GAP: Duration = Duration::from_secs(1);
+const ORIGINS: usize = 1024;
 /// A domain's questions are not counted for this long after it has answered.
 const GRACE: Duration = Duration::from_millis(100);
 /// A burst has ended once it has paused for this long, and for as long again as it has lasted.
@@ -70,7 +74,7 @@ impl Domains {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
     Ask,
-    /// Ask, because nothing else shows whether this domain answers.
+    /// Ask even without room, because nothing else may show whether this domain answers.
     Sample,
     /// Pass the query to `Floods::hold`, with this domain.
     Hold(u64),
@@ -79,9 +83,16 @@ pub enum Verdict {
 
 struct Domain {
     open_questions: usize,
+    asked_at: Instant,
     counts_from: Instant,
     burst: Instant,
     flood: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct OriginRates {
+    queries: Instant,
+    samples: Instant,
 }
 
 struct Hold<Q> {
@@ -97,36 +108,52 @@ pub struct Floods<Q> {
     /// A domain is known only while it has a question open.
     domains: HashMap<u64, Domain>,
     holds: HashMap<u64, Hold<Q>>,
-    allowances: unsync::Cache<(u64, Origin), Instant>,
+    origins: unsync::Cache<(u64, Origin), OriginRates>,
 }
 
 impl<Q> Floods<Q> {
     pub fn new() -> Self {
-        let allowances = unsync::Cache::new(ALLOWANCES);
-        Self { domains: HashMap::new(), holds: HashMap::new(), allowances }
+        let origins = unsync::Cache::new(ORIGINS);
+        Self { domains: HashMap::new(), holds: HashMap::new(), origins }
     }
 
     /// Counts a new question. The deepest domain that has too many takes the blame, so that its
     /// parents, and their other children, do not.
     pub fn judge(&mut self, domains: &Domains, origin: Origin, now: Instant) -> Verdict {
-        let count = |&key: &u64| {
-            let domain = self.domains.get_mut(&key).filter(|domain| domain.counts_from <= now)?;
+        for &key in &domains.0 {
+            let Some(domain) = self.domains.get_mut(&key).filter(|it| it.counts_from <= now) else {
+                continue;
+            };
             let is_burst = BURST.count(&mut domain.burst, now);
             let is_flood = FLOOD.count(&mut domain.flood, now);
-            (is_burst || is_flood).then_some((key, is_flood))
-        };
-        let Some((key, is_flood)) = domains.0.iter().find_map(count) else { return Verdict::Ask };
-        let mut allowance = self.allowances.get(&(key, origin)).copied().unwrap_or(now);
-        if !ALLOWANCE.is_exceeded(allowance, now) {
-            ALLOWANCE.count(&mut allowance, now);
-            self.allowances.insert((key, origin), allowance);
-            Verdict::Sample
-        } else if is_flood {
-            self.end_hold(key, Verdict::Shed, now);
+            match self.count_origin(key, origin, now) {
+                Verdict::Shed if is_flood => {
+                    self.end_hold(key, Verdict::Shed, now);
+                    return Verdict::Shed;
+                }
+                Verdict::Shed if is_burst => return Verdict::Hold(key),
+                Verdict::Sample => return Verdict::Sample,
+                _ if is_burst || is_flood => break,
+                _ => {}
+            }
+        }
+        Verdict::Ask
+    }
+
+    /// What becomes of an origin's query if `subject`, a domain or one question, is flooded.
+    pub fn count_origin(&mut self, subject: u64, origin: Origin, now: Instant) -> Verdict {
+        let known = self.origins.get(&(subject, origin)).copied();
+        let mut own = known.unwrap_or(OriginRates { queries: now, samples: now });
+        let verdict = if !HEAVY.count(&mut own.queries, now) {
+            Verdict::Ask
+        } else if SAMPLES.is_exceeded(own.samples, now) {
             Verdict::Shed
         } else {
-            Verdict::Hold(key)
-        }
+            SAMPLES.count(&mut own.samples, now);
+            Verdict::Sample
+        };
+        self.origins.insert((subject, origin), own);
+        verdict
     }
 
     pub fn hold(&mut self, domain: u64, query: Q, now: Instant) {
@@ -146,10 +173,23 @@ impl<Q> Floods<Q> {
         }
     }
 
-    pub fn note_open(&mut self, domains: &Domains, now: Instant) {
-        let new = || Domain { open_questions: 0, counts_from: now, burst: now, flood: now };
+    /// `usual_time` is how long the name's siblings have taken. A silence that short is no evidence.
+    pub fn note_open(&mut self, domains: &Domains, usual_time: Option<Duration>, now: Instant) {
+        let is_first = domains.0.first().is_some_and(|key| !self.domains.contains_key(key));
+        let new = || Domain {
+            open_questions: 0,
+            asked_at: now,
+            counts_from: now,
+            burst: now,
+            flood: now,
+        };
         for &key in &domains.0 {
-            self.domains.entry(key).or_insert_with(new).open_questions += 1;
+            let domain = self.domains.entry(key).or_insert_with(new);
+            domain.open_questions += 1;
+            domain.asked_at = now;
+            if let Some(time) = usual_time.filter(|_| is_first) {
+                domain.counts_from = domain.counts_from.max(now + time);
+            }
         }
     }
 
@@ -159,12 +199,26 @@ impl<Q> Floods<Q> {
             domain.open_questions -= 1;
             if domain.open_questions == 0 {
                 self.domains.remove(&key);
-            } else if was_answered {
-                (domain.counts_from, domain.burst, domain.flood) = (now + GRACE, now, now);
             }
-            if was_answered {
-                self.end_hold(key, Verdict::Ask, now);
+        }
+        if was_answered {
+            self.drop_evidence(domains, now);
+        }
+    }
+
+    pub fn needs_sample(&self, domains: &Domains, now: Instant) -> bool {
+        let deepest = domains.0.first().and_then(|key| self.domains.get(key));
+        deepest.is_none_or(|domain| now >= domain.asked_at + MAX_SAMPLE_GAP)
+    }
+
+    /// These domains have answered, or the agent cannot find out whether they do.
+    pub fn drop_evidence(&mut self, domains: &Domains, now: Instant) {
+        for &key in &domains.0 {
+            if let Some(domain) = self.domains.get_mut(&key) {
+                domain.counts_from = domain.counts_from.max(now + GRACE);
+                (domain.burst, domain.flood) = (now, now);
             }
+            self.end_hold(key, Verdict::Ask, now);
         }
     }
 

@@ -60,6 +60,10 @@ impl Timers {
         self.has_patient_waiter |= is_patient;
     }
 
+    pub fn age(&self, now: Instant) -> Duration {
+        now.duration_since(self.opened_at)
+    }
+
     /// After this, no reply is of use.
     pub fn ends_at(&self) -> Instant {
         self.deadline.filter(|_| !self.has_patient_waiter).unwrap_or(self.opened_at + LIFETIME)

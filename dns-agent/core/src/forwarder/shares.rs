@@ -8,7 +8,7 @@ pub enum Origin {
     /// A pod, by the index of its interface, which it cannot forge.
     Pod(u32),
     Host(IpAddr),
-    /// The agent itself, refreshing a hot reply.
+    /// The agent itself, refreshing a hot reply or sampling a domain.
     Agent,
 }
 

@@ -11,19 +11,39 @@ pub const USUAL_SERVICES: usize = 10_000;
 const SHARED: usize = 6 * MIB;
 const SHARED_PER_FURTHER_SERVICE: usize = 2 * KIB;
 
-#[derive(Clone, Debug)]
+/// The reserve of slices when those of every Service are watched. That is how an agent runs when it
+/// is the only DNS, where a name that is left out fails.
+const ALL_SLICES: usize = 32 * MIB;
+
+#[derive(Clone, Debug, Default)]
 pub struct StoreLimits {
     /// The number of Services at which the limits stop growing.
     pub max_services: usize,
     /// Where cluster DNS may run. Their objects are the last to be left out, and only their policies
     /// keep their ingress rules.
     pub dns_namespaces: Vec<String>,
+    pub has_all_slices: bool,
 }
 
 impl StoreLimits {
     pub(super) fn shared_bytes(&self, services: usize) -> usize {
         let further = services.min(self.max_services).saturating_sub(USUAL_SERVICES);
         SHARED + further * SHARED_PER_FURTHER_SERVICE
+    }
+
+    /// What the objects of a kind may take together, whatever other kinds take.
+    pub(super) fn reserved_bytes(&self, kind: WatchKind) -> usize {
+        use WatchKind::*;
+        match kind {
+            Services => 10 * MIB,
+            Slices if self.has_all_slices => ALL_SLICES,
+            Slices => 4 * MIB,
+            Namespaces | Pods | Policies => 2 * MIB,
+            ServerSlices | DnsPods | ApiGroups => 256 * KIB,
+            Foreign(_) => 32 * KIB,
+            // Each of these is one ConfigMap.
+            Corefile | CorefileImports | KubeDns | ModeOverride => kind.max_object_bytes() + KIB,
+        }
     }
 
     pub(super) fn is_dns_namespace(&self, namespace: &str) -> bool {
@@ -45,20 +65,5 @@ impl WatchKind {
     pub(super) fn share_of(self, bytes: usize) -> usize {
         let usual = if self == Self::Services { bytes.min(KIB) } else { 0 };
         bytes - usual + usual / 32
-    }
-
-    /// What its objects may take together, whatever other kinds take.
-    pub(super) fn reserved_bytes(self) -> usize {
-        match self {
-            Self::Services => 10 * MIB,
-            Self::Slices => 4 * MIB,
-            Self::Namespaces | Self::Pods | Self::Policies => 2 * MIB,
-            Self::ServerSlices | Self::DnsPods | Self::ApiGroups => 256 * KIB,
-            Self::Foreign(_) => 32 * KIB,
-            // Each of these is one ConfigMap.
-            Self::Corefile | Self::CorefileImports | Self::KubeDns | Self::ModeOverride => {
-                self.max_object_bytes() + KIB
-            }
-        }
     }
 }

@@ -106,8 +106,9 @@ impl Store {
         let Some(limits) = &self.limits else { return usize::MAX };
         let services = self.collections.get(&WatchKind::Services).map_or(0, Collection::count);
         let others = self.collections.iter().filter(|(other, _)| **other != kind);
-        let taken = others.map(|(other, own)| own.bytes().saturating_sub(other.reserved_bytes()));
-        kind.reserved_bytes() + limits.shared_bytes(services).saturating_sub(taken.sum())
+        let taken =
+            others.map(|(&other, own)| own.bytes().saturating_sub(limits.reserved_bytes(other)));
+        limits.reserved_bytes(kind) + limits.shared_bytes(services).saturating_sub(taken.sum())
     }
 
     /// The kinds that left objects out for lack of room, and have much more room now. Only a new

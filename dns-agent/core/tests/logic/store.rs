@@ -14,7 +14,12 @@ use crate::builders::{added, deleted, headless, key, numbered_slice, service};
 const MAX_SLICE_BYTES: usize = 10 << 20;
 
 fn store() -> Store {
-    let limits = StoreLimits { max_services: 20_000, dns_namespaces: vec!["kube-system".into()] };
+    store_with(false)
+}
+
+fn store_with(has_all_slices: bool) -> Store {
+    let dns_namespaces = vec!["kube-system".into()];
+    let limits = StoreLimits { max_services: 20_000, dns_namespaces, has_all_slices };
     let mut store = Store::with_limits(limits);
     WatchKind::all().for_each(|kind| _ = store.apply(kind, StoreEvent::Listed(Vec::new())));
     store
@@ -57,6 +62,15 @@ fn an_object_that_is_too_large_has_a_stand_in_until_it_shrinks() {
         put_all(&mut store, Services, [headless("shop/wide", ports)]);
         assert_eq!(omission(store.get(Services, &key("shop/wide"))), expected);
     }
+}
+
+#[test]
+fn the_slices_of_ten_thousand_services_fit_when_all_are_watched() {
+    let mut store = store_with(true);
+    let slice = |own| numbered_slice(&format!("n{}/s{own}", own % 100), 0, 12, 1);
+    put_all(&mut store, Slices, (0..10_000).map(slice));
+    assert!(store.bytes(Slices) > 2 * MAX_SLICE_BYTES);
+    assert_eq!(store.objects(Slices).filter(|own| omission(Some(own)).is_none()).count(), 10_000);
 }
 
 #[test]

@@ -39,7 +39,8 @@ fn policy(name: &str, app: &str, direction: &str, rules: &str) -> Object {
 
 impl Node {
     fn new() -> Self {
-        let limits = StoreLimits { max_services: 0, dns_namespaces: vec!["kube-system".into()] };
+        let limits =
+            StoreLimits { dns_namespaces: vec!["kube-system".into()], ..Default::default() };
         let mut store = Store::with_limits(limits);
         WatchKind::all().for_each(|kind| _ = store.apply(kind, StoreEvent::Listed(Vec::new())));
         let key = Some(key("kube-system/kube-dns"));

@@ -49,7 +49,9 @@ fn a_flood_across_the_zones_of_one_domain_is_shed() {
 
 #[test]
 fn a_flood_from_many_pods_is_shed_but_for_each_pods_allowance() {
-    flood(|number| (1 + number % 100, format!("n{number}.zone.hang")), 100 * (8 + 41) + 500);
+    // At 200 a second, a pod is known to be heavy after 64 queries. Then it gets 8 samples, and 4 a
+    // second.
+    flood(|number| (1 + number % 100, format!("n{number}.zone.hang")), 100 * (64 + 8 + 41) + 500);
 }
 
 #[test]
@@ -101,6 +103,61 @@ fn dead_names_cost_their_healthy_siblings_nothing() {
         let neighbours = Vec::from_iter(neighbours.map(|(_, reply)| (reply.code, reply.took)));
         assert_eq!(neighbours, [(NoError, ms(1)); 4]);
         assert_eq!(count(&simulation, |reply| reply.source == Some(ReplySource::Shed)), 0);
+    }
+}
+
+/// Names that begin with `dead` are never answered, and those under `slow.example` take 2 s.
+fn uneven_backend() -> Simulation {
+    let mut simulation = Simulation::with_backends(&[1]);
+    simulation.set(1, |question| match question.name.within(&name("slow.example")) {
+        Some(_) => Some((ms(2000), found(question, 60))),
+        None => healthy(question).filter(|_| !question.name.as_str().starts_with("dead")),
+    });
+    simulation
+}
+
+fn count_shed(simulation: &Simulation, pod: u32) -> usize {
+    let own = simulation.replies.iter().filter(|(origin, _)| *origin == Origin::Pod(pod));
+    own.filter(|(_, reply)| reply.source == Some(ReplySource::Shed)).count()
+}
+
+#[test]
+fn queries_that_were_handed_back_are_no_evidence_against_their_domain() {
+    // The pod's share of questions is full, or its share of the waiting room.
+    for (dead_names, repeats) in [(1600, 1), (1000, 7)] {
+        for dead_domain in ["other.corp.example", "other.example"] {
+            let mut simulation = uneven_backend();
+            simulation.send(1, "dead.ok.corp.example");
+            for number in 0..dead_names * repeats {
+                simulation.send(1, &format!("dead{}.{dead_domain}", number % dead_names));
+                simulation.pass(ms(1) / 4);
+            }
+            for number in 0..8000 {
+                simulation.send(1, &format!("n{number}.ok.corp.example"));
+                simulation.pass(ms(1) / 2);
+            }
+            assert_eq!(count_shed(&simulation, 1), 0, "{dead_names} under {dead_domain}");
+        }
+    }
+}
+
+#[test]
+fn a_slow_domain_is_never_shed_for_a_quiet_pod_nor_for_any_once_it_has_answered() {
+    for (names, has_answered) in [(1, false), (1, true), (6000, false), (6000, true)] {
+        let mut simulation = uneven_backend();
+        if has_answered {
+            simulation.ask("first.slow.example");
+        }
+        for number in 0..6000 {
+            simulation.send(1, &format!("n{}.slow.example", number % names));
+            if number % 80 == 0 {
+                simulation.send(2, &format!("n{}.slow.example", (number + 3000) % names));
+            }
+            simulation.pass(ms(1) / 4);
+        }
+        simulation.pass(ms(2000));
+        assert_eq!(count_shed(&simulation, 2), 0);
+        assert_eq!(count_shed(&simulation, 1) == 0, has_answered, "{names} names");
     }
 }
 
