@@ -76,6 +76,30 @@ fn a_server_that_has_lost_etcd_is_not_believed_and_is_left() {
 }
 
 #[test]
+fn a_change_during_a_move_is_not_taken_for_a_restore() {
+    let node = Node::default();
+    let api = ControlPlane::start(&node, 1);
+    let server = api.address();
+    let front = ApiFront::start(&node, &node, move |request| match request.is_for_cache() {
+        true => Action::Forward(server),
+        false if request.path.contains("/services") => Action::ForwardAfter(LIMIT, server),
+        false => Action::ReplyAfter(millis(300), server),
+    });
+    let agent = Agent::launch(&node, &format!("--kubeconfig {}", front.kubeconfig.display()));
+    let deadline = Instant::now() + 2 * LIMIT;
+    for number in 0.. {
+        api.apply(&objects::namespace(&format!("n{number}")));
+        std::thread::sleep(millis(100));
+        if agent.log().matches("watching the API server").count() == 2 {
+            break;
+        }
+        assert!(Instant::now() < deadline, "the watches have not moved: {}", agent.log());
+    }
+    std::thread::sleep(millis(500));
+    assert!(!agent.log().contains("etcd has gone back"), "{}", agent.log());
+}
+
+#[test]
 fn after_etcd_is_restored_from_a_backup_everything_is_listed_again() {
     let mut cluster = Cluster::start("");
     cluster.coredns.clear();

@@ -21,6 +21,8 @@ pub enum Action {
     Forward(IpAddr),
     /// As when the server queues a request.
     ForwardAfter(Duration, IpAddr),
+    /// The server answers at once, and its reply is held up.
+    ReplyAfter(Duration, IpAddr),
     /// 429, with this many seconds in `Retry-After`.
     Refuse(u32),
 }
@@ -65,13 +67,16 @@ impl ApiFront {
             requests.lock().unwrap().push(request.clone());
             let (delay, server) = match decide(&request) {
                 Action::Forward(server) => (Duration::ZERO, server),
-                Action::ForwardAfter(delay, server) => (delay, server),
+                Action::ForwardAfter(delay, server) => {
+                    thread::sleep(delay);
+                    (Duration::ZERO, server)
+                }
+                Action::ReplyAfter(delay, server) => (delay, server),
                 Action::Refuse(seconds) => {
                     return write_head(&stream, 429, &format!("retry-after: {seconds}\r\n"));
                 }
             };
-            thread::sleep(delay);
-            node.enter(|| forward(&node, server, &request.path, &accept, &stream))
+            node.enter(|| forward(&node, server, &request.path, &accept, delay, &stream))
         });
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -111,6 +116,7 @@ fn forward(
     server: IpAddr,
     path: &str,
     accept: &str,
+    reply_delay: Duration,
     mut stream: &TcpStream,
 ) -> io::Result<()> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
@@ -122,6 +128,7 @@ fn forward(
             Err(kube::Error::Api(status)) => return write_head(stream, status.code, ""),
             Err(_) => return write_head(stream, 502, ""),
         });
+        thread::sleep(reply_delay);
         write_head(stream, 200, "")?;
         let mut line = Vec::new();
         while body.read_until(b'\n', &mut line).await? > 0 {

@@ -72,11 +72,11 @@ pub(crate) async fn follow(
     let mut stays_until = Instant::now();
     let mut connection = servers.find_any().await;
     loop {
-        let Connection { candidate, client, probe } = connection;
-        info!("watching the API server {client}");
-        if watches.iter().any(|watch| watch.is_ahead_of(&probe.version)) {
+        info!("watching the API server {}", connection.client);
+        if is_ahead(&watches, &connection) {
             start_over(&mut watches).await;
         }
+        let Connection { candidate, client, .. } = connection;
         let connected_at = Instant::now();
         context.health.send_modify(|health| health.note_connection(connected_at));
         let session = Session { client, throttle: Throttle::default() };
@@ -97,7 +97,8 @@ pub(crate) async fn follow(
         connection = match outcome {
             Ok(better) => {
                 stays_until = Instant::now() + next_wait(&mut moves);
-                better
+                // The watches went on during its probe, so being ahead of that shows no restore.
+                if is_ahead(&watches, &better) { servers.probe_again(better).await } else { better }
             }
             Err(error) => {
                 warn!("{error}; will keep trying");
@@ -106,6 +107,10 @@ pub(crate) async fn follow(
             }
         };
     }
+}
+
+fn is_ahead(watches: &[Watch], connection: &Connection) -> bool {
+    watches.iter().any(|watch| watch.is_ahead_of(&connection.probe.version))
 }
 
 /// Runs until the server fails.
@@ -137,6 +142,13 @@ struct Servers<'a> {
 impl Servers<'_> {
     async fn find_any(&self) -> Connection {
         self.race(self.candidates().await, RECONNECT, Duration::MAX).await
+    }
+
+    async fn probe_again(&self, Connection { candidate, client, .. }: Connection) -> Connection {
+        match Connection::probe(candidate, client).await {
+            Ok(connection) => connection,
+            Err(_) => self.find_any().await,
+        }
     }
 
     /// Looks for a server that answers promptly whenever the present one has let the zone go stale.
