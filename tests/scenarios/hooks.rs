@@ -68,7 +68,7 @@ fn a_pod_is_served_while_its_object_says_so_and_only_under_its_own_address() {
     }
 
     let flood = |number| format!("n{number}.hang.example");
-    reflex_lab::load::stream(&Client::new(&cluster.pod), 5000, reflex_lab::millis(600), flood);
+    reflex_lab::load::stream(&Client::new(&cluster.pod), 5000, reflex_lab::millis(1500), flood);
     agent.await_log("shedding queries from shop/client, such as n");
     assert!(!agent.metrics().contains("client"));
 

@@ -55,6 +55,8 @@ fn a_mistake_in_the_credentials_is_named_and_no_secret_is_printed() {
         (user("client-certificate-data: AAAA\n    client-key-data: s3cr3t!"), "is not base64"),
         (plugin("echo s3cr3t; echo s3cr3t >&2; exit 3"), "plugin failed with exit status: 3"),
         (plugin("echo \"{status: {token: s3cr3t\""), "a valid ExecCredential"),
+        (KUBECONFIG.replace("http://", ""), "write it as https://HOST:PORT"),
+        (KUBECONFIG.replace("//", "//me:12/s3cr3t@"), "write it as https://HOST:PORT"),
         (cluster("proxy-url: ftp://me:s3cr3t@127.0.0.1:2"), "cannot use the proxy"),
         (cluster("proxy-url: http://s3cr3t:12/x@127.0.0.1:2"), "cannot use the proxy"),
     ] {
@@ -65,7 +67,9 @@ fn a_mistake_in_the_credentials_is_named_and_no_secret_is_printed() {
             assert!(!output.contains(SECRET), "{output}");
         }
     }
+    let token_file = format!("tokenFile: {}", node.write("token", "s3cr3t\r\n").display());
     for (text, cause) in [
+        (user(&token_file), "Connection refused"),
         (KUBECONFIG.replace("//", "//me:s3cr3t@"), "http://127.0.0.1:1/ does not work"),
         (cluster("proxy-url: http://me:s3cr3t@127.0.0.1:2"), "the proxy http://127.0.0.1:2/"),
         (cluster("proxy-url: socks5://me:s3cr3t@127.0.0.1:2"), "the proxy socks5://127.0.0.1:2/"),

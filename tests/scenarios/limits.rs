@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use http::Method;
 use reflex_lab::{
     agent::{self, Agent},
     client::{Client, shop_fqdn},
@@ -40,13 +39,6 @@ fn wide_service(name: &str, address: &str, ports: u16) -> Value {
     )
 }
 
-/// `apply` is slow with thousands of ports.
-fn create_service(cluster: &Cluster, service: &Value) {
-    let namespace = service["metadata"]["namespace"].as_str().unwrap();
-    let path = format!("/api/v1/namespaces/{namespace}/services");
-    cluster.api.request(Method::POST, &path, &service.to_string()).unwrap();
-}
-
 #[test]
 fn an_object_that_is_too_large_defers_only_what_it_could_affect_until_it_shrinks() {
     let cluster = Cluster::start("");
@@ -58,7 +50,7 @@ fn an_object_that_is_too_large_defers_only_what_it_could_affect_until_it_shrinks
     let client = Client::new(&cluster.pod);
     let [web, wide] = ["web", "wide"].map(shop_fqdn);
 
-    create_service(&cluster, &wide_service("wide", "10.96.0.40", 6000));
+    cluster.api.create_all(&[wide_service("wide", "10.96.0.40", 6000)]);
     agent.await_log("shop/wide (services): too large to store");
     agent.await_lookup(&["punt"], &client, &wide, "10.96.0.40");
     let explained = agent::run_command(&cluster.node, &format!("explain {wide}")).expect_success();
@@ -100,27 +92,25 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
     cluster.api.apply_yaml(&manifest.replace("memory: 256Mi", &format!("memory: {MAX_MIB}Mi")));
     let start = || Container::start(&cluster.node, &cluster.api, "kube-system");
     let service = |number| objects::service(&format!("s{number}"), &[&cluster_ip(number)]);
-    cluster.api.apply_all(&Vec::from_iter((0..9850).map(service)));
+    cluster.api.create_all(&Vec::from_iter((0..9850).map(service)));
     cluster.api.apply_all(&[objects::namespace("greedy"), objects::headless("db")]);
     cluster.api.apply(&objects::slice("db", &[("db-0", address(0))]));
     let container = start();
 
     let large = Vec::from_iter((0..100).map(large_service));
-    cluster.api.apply_all(large.as_flattened());
+    cluster.api.create_all(large.as_flattened());
     let policy =
         |number| large_policy(&format!("greedy/p{number}"), if number < 16 { 15_000 } else { 600 });
-    cluster.api.apply_all(&Vec::from_iter((0..60).map(policy)));
-    for number in 0..10 {
-        create_service(
-            &cluster,
-            &wide_service(&format!("greedy/wide-{number}"), &cluster_ip(9900 + number), 3000),
-        );
-    }
+    cluster.api.create_all(&Vec::from_iter((0..60).map(policy)));
+    let wide = |number: usize| {
+        wide_service(&format!("greedy/wide-{number}"), &cluster_ip(9900 + number), 3000)
+    };
+    cluster.api.create_all(&Vec::from_iter((0..10).map(wide)));
     container.await_log("(endpointslices): no room in the agent's memory");
 
     let client = Client::new(&cluster.pod);
-    // Which of the last slices have room depends on the order in which the kinds arrive.
-    let count_deferred = || {
+    // Which slices have room depends on the order in which they arrive, and on the snapshot.
+    let count_deferred = |first: u32| {
         let is_deferred = |number: &u32| {
             let name = format!("first.big-{number:03}.greedy.svc.cluster.local");
             let summary = Client::new(&cluster.pod).with_timeout(millis(200)).lookup(&name);
@@ -131,7 +121,7 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
             );
             is_deferred
         };
-        (90..100).filter(is_deferred).count()
+        (first..100).filter(is_deferred).count()
     };
     let assert_served = |agent: &Agent| {
         agent.await_zone("live");
@@ -141,7 +131,7 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
             assert_eq!(found, (cluster_ip(number), 1));
         }
         assert_eq!(client.lookup(&shop_fqdn("db-0.db")), address(0).to_string());
-        assert!(count_deferred() > 0);
+        assert!(count_deferred(0) > 0);
     };
     assert_served(&container);
     container.terminate();
@@ -158,5 +148,5 @@ fn ten_thousand_services_and_a_greedy_tenant_fit_under_a_memory_limit() {
     assert!(peak < MAX_MIB);
 
     large[..85].iter().for_each(|[_, slice]| cluster.api.delete(slice));
-    eventually("the slices are listed again", || count_deferred() == 0);
+    eventually("the slices are listed again", || count_deferred(85) == 0);
 }

@@ -252,6 +252,16 @@ impl ControlPlane {
         }
     }
 
+    /// Creates objects that have no status. This costs the server less than `apply_all`.
+    pub fn create_all(&self, objects: &[Value]) {
+        let post = |object: &Value| {
+            let path = object_path(object);
+            (Method::POST, path.rsplit_once('/').unwrap().0.to_owned(), object.to_string())
+        };
+        let results = self.requests(objects.iter().map(post).collect());
+        results.into_iter().for_each(|result| drop(result.unwrap()));
+    }
+
     pub fn apply_yaml(&self, text: &str) {
         serde_saphyr::from_multiple::<Value>(text)
             .unwrap()

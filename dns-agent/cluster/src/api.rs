@@ -25,6 +25,8 @@ pub enum Error {
     Credentials(#[from] credentials::Error),
     #[error(transparent)]
     Proxy(#[from] BadProxy),
+    #[error("the API server's address is not a URL: write it as https://HOST:PORT")]
+    BadUrl,
     #[error(
         "the API server {0} rejects the agent: {1}. Check its token, and that its account may \
          list namespaces"
@@ -70,12 +72,23 @@ pub(crate) struct Connection {
     pub probe: Probe,
 }
 
-/// A password in a server's URL is never sent, and must not be logged.
-fn without_user(url: &Uri) -> Uri {
+impl Connection {
+    pub async fn probe(candidate: Candidate, client: Client) -> Result<Self, Error> {
+        match requests::probe(&client, &Selection::whole_kind("/api/v1/namespaces")).await {
+            Ok(probe) => Ok(Self { candidate, client, probe }),
+            Err(error) => Err(Error::of(&client, error)),
+        }
+    }
+}
+
+/// A password in a server's URL is never sent, and must not be logged. One with a `/` in it ends up
+/// in the path.
+fn without_user(url: &Uri) -> Result<Uri, Error> {
     let mut parts = url.clone().into_parts();
     parts.authority =
         url.authority().and_then(|whole| whole.as_str().rsplit('@').next()?.parse().ok());
-    Uri::from_parts(parts).unwrap_or_default()
+    let is_usable = |url: &Uri| url.scheme().is_some() && !url.to_string().contains('@');
+    Uri::from_parts(parts).ok().filter(is_usable).ok_or(Error::BadUrl)
 }
 
 impl ApiSettings {
@@ -88,7 +101,7 @@ impl ApiSettings {
     /// The credentials are read again each time, so that rotated ones are picked up.
     async fn client(&self, candidate: &Candidate) -> Result<Client, Error> {
         let (mut config, proxies) = credentials::load(self.kubeconfig.as_deref()).await?;
-        config.cluster_url = without_user(candidate.url.as_ref().unwrap_or(&config.cluster_url));
+        config.cluster_url = without_user(candidate.url.as_ref().unwrap_or(&config.cluster_url))?;
         config.tls_server_name = config.tls_server_name.or(candidate.certificate_name.clone());
         Ok(Client::new(&config, proxies.proxy_for(&config.cluster_url)?.as_ref())?)
     }
@@ -123,11 +136,7 @@ impl ApiSettings {
     }
 
     pub(crate) async fn connect(&self, candidate: &Candidate) -> Result<Connection, Error> {
-        let client = self.client(candidate).await?;
-        match requests::probe(&client, &Selection::whole_kind("/api/v1/namespaces")).await {
-            Ok(probe) => Ok(Connection { candidate: candidate.clone(), client, probe }),
-            Err(error) => Err(Error::of(&client, error)),
-        }
+        Connection::probe(candidate.clone(), self.client(candidate).await?).await
     }
 }
 

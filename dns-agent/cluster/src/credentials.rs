@@ -3,7 +3,7 @@
 //! kube's errors quote the kubeconfig, and what a credential plugin has printed. So none is shown or
 //! kept: each is described here in words that hold no value from either.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use kube::{
     Config,
@@ -66,6 +66,14 @@ async fn from_file(mut file: Kubeconfig) -> Result<(Config, ProxyRules), Kubecon
     // An interactive plugin would write straight into the agent's log.
     if let Some(plugin) = &mut config.auth_info.exec {
         plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+    }
+    // kubectl ignores the line break that ends most files, and kube does not. Such a token is read
+    // again when the server rejects it.
+    let auth = &mut config.auth_info;
+    let text = auth.token_file.as_ref().and_then(|path| fs::read_to_string(path).ok());
+    if let Some(text) = text.filter(|text| text.trim() != text) {
+        auth.token.get_or_insert_with(|| text.trim().into());
+        auth.token_file = None;
     }
     Ok((config, proxies))
 }

@@ -104,6 +104,11 @@ fn check_spelling(value: &Value, group: Option<&str>) -> Result<(), FieldError> 
         keys.try_for_each(|key| check(&[key], key, &[field]))?;
     }
     check_value(&["kind"], &KINDS)?;
+    let singular = value["kind"].as_str().and_then(|kind| kind.strip_suffix('s'));
+    if let Some(kind) = singular.filter(|kind| KINDS.contains(kind)) {
+        let message = format!("Kubernetes does not know `{kind}s`: write `{kind}`");
+        return Err(FieldError::at(&["kind"], message));
+    }
     check_value(&["spec", "type"], &["ExternalName"])?;
     check_value(&["spec", "internalTrafficPolicy"], &["Local"])?;
     check_value(&["addressType"], &["FQDN"])

@@ -20,7 +20,7 @@ pub fn correction(written: &str, known: &[&str]) -> Option<String> {
 
 fn meant<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {
     fn letters(text: &str) -> impl Iterator<Item = u8> {
-        text.bytes().filter(|byte| !b"-_ ".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+        text.bytes().filter(|byte| !b"-_ .".contains(byte)).map(|byte| byte.to_ascii_lowercase())
     }
     let is_meant = |name: &&str| letters(name).eq(letters(written));
     known.iter().copied().find(is_meant).filter(|_| !known.contains(&written))

@@ -107,6 +107,8 @@ fn a_misspelt_name_is_reported_with_the_right_one() {
     let external = YAML.replace("clusterIP: 10.96.0.20", "type: ExternalName");
     for (text, right, wrong, line) in [
         (YAML, "Service", "service", 3),
+        (YAML, "Service", "Services", 3),
+        (YAML, "Service", "Service.", 3),
         (YAML, "clusterIP", "clusterIp", 8),
         (YAML, "clusterIP", "cluster_ip", 8),
         (YAML, "kind", "Kind", 3),

@@ -102,7 +102,7 @@ fn the_limits_of_the_store_apply_to_what_is_restored() {
     let mut snapshot = Snapshot::decode(VERSION_2).unwrap();
     snapshot.objects.insert(WatchKind::Policies, vec![Object::Policy(policy.into())]);
     snapshot.save(folder.path()).unwrap();
-    let empty = Store::with_limits(StoreLimits { max_services: 0, dns_namespaces: Vec::new() });
+    let empty = Store::with_limits(StoreLimits::default());
     let restored = snapshot::restore(folder.path(), hours_after(&snapshot, 0), empty);
     let policies = &restored.unwrap().unwrap().0.contents()[&WatchKind::Policies];
     assert!(matches!(policies[..], [Object::StandIn(_)]));

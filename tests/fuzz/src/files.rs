@@ -69,7 +69,7 @@ pub fn snapshot(input: &[u8]) -> bool {
         return false;
     };
     assert_eq!(Snapshot::decode(&snapshot.encode().unwrap()).unwrap(), snapshot);
-    let limits = StoreLimits { max_services: 0, dns_namespaces: vec!["kube-system".to_owned()] };
+    let limits = StoreLimits { dns_namespaces: vec!["kube-system".into()], ..Default::default() };
     let mut store = Store::with_limits(limits);
     let mut routes = RouteTable::new(ZoneSettings::default(), RouteSettings::default());
     routes.set_freshness(Freshness::Live);

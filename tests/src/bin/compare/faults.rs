@@ -122,7 +122,7 @@ impl Stage<'_> {
     }
 
     fn create(&self, objects: &[Value], until: Instant) {
-        self.world.api.apply_all(objects);
+        self.world.api.create_all(objects);
         sleep_until(until);
         objects.iter().for_each(|object| self.world.api.delete(object));
     }

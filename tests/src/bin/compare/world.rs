@@ -78,11 +78,13 @@ impl World {
         let mut all = objects::dns_service(&Vec::from_iter(&pods), 53);
         all.extend([objects::namespace("other"), objects::headless("big")]);
         all.extend((0..).zip(&clients).map(|(at, pod)| objects::pod(&format!("client-{at}"), pod)));
-        all.extend((0..shape.endpoints / SLICE_SIZE).map(|index| slice("big", index, 0)));
-        all.extend((0..shape.services).map(|number| {
+        api.apply_all(&all);
+        let mut many =
+            Vec::from_iter((0..shape.endpoints / SLICE_SIZE).map(|index| slice("big", index, 0)));
+        many.extend((0..shape.services).map(|number| {
             objects::service(&format!("svc-{number}"), &[&service_address(number).to_string()])
         }));
-        api.apply_all(&all);
+        api.create_all(&many);
 
         let last_server = api::url(api.servers[servers - 1].host.address);
         let kubeconfig = api::kubeconfig(&node, "admin", &last_server);
