@@ -105,6 +105,10 @@ fn show_libc(title: &str, pod: &Namespace) {
 fn start_backend(backend: &Namespace, manifest: PathBuf) -> ScriptedServer {
     let server = ScriptedServer::start(backend, 53);
     server.set_script(move |received| {
+        // Unoptimised, reading the file takes longer than the demo leaves between lookups.
+        if received.name.ends_with(".example.") {
+            return answer_as_internet(received);
+        }
         let objects = manifests::load(&manifest).unwrap_or_default();
         let (mut resolver, _) = cases::build_resolver_from(&objects, WatchedEndpoints::All);
         match cases::collect_effects(&mut resolver, &received.query.to_vec().unwrap()).pop() {
