@@ -156,7 +156,7 @@ impl<W> Forwarder<W> {
             }
             events.push(request.into_failure(Failure::Overload));
         } else if let Verdict::Hold(domain) = verdict {
-            self.floods.hold(domain, request, now);
+            self.floods.hold(domain, request);
         } else {
             if verdict == Verdict::Sample && !self.ids.contains_key(key) {
                 self.open_sample(&request, now);

@@ -18,8 +18,8 @@ use crate::wire::Name;
 /// A top-level domain is no evidence about the domains in it.
 const MIN_LABELS: usize = 2;
 const MAX_LABELS: usize = 5;
-/// More than 10,000 a second.
-const BURST: Rate = Rate { interval: Duration::from_micros(100), excess: 32 };
+/// More than 5,000 a second.
+const BURST: Rate = Rate { interval: Duration::from_micros(200), excess: 32 };
 /// More than 400 a second, for so long that 4,096 have piled up.
 const FLOOD: Rate = Rate { interval: Duration::from_micros(2500), excess: FLOOD_QUERIES as u32 };
 pub const FLOOD_QUERIES: usize = 4096;
@@ -34,6 +34,8 @@ const ORIGINS: usize = 1024;
 const GRACE: Duration = Duration::from_millis(100);
 /// A burst has ended once it has paused for this long, and for as long again as it has lasted.
 const PAUSE: Duration = Duration::from_millis(20);
+/// A burst that never pauses has proved to be a flood by then.
+const MAX_HOLD: Duration = Duration::from_secs(1);
 /// Held queries leave in batches, so that they are no harder on a backend than when they came.
 const BATCH: usize = 16;
 const BATCH_INTERVAL: Duration = Duration::from_millis(1);
@@ -131,7 +133,14 @@ impl<Q> Floods<Q> {
                     self.end_hold(key, Verdict::Shed, now);
                     return Verdict::Shed;
                 }
-                Verdict::Shed if is_burst => return Verdict::Hold(key),
+                Verdict::Shed if is_burst => {
+                    self.prolong_hold(key, now);
+                    return Verdict::Hold(key);
+                }
+                // On a busy node a flood comes in clumps, and the start of each is no burst yet.
+                Verdict::Shed if self.holds.get(&key).is_some_and(|it| it.verdict.is_none()) => {
+                    return Verdict::Hold(key);
+                }
                 Verdict::Sample => return Verdict::Sample,
                 _ if is_burst || is_flood => break,
                 _ => {}
@@ -156,12 +165,16 @@ impl<Q> Floods<Q> {
         verdict
     }
 
-    pub fn hold(&mut self, domain: u64, query: Q, now: Instant) {
+    pub fn hold(&mut self, domain: u64, query: Q) {
+        self.holds.get_mut(&domain).expect("`judge` has named it").queries.push_back(query);
+    }
+
+    fn prolong_hold(&mut self, domain: u64, now: Instant) {
         let new = || Hold { queries: VecDeque::new(), began_at: now, due_at: now, verdict: None };
         let hold = self.holds.entry(domain).or_insert_with(new);
-        hold.queries.push_back(query);
         if hold.verdict.is_none() {
-            hold.due_at = now + PAUSE + now.duration_since(hold.began_at);
+            let paused_at = now + PAUSE + now.duration_since(hold.began_at);
+            hold.due_at = paused_at.min(hold.began_at + MAX_HOLD);
         }
     }
 

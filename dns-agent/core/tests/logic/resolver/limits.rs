@@ -55,6 +55,19 @@ fn a_flood_from_many_pods_is_shed_but_for_each_pods_allowance() {
 }
 
 #[test]
+fn a_flood_that_comes_in_clumps_fills_no_backend() {
+    let mut simulation = Simulation::with_backends(&[1]);
+    for number in 1..=10_000 {
+        simulation.send(1, &format!("n{number}.zone.hang"));
+        if number % 300 == 0 {
+            simulation.pass(ms(15));
+        }
+    }
+    let reached = simulation.sent.len() + count(&simulation, |reply| reply.source.is_none());
+    assert!(reached < 60, "{reached} reach the backend");
+}
+
+#[test]
 fn a_flood_of_one_name_is_shed() {
     flood(|_| (1, "a.hang".to_owned()), 400);
 }
@@ -176,6 +189,20 @@ fn a_burst_of_slow_names_is_neither_queued_nor_shed() {
         let served = |reply: &Received| reply.code == NoError || reply.source.is_none();
         assert_eq!(count(&simulation, served), names);
     }
+}
+
+#[test]
+fn one_burst_after_another_is_held_for_a_second_at_most() {
+    let mut simulation = uneven_backend();
+    for number in 1..=1400 {
+        simulation.send(1, &format!("n{number}.slow.example"));
+        if number % 100 == 0 {
+            // Each pause is too short to end the hold.
+            simulation.pass(ms(15 + number / 8));
+        }
+    }
+    simulation.pass(ms(5000));
+    assert_eq!(count(&simulation, |reply| reply.code == NoError && reply.took < ms(3100)), 1400);
 }
 
 #[test]
