@@ -134,19 +134,29 @@ fn look_up_all(lookups: Vec<Lookup>, attempts: usize, patience: Duration) -> Vec
 async fn look_up(mut lookup: Lookup, attempts: usize, patience: Duration) -> Lookup {
     let socket = UdpSocket::bind("0.0.0.0:0").await.unwrap();
     socket.connect((DNS, 53)).await.unwrap();
-    let query = query(&lookup.name, RecordType::A).to_vec().unwrap();
+    let query = query(&lookup.name, RecordType::A);
     lookup.started_at = Instant::now();
     for _ in 0..attempts {
-        let mut reply = Vec::with_capacity(512);
-        let _ = socket.send(&query).await;
-        if let Ok(Ok(_)) = timeout(patience, socket.recv_buf(&mut reply)).await {
-            let reply = Message::from_vec(&reply).expect("the reply is well formed");
-            if is_conclusive(&reply.code()) {
-                lookup.answer = Some(reply.summary());
-                break;
-            }
+        let _ = socket.send(&query.to_vec().unwrap()).await;
+        if let Ok(Some(reply)) = timeout(patience, receive_reply(&socket, &query)).await
+            && is_conclusive(&reply.code())
+        {
+            lookup.answer = Some(reply.summary());
+            break;
         }
     }
     lookup.took = Some(lookup.started_at.elapsed());
     lookup
+}
+
+/// Like libc, it skips a reply with another ID: a late one, for a socket that had this port before.
+async fn receive_reply(socket: &UdpSocket, query: &Message) -> Option<Message> {
+    loop {
+        let mut reply = Vec::with_capacity(512);
+        socket.recv_buf(&mut reply).await.ok()?;
+        let reply = Message::from_vec(&reply).expect("the reply is well formed");
+        if reply.metadata.id == query.metadata.id {
+            return Some(reply);
+        }
+    }
 }
