@@ -157,6 +157,9 @@ fn set_fault(Backend { pod, coredns, queue }: &Backend, fault: BackendFault, is_
     match (fault, queue) {
         (BackendFault::Silent, _) => set_black_hole(pod, is_on),
         (BackendFault::Closed, _) => {
+            // By default a client is sent six errors and then one a second. Chance would decide which
+            // of its loads fails at once, and which waits and outlasts the fault.
+            pod.sysctl("ipv4/icmp_ratemask", "0");
             filter(pod, "closed", "input", "iif eth0 udp sport != 53 reject", is_on)
         }
         (BackendFault::NoUpstream, _) => {
