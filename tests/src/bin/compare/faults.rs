@@ -166,7 +166,7 @@ fn set_fault(Backend { pod, coredns, queue }: &Backend, fault: BackendFault, is_
             filter(pod, "cut", "output", "oif eth0 udp dport 53 drop", is_on)
         }
         (_, Some(queue)) => *queue.lock().unwrap() = is_on.then_some(fault),
-        (_, None) => coredns.signal(if is_on { SIGSTOP } else { SIGCONT }),
+        (_, None) => coredns.as_ref().unwrap().signal(if is_on { SIGSTOP } else { SIGCONT }),
     }
 }
 

@@ -42,9 +42,10 @@ fn compare(scenario: &Scenario) -> bool {
     scenario.faults.iter().for_each(|(fault, time)| println!("  {fault:?} during {time:.1?}"));
     let mut world = World::start(scenario);
     let stubs = [Libc::Glibc, Libc::Musl].map(StubResolver::build);
-    let without = run::run(scenario, &world, &stubs, false);
-    world.settle();
-    let with = run::run(scenario, &world, &stubs, true);
+    let [without, with] = [false, true].map(|has_agent| {
+        world.prepare_run();
+        run::run(scenario, &world, &stubs, has_agent)
+    });
     verdict::print(scenario, &without, &with);
     let problems = verdict::problems(scenario, &without, &with);
     if !problems.is_empty() {

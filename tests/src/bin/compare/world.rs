@@ -26,7 +26,8 @@ pub const SLICE_SIZE: usize = 100;
 
 pub struct Backend {
     pub pod: Pod,
-    pub coredns: Process,
+    /// `None` until the first run.
+    pub coredns: Option<Process>,
     /// Only a scenario that needs a queue has one.
     pub queue: Option<QueueFault>,
 }
@@ -86,30 +87,32 @@ impl World {
         }));
         api.create_all(&many);
 
-        let last_server = api::url(api.servers[servers - 1].host.address);
-        let kubeconfig = api::kubeconfig(&node, "admin", &last_server);
-        let plugins = if shape.has_cache { "cache 30" } else { "" };
         let needs_queue = shape.capacity.is_some()
             || scenario.has(|fault| {
                 matches!(fault, Fault::Backend(_, BackendFault::Refusing | BackendFault::Slow(_)))
             });
         let start_backend = |pod: Pod| Backend {
-            coredns: start_coredns(&pod, Some(&kubeconfig), upstream.address, plugins),
+            coredns: None,
             queue: needs_queue.then(|| start_queue(&pod, shape.capacity)),
             pod,
         };
         let backends = pods.into_iter().map(start_backend).collect();
-        let mut world = Self { shape, node, api, backends, internet, upstream, clients };
-        world.settle();
-        world
+        Self { shape, node, api, backends, internet, upstream, clients }
     }
 
-    /// Waits until every backend has worked off its queue and knows the cluster, and then counts
-    /// from zero.
-    pub fn settle(&mut self) {
+    /// Starts every CoreDNS anew, because what one has seen changes how it retries. Then waits until
+    /// each queue is empty and each backend knows the cluster, and counts from zero.
+    pub fn prepare_run(&mut self) {
         self.internet.lock().unwrap().reset();
+        let last_server = api::url(self.api.servers.last().unwrap().host.address);
+        let kubeconfig = api::kubeconfig(&self.node, "admin", &last_server);
+        let plugins = if self.shape.has_cache { "cache 30" } else { "" };
         for Backend { pod, coredns, .. } in &mut self.backends {
-            await_backend(pod, coredns);
+            drop(coredns.take());
+            *coredns = Some(start_coredns(pod, Some(&kubeconfig), self.upstream.address, plugins));
+        }
+        for Backend { pod, coredns, .. } in &mut self.backends {
+            await_backend(pod, coredns.as_mut().unwrap());
             eventually("the backend knows the cluster", || {
                 let client = Client::connect(&self.node, pod.port(53)).with_timeout(millis(200));
                 client.lookup(&shop_fqdn("pod-1.big")) == endpoint_address(1).to_string()
