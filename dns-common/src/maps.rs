@@ -100,6 +100,16 @@ pub struct Backends {
     pub addresses: [Address; STEERED_BACKENDS],
 }
 
+/// A value of `reflex_silence`: how a backend deals with the queries that are steered to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Silence {
+    /// When the first query since its last reply was steered to it, or zero.
+    pub since_ns: u64,
+    /// Changes with each reply. It is not exact, because CPUs update it without a lock.
+    pub replies: u64,
+}
+
 #[inline(always)]
 pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
     (bank as u32 & 1) * 2 + ipv6 as u32

@@ -27,6 +27,7 @@ mod scratch;
 mod sentinel;
 mod steer;
 mod trace;
+mod unanswered;
 
 use aya_ebpf::{
     bindings::{BPF_F_INGRESS, TC_ACT_SHOT, xdp_action},

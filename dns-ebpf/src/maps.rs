@@ -10,7 +10,7 @@ use dns_common::{
         ALLOWED_PREFIXES, LINKS, PRIVATE_ZONES, RECORDS as MAX_RECORDS, RING_BYTES,
         SERVED_ADDRESSES, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
     },
-    maps::{Address, Backends, Link, PodKey, State, ZONE_KEY_LEN},
+    maps::{Address, Backends, Link, PodKey, Silence, State, ZONE_KEY_LEN},
     record::{LargeRecord, MediumRecord, SmallRecord},
     verdict::COUNTERS,
 };
@@ -18,6 +18,7 @@ use dns_common::{
 use crate::{
     flow::{Flow, SteeredQuery},
     scratch::Scratch,
+    unanswered::LIMITERS,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -76,13 +77,16 @@ pub static TRACES: RingBuf<u8, TRACE_RING_BYTES> = RingBuf::new();
 #[btf_map(name = "reflex_backends")]
 pub static BACKENDS: Array<Backends, 4> = Array::new();
 
-/// For each backend, when the first query since its last reply was steered to it, or zero.
 #[btf_map(name = "reflex_silence")]
-pub static SILENCE: HashMap<Address, u64, { 4 * STEERED_BACKENDS }> = HashMap::new();
+pub static SILENCE: HashMap<Address, Silence, { 4 * STEERED_BACKENDS }> = HashMap::new();
 
 /// How many attempts of a steered query have gone unanswered.
 #[btf_map(name = "reflex_attempts")]
 pub static ATTEMPTS: LruHashMap<u64, u32, STEERED_QUERIES> = LruHashMap::new();
+
+/// Indexed by a hash of the pod's address: when all its unanswered steered queries are forgiven.
+#[btf_map(name = "reflex_pending")]
+pub static UNANSWERED: Array<u64, LIMITERS> = Array::new();
 
 #[btf_map(name = "reflex_flows")]
 pub static FLOWS: LruHashMap<Flow, SteeredQuery, STEERED_QUERIES> = LruHashMap::new();

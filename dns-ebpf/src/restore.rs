@@ -2,7 +2,10 @@
 //! asked.
 
 use aya_ebpf::programs::TcContext;
-use dns_common::{maps::Address, wire::PORT};
+use dns_common::{
+    maps::{Address, Silence},
+    wire::PORT,
+};
 
 use crate::{
     checksum,
@@ -12,6 +15,7 @@ use crate::{
     packet::{Packet, UDP_CHECKSUM, write_at},
     rewrite::{self, Side},
     scratch::UDP_LEN,
+    unanswered,
 };
 
 const PROTOCOL_ICMP: u8 = 1;
@@ -33,7 +37,8 @@ pub fn restore_source(context: &TcContext) -> Option<()> {
 #[inline(always)]
 fn restore_reply(context: &TcContext, family: Family) -> Option<()> {
     let udp = family.transport_offset();
-    let backend_port = STATE.get(0)?.backend_port;
+    let state = STATE.get(0)?;
+    let backend_port = state.backend_port;
     if context.read_at::<u16>(udp)? != backend_port.to_be() {
         return None;
     }
@@ -50,11 +55,17 @@ fn restore_reply(context: &TcContext, family: Family) -> Option<()> {
         // times out, and the repeat should reach this backend again.
         if let Some(attempts) = ATTEMPTS.get_ptr_mut(steered.query) {
             *attempts = (*attempts).saturating_sub(1);
+            // Answered queries must not push out those that still wait.
+            if *attempts == 0 {
+                let _ = ATTEMPTS.remove(steered.query);
+                let _ = FLOWS.remove(&flow);
+            }
         }
-        if let Some(since_ns) = SILENCE.get_ptr_mut(flow.backend) {
-            *since_ns = 0;
+        if let Some(silence) = SILENCE.get_ptr_mut(flow.backend) {
+            *silence = Silence { since_ns: 0, replies: (*silence).replies.wrapping_add(1) };
         }
     }
+    unanswered::refund(flow.pod, state.seed);
     let from = (flow.backend, backend_port);
     let to = (steered.service, PORT);
     rewrite::replace_endpoint(context, family, Side::Source, from, to)

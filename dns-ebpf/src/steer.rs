@@ -18,6 +18,7 @@ use crate::{
     query::question_end,
     rewrite::{self, Side},
     scratch::{DNS, Scratch, UDP},
+    unanswered,
 };
 
 #[inline(always)]
@@ -62,14 +63,15 @@ pub fn steer_query(context: &TcContext, scratch: &mut Scratch, state: &State) ->
     )?);
     let backend = address_of(scratch.backend.get());
 
+    unanswered::charge(scratch.source, state.seed, scratch.now_ns)?;
     let service = scratch.destination;
     FLOWS.insert(make_flow(backend, scratch), SteeredQuery { service, query }, 0).ok()?;
     let _ = ATTEMPTS.insert(query, attempt.wrapping_add(1), 0);
-    if let Some(since_ns) = SILENCE.get_ptr_mut(backend) {
+    if let Some(silence) = SILENCE.get_ptr_mut(backend) {
         // SAFETY: the value stays mapped while the program runs.
         unsafe {
-            if *since_ns == 0 {
-                *since_ns = scratch.now_ns;
+            if (*silence).since_ns == 0 {
+                (*silence).since_ns = scratch.now_ns;
             }
         }
     }

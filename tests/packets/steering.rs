@@ -75,6 +75,34 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
 }
 
 #[test]
+fn a_flood_does_not_cost_a_waiting_query_its_reply() {
+    let mut harness = steering_harness();
+    let family = Family::V4;
+    // Returns the reply that a steered query would get, before and after its source is restored.
+    let ask = |harness: &mut Harness, id: u16| {
+        let mut query = query("a.example", A);
+        query.metadata.id = id;
+        let message = query.to_vec().unwrap();
+        let output = harness.run(Hook::Pod, &family.frame(&message));
+        let backend = Datagram::parse(&output.frame).unwrap().to;
+        let reply = |from| frame::build(from, family.pod(), 63, &message).unwrap();
+        (output.outcome == Some(Outcome::SteerMiss))
+            .then(|| (reply(backend), reply(family.service())))
+    };
+    let assert_restores = |harness: &mut Harness, (reply, restored): (Vec<u8>, Vec<u8>)| {
+        assert_eq!(harness.execute("reflex_pod_out", &reply), Some((-1, restored)));
+    };
+    let waiting = ask(&mut harness, 0).unwrap();
+    for id in 1..20_000 {
+        let answered = ask(&mut harness, id).expect("a pod that gets its replies is not limited");
+        assert_restores(&mut harness, answered);
+    }
+    let steered = (20_000..40_000).filter(|&id| ask(&mut harness, id).is_some()).count();
+    assert!((1000..4000).contains(&steered), "{steered} of the flood were steered");
+    assert_restores(&mut harness, waiting);
+}
+
+#[test]
 fn it_steers_only_where_and_while_it_may() {
     let mut harness = steering_harness();
     let outcome = |harness: &mut Harness, hook, name: &str| {
@@ -103,10 +131,12 @@ fn a_full_ring_steers_and_does_not_drop() {
     let punted = count(Outcome::PuntMiss);
     let steered = count(Outcome::SteerRingFull) + count(Outcome::SteerPuntBudget);
     assert!(punted > 1000 && steered > 1000);
-    assert_eq!(actions.iter().filter(|&&action| action == -1).count(), steered);
+    // None is answered, so the pod soon has as many steered as it may.
+    let sent_on = steered + count(Outcome::PassRingFull) + count(Outcome::PassPuntBudget);
+    assert_eq!(actions.iter().filter(|&&action| action == -1).count(), sent_on);
     assert_eq!(
         std::iter::from_fn(|| harness.datapath.punts.next().map(drop)).count(),
-        40_000 - steered
+        40_000 - sent_on
     );
 }
 

@@ -42,6 +42,35 @@ fn coredns_sees_the_pod_and_a_silent_backend_leaves_the_list() {
 }
 
 #[test]
+fn an_overloaded_backend_keeps_its_share_while_it_replies_to_pods() {
+    let cluster = Cluster::start("log");
+    let agent = cluster.start_agent("--misses steer");
+    let client = Client::new(&cluster.pod).with_timeout(millis(60));
+    let address = cluster.backends[0].port(53).to_string();
+    cluster.coredns[0].signal(Signal::SIGSTOP);
+    eventually("its first silence", || {
+        client.lookup("any.example");
+        agent.log().contains(&format!("{address} is slow"))
+    });
+    cluster.coredns[0].signal(Signal::SIGCONT);
+    agent.await_log(&format!("{address} is up"));
+
+    // Its queue loses every probe, and every other query.
+    let rules = format!(
+        "udp dport 53 ip saddr != {} counter drop\nudp dport 53 numgen inc mod 2 0 drop",
+        cluster.pod.address
+    );
+    let chain = format!("chain input {{\ntype filter hook input priority 0\n{rules}\n}}");
+    cluster.backends[0].nft("full", &chain);
+    for number in 0..160 {
+        client.lookup(&format!("n{number}.busy.example"));
+    }
+    assert!(!cluster.backends[0].run("nft list table inet full").contains("packets 0 "));
+    let answered = cluster.coredns[0].log().matches(".busy.example").count();
+    assert!(answered >= 20, "it has answered {answered}, where 40 are its share");
+}
+
+#[test]
 fn with_the_agent_frozen_a_retry_reaches_the_other_backend() {
     let cluster = ManifestCluster::default();
     let glibc = StubResolver::build(Libc::Glibc);

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use dns_common::{
     limits::{NANOS_PER_SECOND, STEERED_BACKENDS},
-    maps::{Address, Backends, MISSES_PUNT, MISSES_STEER, backends_index},
+    maps::{Address, Backends, MISSES_PUNT, MISSES_STEER, Silence, backends_index},
 };
 
 use crate::{
@@ -16,15 +16,22 @@ use crate::{
     state::SharedState,
 };
 
+pub struct SteeringResult {
+    pub backend: SocketAddr,
+    pub has_replied: bool,
+    /// For how long it has left a query unanswered, and sent nothing else.
+    pub silence: Option<Duration>,
+}
+
 pub struct Controls {
     pub private_zones: PrivateZones,
     state: SharedState,
-    backends: Vec<SocketAddr>,
+    /// Each with its count of replies when that was last read.
+    backends: Vec<(SocketAddr, u64)>,
     /// Which half of `reflex_backends` is in use.
     bank: u8,
     backends_map: Array<Backends>,
-    /// For each backend, since when a steered query has waited for its reply, or zero.
-    silence_map: HashMap<Address, u64>,
+    silence_map: HashMap<Address, Silence>,
 }
 
 impl Controls {
@@ -72,7 +79,7 @@ impl Controls {
             for (slot, backend) in list.addresses.iter_mut().zip(suitable) {
                 *slot = backend.ip().into();
                 list.count += 1;
-                written.push(*backend);
+                written.push((*backend, 0));
             }
             self.backends_map.set(backends_index(bank, is_ipv6), Plain(list), 0)?;
         }
@@ -81,28 +88,30 @@ impl Controls {
             state.backend_port = port.unwrap_or(state.backend_port);
         })?;
         self.bank = bank;
-        for old in std::mem::replace(&mut self.backends, written) {
+        for (old, _) in std::mem::replace(&mut self.backends, written) {
             let _ = self.silence_map.remove(&Plain(old.ip().into()));
         }
-        for backend in &self.backends {
-            self.silence_map.insert(Plain(backend.ip().into()), Plain(0), 0)?;
+        for (backend, _) in &self.backends {
+            self.silence_map.insert(Plain(backend.ip().into()), Plain(Silence::default()), 0)?;
         }
         Ok(())
     }
 
-    /// The backends that have left a steered query unanswered for `at_least`, each with that time.
-    pub fn take_silent(&mut self, at_least: Duration) -> Vec<(SocketAddr, Duration)> {
+    /// What has become of the queries steered to each backend since the last call. A silence that
+    /// is shorter than `at_least` is left for a later one.
+    pub fn take_steering_results(&mut self, at_least: Duration) -> Vec<SteeringResult> {
         let now_ns = monotonic_ns();
-        let take = |backend: &SocketAddr| {
+        let take = |(backend, known_replies): &mut (SocketAddr, u64)| {
             let key = Plain(backend.ip().into());
-            let Plain(since_ns) = self.silence_map.get(&key, 0).ok()?;
-            let silence = Duration::from_nanos(now_ns.saturating_sub(since_ns));
-            if since_ns == 0 || silence < at_least {
-                return None;
+            let Plain(Silence { since_ns, replies }) = self.silence_map.get(&key, 0).ok()?;
+            let has_replied = std::mem::replace(known_replies, replies) != replies;
+            let silence = Some(Duration::from_nanos(now_ns.saturating_sub(since_ns)))
+                .filter(|&silence| since_ns != 0 && silence >= at_least);
+            if silence.is_some() {
+                self.silence_map.insert(key, Plain(Silence { since_ns: 0, replies }), 0).ok()?;
             }
-            self.silence_map.insert(key, Plain(0), 0).ok()?;
-            Some((*backend, silence))
+            Some(SteeringResult { backend: *backend, has_replied, silence })
         };
-        self.backends.iter().filter_map(take).collect()
+        self.backends.iter_mut().filter_map(take).collect()
     }
 }

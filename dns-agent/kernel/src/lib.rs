@@ -24,7 +24,7 @@ mod traces;
 
 pub use self::{
     clock::monotonic_ns,
-    controls::Controls,
+    controls::{Controls, SteeringResult},
     counters::Counters,
     error::Error,
     inject::Injector,

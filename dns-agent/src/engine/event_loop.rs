@@ -217,7 +217,7 @@ impl Engine {
             }
             Command::SetClusterDns(cluster_dns) => {
                 self.resolver.set_cluster_dns(cluster_dns, now);
-                self.update_steered_backends();
+                self.update_steered_backends(now);
             }
             Command::SetRules(rules, zone) => {
                 self.resolver.set_rules(rules, zone, now);
@@ -243,15 +243,20 @@ impl Engine {
             log::starvation(is_starved);
         }
         self.resolver.set_behind(self.promptness.is_behind(now));
-        self.update_steered_backends();
+        for result in self.controls.take_steering_results(MAX_SILENCE) {
+            if result.has_replied {
+                self.resolver.note_steered_reply(result.backend, now);
+            }
+            if let Some(silence) = result.silence {
+                self.resolver.suspect(result.backend, now - silence, now);
+            }
+        }
+        self.update_steered_backends(now);
         if is_serving {
             let steps_aside = is_starved && self.resolver.can_be_bypassed();
             self.lease.renew(if steps_aside { Duration::ZERO } else { LEASE })?;
         }
         self.telemetry.vitals.note_progress();
-        for (address, silence) in self.controls.take_silent(MAX_SILENCE) {
-            self.resolver.suspect(address, now - silence, now);
-        }
         self.resolver.poll_audit(|| self.telemetry.zone_answers(), now);
         self.controls.set_tracing(self.telemetry.tracer.is_on())
     }
@@ -297,15 +302,15 @@ impl Engine {
                 Effect::InsertHotReply(hot) => self.records.insert_hot(hot, now),
                 Effect::HealthChanged { route, server, health } => {
                     log::health(&route, server, health);
-                    self.update_steered_backends();
+                    self.update_steered_backends(now);
                 }
                 Effect::Audit(notice) => log::audit(&notice),
             }
         }
     }
 
-    fn update_steered_backends(&mut self) {
-        let backends = self.resolver.steered_backends();
+    fn update_steered_backends(&mut self, now: Instant) {
+        let backends = self.resolver.steered_backends(now);
         if backends != self.steered_backends
             && let Err(error) = self.controls.set_backends(&backends)
         {

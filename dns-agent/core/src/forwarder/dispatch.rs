@@ -224,6 +224,12 @@ impl<W> Forwarder<W> {
         self.poll(now, events);
     }
 
+    pub fn note_steered_reply(&mut self, backend: SocketAddr, now: Instant) {
+        if let Some(pool) = find_pool(&mut self.pools, &Route::ClusterDns) {
+            pool.hear(backend, now);
+        }
+    }
+
     /// A query that the kernel steered to a backend at `sent_at` is overdue.
     pub fn suspect(&mut self, backend: SocketAddr, sent_at: Instant, now: Instant) {
         if let Some(pool) = find_pool(&mut self.pools, &Route::ClusterDns) {

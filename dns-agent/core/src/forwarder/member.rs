@@ -59,6 +59,8 @@ pub struct Member {
     fails_until: Option<Instant>,
     /// It has only just ended a silence, and counts as failing until this time.
     settles_at: Option<Instant>,
+    /// When it last ended a silence.
+    resumed_at: Option<Instant>,
     /// It is asked only while no server of the other address family works.
     pub(super) is_standby: bool,
     /// The rank that the pool has last acted on, and whether moves were waiting for its probe then.
@@ -94,6 +96,7 @@ impl Member {
             is_silent: false,
             fails_until: None,
             settles_at: None,
+            resumed_at: None,
             is_standby: false,
             reported: ((Health::Up, false), false),
             rtt: None,
@@ -123,6 +126,14 @@ impl Member {
         self.health >= Health::Down
             || self.is_silent
             || self.fails_until.or(self.settles_at).is_some()
+    }
+
+    /// A server with a full queue loses probes and falls silent again and again. If the others got
+    /// its load each time, they would take turns at being overwhelmed.
+    pub(super) fn seems_overloaded(&self, now: Instant) -> bool {
+        self.health < Health::Down
+            && self.fails_until.is_none()
+            && self.resumed_at.is_some_and(|at| now < at + FLAP_WINDOW)
     }
 
     /// Whether it seems to have lost a query that was sent then. A name that it has passed over is
@@ -179,6 +190,7 @@ impl Member {
         let Some(slow_after) = slow_after else { return };
         if self.is_silent || self.health == Health::Down {
             self.settles_at = Some(now + SETTLING_TIME);
+            self.resumed_at = Some(now);
         }
         if std::mem::take(&mut self.is_silent) {
             self.late_at = Some((now + slow_after, false));

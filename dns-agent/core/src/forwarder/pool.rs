@@ -127,14 +127,15 @@ impl Pool {
         usable().filter(is_as_good).map(|member| member.server).collect()
     }
 
-    /// The servers for a sender that cannot see their queues, and so must not leave out slow ones:
-    /// in each family those that are not failing, or else those that are not down.
-    pub fn working(&self) -> Vec<SocketAddr> {
+    /// The servers for a sender that cannot see their queues, and so must not leave out slow or
+    /// overloaded ones: in each family those that are not broken, or else those that are not down.
+    pub fn working(&self, now: Instant) -> Vec<SocketAddr> {
+        let is_broken = |member: &Member| member.is_failing() && !member.seems_overloaded(now);
         let is_working = |member: &&Member| {
             let is_ipv6 = member.server.address.is_ipv6();
             let mut family =
                 self.members.iter().filter(|it| it.server.address.is_ipv6() == is_ipv6);
-            !member.is_failing() || member.health < Health::Down && family.all(Member::is_failing)
+            !is_broken(member) || member.health < Health::Down && family.all(is_broken)
         };
         self.members.iter().filter(is_working).map(|member| member.server.address).collect()
     }
@@ -180,6 +181,14 @@ impl Pool {
             member.free_at = Some(send_at + Duration::from_secs(1) / rate.get());
             send_at
         })
+    }
+
+    /// The server has replied to somebody else.
+    pub(super) fn hear(&mut self, address: SocketAddr, now: Instant) {
+        let slow_after = self.slow_after();
+        for member in self.members.iter_mut().filter(|member| member.server.address == address) {
+            member.hear(Some(slow_after), now);
+        }
     }
 
     pub(super) fn suspect(&mut self, address: SocketAddr, sent_at: Instant, now: Instant) {

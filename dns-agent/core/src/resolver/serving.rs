@@ -159,9 +159,10 @@ impl<C> Resolver<C> {
 
     /// The backends that the kernel may steer to. They are real endpoints, and never the Service's
     /// own address.
-    pub fn steered_backends(&self) -> Vec<SocketAddr> {
+    pub fn steered_backends(&self, now: Instant) -> Vec<SocketAddr> {
         let pool = self.forwarder.pool(&Route::ClusterDns);
-        pool.filter(|_| self.routes.cluster_dns().is_ready()).map(Pool::working).unwrap_or_default()
+        let pool = pool.filter(|_| self.routes.cluster_dns().is_ready());
+        pool.map(|pool| pool.working(now)).unwrap_or_default()
     }
 
     /// How many queries it holds.
@@ -213,6 +214,11 @@ impl<C> Resolver<C> {
             self.routes_mut().set_disputed(notice != AuditNotice::DisputeEnded);
             self.effects.push_back(Effect::Audit(notice));
         }
+    }
+
+    /// A backend has replied to a query that the kernel steered to it.
+    pub fn note_steered_reply(&mut self, backend: SocketAddr, now: Instant) {
+        self.forwarder.note_steered_reply(backend, now);
     }
 
     /// A query that the kernel steered to a backend at `sent_at` has had no reply.
