@@ -144,7 +144,7 @@ spec:
             limits:
               memory: 256Mi
             requests:
-              cpu: 25m
+              cpu: 100m
               memory: 64Mi
           securityContext:
             readOnlyRootFilesystem: true

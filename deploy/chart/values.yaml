@@ -35,9 +35,10 @@ stateDir: /var/lib/reflex
 
 # The kernel charges the maps to the container. The limit leaves room for all of them when full,
 # about 100 MiB, so raise it along with max-records. A CPU limit would only delay misses.
+# The CPU request is the agent's weight on a full node. With 25m, it cannot keep up there.
 resources:
   requests:
-    cpu: 25m
+    cpu: 100m
     memory: 64Mi
   limits:
     memory: 256Mi
