@@ -18,10 +18,11 @@ use dns_common::{
 use crate::{
     flow::{Flow, SteeredQuery},
     scratch::Scratch,
-    unanswered::LIMITERS,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+/// Pods are hashed onto this many limiters. One that shares a flood's takes the ordinary path too.
+pub const LIMITERS: usize = 1024;
 
 #[btf_map(name = "reflex_state")]
 pub static STATE: Array<State, 1> = Array::new();

@@ -6,10 +6,8 @@
 
 use dns_common::{hash::mix, limits::STEERED_QUERIES, maps::Address};
 
-use crate::maps::UNANSWERED;
+use crate::maps::{LIMITERS, UNANSWERED};
 
-/// Pods are hashed onto this many limiters. One that shares a flood's takes the ordinary path too.
-pub const LIMITERS: usize = 1024;
 const BURST: u64 = STEERED_QUERIES as u64 / 8;
 /// A query that is never answered is forgiven at this pace.
 const INTERVAL_NS: u64 = 10_000_000;
