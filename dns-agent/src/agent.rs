@@ -83,8 +83,18 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let upstreams = Upstreams::open(&config.upstreams, &config.sockets.listen)?;
     let sockets = Sockets::open(&config.sockets, &config.state_dir)?;
     let (datapath, _sentinel) = load_datapath(config)?;
-    let Datapath { programs, permissions, lease, controls, records, counters, punts, traces, log } =
-        datapath;
+    let Datapath {
+        programs,
+        permissions,
+        lease,
+        controls,
+        records,
+        counters,
+        flows,
+        punts,
+        traces,
+        log,
+    } = datapath;
 
     let (hook_requests, requested_hooks) = watch::channel(HookRequest::default());
     let hook_status = watch::Sender::default();
@@ -96,6 +106,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
 
     let mut tasks = JoinSet::new();
     tasks.spawn(relay_log(log));
+    tasks.spawn(flows.sweep());
     tasks.spawn(inspect::relay_traces(traces, telemetry.clone()));
     let inspector =
         Arc::new(Inspector::new(&config.cluster.node, started_at, &commands, telemetry.clone()));

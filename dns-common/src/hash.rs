@@ -13,6 +13,13 @@ pub const fn mix(hash: u64, word: u64) -> u64 {
     product ^ (product >> 29)
 }
 
+/// Picks one of `count` buckets by the top bits of a hash. Only those depend on every bit of the last
+/// word that was mixed in, and neighbouring addresses differ only at that word's top.
+#[inline(always)]
+pub const fn bucket(hash: u64, count: usize) -> u32 {
+    (((hash >> 32) * count as u64) >> 32) as u32
+}
+
 /// A checksum over a record. It keeps two independent hashes, so that the CPU can compute them in
 /// parallel.
 #[derive(Clone, Copy)]
@@ -77,6 +84,20 @@ mod tests {
             let bytes = [a, b, a, a, b, b, a, b];
             let expected = bytes.map(|byte| byte.to_ascii_lowercase());
             assert_eq!(lowercase(u64::from_ne_bytes(bytes)).to_ne_bytes(), expected);
+        }
+    }
+
+    #[test]
+    fn neighbouring_addresses_get_buckets_of_their_own() {
+        for (seed, byte) in (0..100).flat_map(|seed| [(seed, 6), (seed, 7)]) {
+            let mut is_used = [false; 1024];
+            for value in 0..=255 {
+                let mut word = [0, 0, 0xff, 0xff, 10, 244, 0, 0];
+                word[byte] = value;
+                is_used[bucket(mix(mix(seed, 1), u64::from_ne_bytes(word)), 1024) as usize] = true;
+            }
+            let used = is_used.iter().filter(|&&is_used| is_used).count();
+            assert!(used > 200, "{used} buckets for byte {byte}");
         }
     }
 

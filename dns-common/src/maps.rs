@@ -100,6 +100,31 @@ pub struct Backends {
     pub addresses: [Address; STEERED_BACKENDS],
 }
 
+/// A key of `reflex_flows`: it identifies the reply to a steered query. Port and ID are in network
+/// order.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Flow {
+    pub pod: Address,
+    pub backend: Address,
+    pub port: u32,
+    pub id: u32,
+}
+
+/// A value of `reflex_flows`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct SteeredQuery {
+    /// The address that the pod asked.
+    pub service: Address,
+    /// The query's key in `reflex_attempts`.
+    pub query: u64,
+    /// When the flow's last query was steered.
+    pub sent_ns: u64,
+    /// A retry, or another question with the same ID, may share the flow.
+    pub awaited_replies: u64,
+}
+
 /// A value of `reflex_silence`: how a backend deals with the queries that are steered to it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -3,7 +3,7 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use dns_common::{
-    hash::mix,
+    hash::{bucket, mix},
     limits::{SOURCE_BUDGETS, SOURCE_BURST_NS},
     maps::{Address, MAX_CLIENT_HOP_LIMIT, PodKey, SERVED_BACKEND, State},
     verdict::{Hook, Outcome},
@@ -81,8 +81,7 @@ fn charge_source_budget(scratch: &Scratch, state: &State) -> Option<()> {
     }
     let prefix =
         if scratch.ipv6.get() { scratch.source.0[0] } else { scratch.source.0[1] } & PREFIX;
-    let budget =
-        BUDGETS.get_ptr_mut((mix(state.seed, prefix) >> 32) as u32 % SOURCE_BUDGETS as u32)?;
+    let budget = BUDGETS.get_ptr_mut(bucket(mix(state.seed, prefix), SOURCE_BUDGETS))?;
     // SAFETY: the value stays mapped while the program runs. If two CPUs race, one query goes
     // uncounted, which is harmless for a rate limit.
     unsafe {

@@ -10,7 +10,6 @@ mod checksum;
 mod clock;
 mod datapath;
 mod events;
-mod flow;
 mod headers;
 mod lookup;
 mod maps;

@@ -10,15 +10,12 @@ use dns_common::{
         ALLOWED_PREFIXES, LINKS, PRIVATE_ZONES, RECORDS as MAX_RECORDS, RING_BYTES,
         SERVED_ADDRESSES, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
     },
-    maps::{Address, Backends, Link, PodKey, Silence, State, ZONE_KEY_LEN},
+    maps::{Address, Backends, Flow, Link, PodKey, Silence, State, SteeredQuery, ZONE_KEY_LEN},
     record::{LargeRecord, MediumRecord, SmallRecord},
     verdict::COUNTERS,
 };
 
-use crate::{
-    flow::{Flow, SteeredQuery},
-    scratch::Scratch,
-};
+use crate::scratch::Scratch;
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 /// Pods are hashed onto this many limiters. One that shares a flood's takes the ordinary path too.
@@ -89,8 +86,9 @@ pub static ATTEMPTS: LruHashMap<u64, u32, STEERED_QUERIES> = LruHashMap::new();
 #[btf_map(name = "reflex_pending")]
 pub static UNANSWERED: Array<u64, LIMITERS> = Array::new();
 
+/// It evicts nothing, because a reply without its flow is lost. The agent removes old flows.
 #[btf_map(name = "reflex_flows")]
-pub static FLOWS: LruHashMap<Flow, SteeredQuery, STEERED_QUERIES> = LruHashMap::new();
+pub static FLOWS: HashMap<Flow, SteeredQuery, STEERED_QUERIES> = HashMap::new();
 
 #[btf_map(name = "reflex_counters")]
 static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();

@@ -3,13 +3,12 @@
 
 use aya_ebpf::programs::TcContext;
 use dns_common::{
-    maps::{Address, Silence},
+    maps::{Address, Flow, Silence, SteeredQuery},
     wire::PORT,
 };
 
 use crate::{
     checksum,
-    flow::{Flow, SteeredQuery},
     headers::{self, ETHERNET_LEN, Family, IPV4_CHECKSUM, PROTOCOL_UDP},
     maps::{ATTEMPTS, FLOWS, SILENCE, STATE},
     packet::{Packet, UDP_CHECKSUM, write_at},
@@ -48,17 +47,16 @@ fn restore_reply(context: &TcContext, family: Family) -> Option<()> {
         port: context.read_at::<u16>(udp + 2)?.into(),
         id: context.read_at::<u16>(udp + UDP_LEN)?.into(),
     };
-    let steered = find_flow(&flow)?;
+    let steered = count_reply(&flow)?;
     // SAFETY: the values stay mapped while the program runs.
     unsafe {
         // Do not count an answered attempt. glibc repeats an answered A query when its AAAA query
         // times out, and the repeat should reach this backend again.
         if let Some(attempts) = ATTEMPTS.get_ptr_mut(steered.query) {
             *attempts = (*attempts).saturating_sub(1);
-            // Answered queries must not push out those that still wait.
+            // Answered queries must not push out those that may be retried.
             if *attempts == 0 {
                 let _ = ATTEMPTS.remove(steered.query);
-                let _ = FLOWS.remove(&flow);
             }
         }
         if let Some(silence) = SILENCE.get_ptr_mut(flow.backend) {
@@ -105,6 +103,21 @@ fn restore_error(context: &TcContext, family: Family, unreachable: u8) -> Option
         udp + UDP_CHECKSUM,
         checksum::difference(backend_port.into(), PORT.to_be().into()),
     )
+}
+
+/// Removes the flow with its last reply.
+#[inline(always)]
+fn count_reply(flow: &Flow) -> Option<SteeredQuery> {
+    let known = FLOWS.get_ptr_mut(flow)?;
+    // SAFETY: as in `find_flow`.
+    let steered = unsafe { *known };
+    if steered.awaited_replies > 1 {
+        // SAFETY: the value stays mapped while the program runs.
+        unsafe { (*known).awaited_replies = steered.awaited_replies - 1 };
+    } else {
+        let _ = FLOWS.remove(flow);
+    }
+    Some(steered)
 }
 
 #[inline(always)]

@@ -4,14 +4,13 @@ use aya_ebpf::programs::TcContext;
 use dns_common::{
     hash::mix,
     limits::{MAX_REPLY, STEERED_BACKENDS},
-    maps::{Address, State, backends_index},
+    maps::{Address, Flow, State, SteeredQuery, backends_index},
     rank::{backend_for, query_key},
     wire::PORT,
 };
 
 use crate::{
     buffer::black_box,
-    flow::{Flow, SteeredQuery},
     headers::Family,
     maps::{self, ATTEMPTS, BACKENDS, FLOWS, SILENCE},
     packet::Packet,
@@ -37,8 +36,27 @@ fn make_flow(backend: Address, scratch: &Scratch) -> Flow {
 pub fn forget_flow(scratch: &Scratch) {
     let flow = make_flow(scratch.destination, scratch);
     // Look before removing: a lookup takes no lock, and there is seldom anything to remove.
-    if FLOWS.get_ptr(&flow).is_some() {
-        let _ = FLOWS.remove(&flow);
+    if FLOWS.get_ptr(flow).is_some() {
+        let _ = FLOWS.remove(flow);
+    }
+}
+
+/// Returns `None` if the reply could not be restored: the map is full, or the same flow awaits a
+/// reply for another address.
+#[inline(always)]
+fn record_flow(backend: Address, query: u64, scratch: &Scratch) -> Option<()> {
+    let flow = make_flow(backend, scratch);
+    let (service, sent_ns) = (scratch.destination, scratch.now_ns);
+    let Some(known) = FLOWS.get_ptr_mut(flow) else {
+        let steered = SteeredQuery { service, query, sent_ns, awaited_replies: 1 };
+        return FLOWS.insert(flow, steered, 0).ok();
+    };
+    // SAFETY: the value stays mapped while the program runs.
+    unsafe {
+        ((*known).service == service).then(|| {
+            (*known).sent_ns = sent_ns;
+            (*known).awaited_replies += 1;
+        })
     }
 }
 
@@ -65,7 +83,10 @@ pub fn steer_query(context: &TcContext, scratch: &mut Scratch, state: &State) ->
 
     unanswered::charge(scratch.source, state.seed, scratch.now_ns)?;
     let service = scratch.destination;
-    FLOWS.insert(make_flow(backend, scratch), SteeredQuery { service, query }, 0).ok()?;
+    if record_flow(backend, query, scratch).is_none() {
+        unanswered::refund(scratch.source, state.seed);
+        return None;
+    }
     let _ = ATTEMPTS.insert(query, attempt.wrapping_add(1), 0);
     if let Some(silence) = SILENCE.get_ptr_mut(backend) {
         // SAFETY: the value stays mapped while the program runs.

@@ -1,10 +1,14 @@
 //! Limits how many of a pod's steered queries may be unanswered.
 //!
-//! Each holds a place in `reflex_flows`, so a flood would push out the flows of other pods, whose
-//! replies would then be lost. Steering would also spread it over every backend, where the ordinary
+//! Each holds a place in `reflex_flows`, so a flood would leave none for other pods, which could
+//! then not be steered. Steering would also spread it over every backend, where the ordinary
 //! path keeps a socket to one.
 
-use dns_common::{hash::mix, limits::STEERED_QUERIES, maps::Address};
+use dns_common::{
+    hash::{bucket, mix},
+    limits::STEERED_QUERIES,
+    maps::Address,
+};
 
 use crate::maps::{LIMITERS, UNANSWERED};
 
@@ -14,7 +18,7 @@ const INTERVAL_NS: u64 = 10_000_000;
 
 #[inline(always)]
 fn find_limiter(pod: Address, seed: u64) -> Option<*mut u64> {
-    UNANSWERED.get_ptr_mut((mix(mix(seed, pod.0[0]), pod.0[1]) >> 32) as u32 % LIMITERS as u32)
+    UNANSWERED.get_ptr_mut(bucket(mix(mix(seed, pod.0[0]), pod.0[1]), LIMITERS))
 }
 
 /// Returns `None` if the pod is over its limit.

@@ -101,6 +101,15 @@ fn replies_to_one_prefix_are_bounded_and_others_go_on() {
 }
 
 #[test]
+fn neighbouring_prefixes_have_budgets_of_their_own() {
+    let mut harness = Harness::new();
+    harness.datapath.controls.set_nic_rate(1).unwrap();
+    let outcomes =
+        (0..=255).map(|at| outcome_from(&mut harness, Hook::NicTc, &format!("10.1.{at}.1")));
+    assert_eq!(outcomes.filter(|&outcome| outcome == AnswerRecord).count(), 256);
+}
+
+#[test]
 fn a_hit_on_its_way_to_a_backend_is_answered_but_a_probe_or_a_miss_is_not() {
     let mut harness = Harness::new();
     let backends = ["10.244.9.1:5353", "[fd00:9::1]:5353"]

@@ -1,9 +1,12 @@
 //! The kernel's own choice of backend.
 
-use std::{collections::HashSet, net::SocketAddr};
+use std::{collections::HashSet, net::SocketAddr, time::Duration};
 
-use dns_common::verdict::{Hook, Outcome};
-use hickory_proto::rr::RecordType::A;
+use dns_common::{
+    limits::STEERED_QUERIES,
+    verdict::{Hook, Outcome},
+};
+use hickory_proto::rr::RecordType::{self, A, AAAA};
 use reflex_core::{
     routes::Freshness,
     wire::frame::{self, Datagram, FrameAddress},
@@ -74,32 +77,72 @@ fn each_retry_goes_to_another_backend_and_its_reply_comes_from_the_service() {
     }
 }
 
+/// The reply to a steered query, before and after its source is restored.
+struct AwaitedReply(Vec<u8>, Vec<u8>);
+
+impl AwaitedReply {
+    #[track_caller]
+    fn assert_restored(self, harness: &mut Harness) {
+        assert_eq!(harness.execute("reflex_pod_out", &self.0), Some((-1, self.1)));
+    }
+}
+
+/// Asks from 10.244.0.`host`. Returns `None` if the query is not steered.
+fn ask(harness: &mut Harness, host: u8, id: u16, qtype: RecordType) -> Option<AwaitedReply> {
+    let mut query = query("a.example", qtype);
+    query.metadata.id = id;
+    let message = query.to_vec().unwrap();
+    let pod = FrameAddress { socket: ([10, 244, 0, host], 40000).into(), ..Family::V4.pod() };
+    let service = Family::V4.service();
+    let output = harness.run(Hook::Pod, &frame::build(pod, service, 64, &message).unwrap());
+    let backend = Datagram::parse(&output.frame).unwrap().to;
+    let reply = |from| frame::build(from, pod, 63, &message).unwrap();
+    (output.outcome == Some(Outcome::SteerMiss))
+        .then(|| AwaitedReply(reply(backend), reply(service)))
+}
+
 #[test]
 fn a_flood_does_not_cost_a_waiting_query_its_reply() {
     let mut harness = steering_harness();
-    let family = Family::V4;
-    // Returns the reply that a steered query would get, before and after its source is restored.
-    let ask = |harness: &mut Harness, id: u16| {
-        let mut query = query("a.example", A);
-        query.metadata.id = id;
-        let message = query.to_vec().unwrap();
-        let output = harness.run(Hook::Pod, &family.frame(&message));
-        let backend = Datagram::parse(&output.frame).unwrap().to;
-        let reply = |from| frame::build(from, family.pod(), 63, &message).unwrap();
-        (output.outcome == Some(Outcome::SteerMiss))
-            .then(|| (reply(backend), reply(family.service())))
-    };
-    let assert_restores = |harness: &mut Harness, (reply, restored): (Vec<u8>, Vec<u8>)| {
-        assert_eq!(harness.execute("reflex_pod_out", &reply), Some((-1, restored)));
-    };
-    let waiting = ask(&mut harness, 0).unwrap();
+    let waiting = ask(&mut harness, 2, 0, A).unwrap();
     for id in 1..20_000 {
-        let answered = ask(&mut harness, id).expect("a pod that gets its replies is not limited");
-        assert_restores(&mut harness, answered);
+        let copies = Vec::from_iter((0..=id % 2).map(|_| ask(&mut harness, 2, id, A)));
+        for copy in copies {
+            copy.expect("a pod that gets its replies is not limited").assert_restored(&mut harness);
+        }
     }
-    let steered = (20_000..40_000).filter(|&id| ask(&mut harness, id).is_some()).count();
+    let steered = (20_000..40_000).filter(|&id| ask(&mut harness, 2, id, A).is_some()).count();
     assert!((1000..4000).contains(&steered), "{steered} of the flood were steered");
-    assert_restores(&mut harness, waiting);
+    waiting.assert_restored(&mut harness);
+}
+
+#[test]
+fn queries_that_share_a_port_and_an_id_each_get_their_reply() {
+    let mut harness = steering_harness();
+    for id in 0..50 {
+        // There are three backends, so some of these reach the same one.
+        let replies = [A, AAAA, A, A, A].map(|qtype| ask(&mut harness, 2, id, qtype).unwrap());
+        replies.into_iter().for_each(|reply| reply.assert_restored(&mut harness));
+    }
+}
+
+#[test]
+fn with_every_flow_in_use_queries_pass_until_old_flows_are_removed() {
+    let mut harness = steering_harness();
+    let mut waiting = Vec::new();
+    for host in 2..32 {
+        harness.datapath.permissions.allow(IFINDEX, [10, 244, 0, host].into()).unwrap();
+        waiting.extend((0..400).filter_map(|id| ask(&mut harness, host, id, A)));
+    }
+    assert_eq!(waiting.len(), STEERED_QUERIES);
+    harness.datapath.flows.remove_older_than(Duration::from_secs(600));
+    waiting.drain(..1000).for_each(|reply| reply.assert_restored(&mut harness));
+
+    let mut count_steered =
+        |host| (400..1400).filter(|&id| ask(&mut harness, host, id, A).is_some()).count();
+    assert_eq!([31, 30].map(&mut count_steered), [1000, 0]);
+    harness.datapath.flows.remove_older_than(Duration::ZERO);
+    assert!(ask(&mut harness, 30, 0, A).is_some());
 }
 
 #[test]
@@ -113,7 +156,7 @@ fn it_steers_only_where_and_while_it_may() {
     harness.datapath.permissions.set_link(IFINDEX, 1500, false).unwrap();
     assert_eq!(outcome(&mut harness, Hook::Pod, "a.example"), Outcome::PassMiss);
     harness.datapath.permissions.set_link(IFINDEX, 1500, true).unwrap();
-    harness.datapath.lease.renew(std::time::Duration::ZERO).unwrap();
+    harness.datapath.lease.renew(Duration::ZERO).unwrap();
     std::thread::sleep(reflex_lab::millis(50));
     assert_eq!(outcome(&mut harness, Hook::Pod, &shop_fqdn("web")), Outcome::SteerLeaseLapsed);
     harness.datapath.lease.end().unwrap();
@@ -160,7 +203,7 @@ fn a_private_name_is_never_steered_or_passed_while_the_agent_lives() {
     let others =
         ["notcorp.example", "example", "corp.example.com", "a.cluster.local", ".", &longest[1..]];
     harness.set_freshness(Freshness::Stale);
-    for lease in [LONG_LEASE, std::time::Duration::ZERO] {
+    for lease in [LONG_LEASE, Duration::ZERO] {
         harness.datapath.lease.renew(lease).unwrap();
         std::thread::sleep(reflex_lab::millis(50));
         for (hook, family) in hooks_and_families() {

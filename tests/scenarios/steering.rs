@@ -1,6 +1,6 @@
 //! Queries that the kernel sends on to a backend under the pod's own address.
 
-use std::io::ErrorKind;
+use std::{io::ErrorKind, time::Instant};
 
 use hickory_proto::rr::RecordType::A;
 use nix::sys::signal::Signal;
@@ -85,6 +85,22 @@ fn with_the_agent_frozen_a_retry_reaches_the_other_backend() {
     agent.signal(Signal::SIGCONT);
     assert!(agent.queries(&["steer", "lease_lapsed"]) >= 200);
     agent.await_log("the lease lapsed");
+}
+
+#[test]
+fn the_flow_of_an_unanswered_query_is_kept_for_ten_seconds_and_then_removed() {
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("--misses steer");
+    let bpftool = |command, id| cluster.node.run(&format!("bpftool --json map {command} id {id}"));
+    let flows = agent.maps().into_keys().find(|&id| bpftool("show", id).contains("reflex_flows"));
+    let has_flow = || bpftool("dump", flows.unwrap()).contains("key");
+    cluster.backends.iter().for_each(|backend| set_black_hole(backend, true));
+    let sent_at = Instant::now();
+    Client::new(&cluster.pod).send(&query("a.example", A));
+    eventually("it is steered", has_flow);
+    eventually("its flow is removed", || !has_flow());
+    // The kernel's clock for this may be a few ticks behind.
+    assert!(sent_at.elapsed() > millis(9900));
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod clock;
 mod controls;
 mod counters;
 mod error;
+mod flows;
 pub mod hooks;
 mod inject;
 mod lease;
@@ -27,6 +28,7 @@ pub use self::{
     controls::{Controls, SteeringResult},
     counters::Counters,
     error::Error,
+    flows::Flows,
     inject::Injector,
     lease::Lease,
     load::Datapath,
