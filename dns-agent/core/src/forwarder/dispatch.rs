@@ -34,6 +34,8 @@ const MAX_OPEN_QUESTIONS: usize = 3072;
 const MAX_WAITING_BYTES: usize = 12 << 20;
 /// What a waiting query takes at most, apart from its name.
 const WAITER_BYTES: usize = 1024;
+/// A flood leaves this much of its origin's share for that origin's other queries.
+const SPARED_BYTES: usize = 256 << 10;
 
 /// `W` is whatever the caller keeps for a client that waits.
 pub enum ForwarderEvent<W> {
@@ -139,26 +141,14 @@ impl<W> Forwarder<W> {
     }
 
     /// Adds a waiter to a question, and opens that if it is new.
-    pub fn ask(&mut self, request: Request<W>, now: Instant, events: &mut Events<W>) {
-        let Request { key, waiter: Waiter { origin, .. }, .. } = &request;
-        let verdict = match self.ids.get(key) {
-            Some(&id) if self.is_flooded(id, now) => self.floods.count_origin(id, *origin, now),
-            Some(_) => Verdict::Ask,
-            None => self.floods.judge(&self.domains_of(key), *origin, now),
-        };
-        if verdict == Verdict::Shed {
-            events.push(request.into_failure(Failure::Flood));
-        } else if verdict == Verdict::Ask && request.may_be_declined
-            || !self.waiter_shares.try_take(*origin, waiter_bytes(key))
-        {
-            if verdict == Verdict::Sample {
-                self.floods.drop_evidence(&self.domains_of(key), now);
-            }
-            events.push(request.into_failure(Failure::Overload));
-        } else if let Verdict::Hold(domain) = verdict {
+    pub fn ask(&mut self, mut request: Request<W>, now: Instant, events: &mut Events<W>) {
+        let verdict = self.judge(&request, now);
+        if let Err(failure) = self.take_waiting_room(&mut request, verdict, now) {
+            events.push(request.into_failure(failure));
+        } else if let Verdict::Hold(domain) | Verdict::HoldOrShed(domain) = verdict {
             self.floods.hold(domain, request);
         } else {
-            if verdict == Verdict::Sample && !self.ids.contains_key(key) {
+            if verdict == Verdict::Sample && !self.ids.contains_key(&request.key) {
                 self.open_sample(&request, now);
             }
             self.join(request, now, events);
@@ -298,6 +288,51 @@ impl<W> Forwarder<W> {
     /// How long names with this parent have taken.
     fn usual_time(&self, parent: u64) -> Option<Duration> {
         self.history.get(parent).usual_max_rtt().map(|time| time.min(DEADLINE))
+    }
+
+    fn judge(&mut self, Request { key, waiter, .. }: &Request<W>, now: Instant) -> Verdict {
+        match self.ids.get(key) {
+            Some(&id) if self.is_flooded(id, now) => {
+                match self.floods.count_origin(id, waiter.origin, now) {
+                    Verdict::Shed => Verdict::JoinOrShed,
+                    verdict => verdict,
+                }
+            }
+            Some(_) => Verdict::Ask,
+            None => self.floods.judge(&self.domains_of(key), waiter.origin, now),
+        }
+    }
+
+    fn take_waiting_room(
+        &mut self,
+        Request { key, waiter, may_be_declined, .. }: &mut Request<W>,
+        verdict: Verdict,
+        now: Instant,
+    ) -> Result<(), Failure> {
+        let bytes = waiter_bytes(key);
+        match verdict {
+            Verdict::Shed => Err(Failure::Flood),
+            Verdict::Ask if *may_be_declined => Err(Failure::Overload),
+            Verdict::HoldOrShed(_) | Verdict::JoinOrShed
+                if !self.waiter_shares.has_room(waiter.origin, bytes + SPARED_BYTES) =>
+            {
+                Err(Failure::Flood)
+            }
+            _ if self.waiter_shares.try_take(waiter.origin, bytes) => Ok(()),
+            Verdict::Sample => {
+                let domains = self.domains_of(key);
+                // Held queries may fill their origin's share, and only a sample can free them.
+                if self.floods.is_holding(&domains)
+                    && self.waiter_shares.try_take(Origin::Agent, bytes)
+                {
+                    waiter.origin = Origin::Agent;
+                    return Ok(());
+                }
+                self.floods.drop_evidence(&domains, now);
+                Err(Failure::Overload)
+            }
+            _ => Err(Failure::Overload),
+        }
     }
 
     fn is_flooded(&self, id: QuestionId, now: Instant) -> bool {

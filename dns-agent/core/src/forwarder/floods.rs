@@ -2,7 +2,8 @@
 //!
 //! Only those are shed, and only for the origins that flood them. A flood begins just like a burst
 //! of slow names, and a small backend is full before the two can be told apart. So a burst that has
-//! had no answer is held until it ends, gets an answer, or has proved to be a flood.
+//! had no answer is held until it ends or gets an answer. One that is large enough to be a flood is
+//! held until the domain has been silent for too long, and until then only what has no room is shed.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,12 +13,11 @@ use std::{
 use dns_common::hash::name_hash;
 use quick_cache::unsync;
 
-use super::shares::Origin;
+use super::{question::DEADLINE, shares::Origin};
 use crate::wire::Name;
 
-/// A top-level domain is no evidence about the domains in it.
-const MIN_LABELS: usize = 2;
-const MAX_LABELS: usize = 5;
+/// How many of the domains above a name are watched, from the registered one down.
+const MAX_DOMAINS: usize = 4;
 /// More than 5,000 a second.
 const BURST: Rate = Rate { interval: Duration::from_micros(200), excess: 32 };
 /// More than 400 a second, for so long that 4,096 have piled up.
@@ -59,15 +59,18 @@ impl Rate {
     }
 }
 
-/// The hashes of the domains above a name, the deepest first.
+/// The hashes of the domains above a name, the deepest first. A public suffix, such as `com` or
+/// `co.uk`, is left out: it is no evidence about the domains in it.
 pub struct Domains(Vec<u64>);
 
 impl Domains {
     pub fn of(name: &Name, seed: u64) -> Self {
         let text = name.as_str().as_bytes();
-        let dots = name.as_str().rmatch_indices('.').skip(MIN_LABELS);
+        let suffix_len = psl::suffix(text).map_or(1, |suffix| suffix.as_bytes().len());
+        let below_suffix = &name.as_str()[..text.len().saturating_sub(suffix_len + 1)];
+        let dots = below_suffix.rmatch_indices('.');
         let hashes = dots.map(|(at, _)| name_hash(seed, &text[at + 1..]));
-        let mut hashes = Vec::from_iter(hashes.take(MAX_LABELS + 1 - MIN_LABELS));
+        let mut hashes = Vec::from_iter(hashes.take(MAX_DOMAINS));
         hashes.reverse();
         Self(hashes)
     }
@@ -80,6 +83,10 @@ pub enum Verdict {
     Sample,
     /// Pass the query to `Floods::hold`, with this domain.
     Hold(u64),
+    /// As `Hold` if there is room, and otherwise as `Shed`.
+    HoldOrShed(u64),
+    /// Wait for a question that is open already if there is room, and otherwise as `Shed`.
+    JoinOrShed,
     Shed,
 }
 
@@ -101,8 +108,22 @@ struct Hold<Q> {
     queries: VecDeque<Q>,
     began_at: Instant,
     due_at: Instant,
+    /// If so, the queries are shed when they are due, unless the domain answers first.
+    is_flood: bool,
     /// It is set once the queries have begun to leave.
     verdict: Option<Verdict>,
+}
+
+impl<Q> Hold<Q> {
+    fn new(now: Instant) -> Self {
+        Self {
+            queries: VecDeque::new(),
+            began_at: now,
+            due_at: now,
+            is_flood: false,
+            verdict: None,
+        }
+    }
 }
 
 /// `Q` is a query that is held.
@@ -128,7 +149,13 @@ impl<Q> Floods<Q> {
             };
             let is_burst = BURST.count(&mut domain.burst, now);
             let is_flood = FLOOD.count(&mut domain.flood, now);
+            let too_silent_at = domain.counts_from + DEADLINE;
             match self.count_origin(key, origin, now) {
+                Verdict::Shed if is_flood && now < too_silent_at => {
+                    let hold = self.holds.entry(key).or_insert_with(|| Hold::new(now));
+                    (hold.is_flood, hold.verdict, hold.due_at) = (true, None, too_silent_at);
+                    return Verdict::HoldOrShed(key);
+                }
                 Verdict::Shed if is_flood => {
                     self.end_hold(key, Verdict::Shed, now);
                     return Verdict::Shed;
@@ -169,10 +196,13 @@ impl<Q> Floods<Q> {
         self.holds.get_mut(&domain).expect("`judge` has named it").queries.push_back(query);
     }
 
+    pub fn is_holding(&self, domains: &Domains) -> bool {
+        domains.0.iter().any(|key| self.holds.contains_key(key))
+    }
+
     fn prolong_hold(&mut self, domain: u64, now: Instant) {
-        let new = || Hold { queries: VecDeque::new(), began_at: now, due_at: now, verdict: None };
-        let hold = self.holds.entry(domain).or_insert_with(new);
-        if hold.verdict.is_none() {
+        let hold = self.holds.entry(domain).or_insert_with(|| Hold::new(now));
+        if hold.verdict.is_none() && !hold.is_flood {
             let paused_at = now + PAUSE + now.duration_since(hold.began_at);
             hold.due_at = paused_at.min(hold.began_at + MAX_HOLD);
         }
@@ -242,7 +272,8 @@ impl<Q> Floods<Q> {
     /// The next held queries that are due, and whether to ask or to shed them.
     pub fn next_batch(&mut self, now: Instant) -> Option<(Vec<Q>, Verdict)> {
         let (&key, hold) = self.holds.iter_mut().find(|(_, hold)| hold.due_at <= now)?;
-        let verdict = *hold.verdict.get_or_insert(Verdict::Ask);
+        let unanswered = if hold.is_flood { Verdict::Shed } else { Verdict::Ask };
+        let verdict = *hold.verdict.get_or_insert(unanswered);
         let batch = Vec::from_iter(hold.queries.drain(..BATCH.min(hold.queries.len())));
         hold.due_at = now + BATCH_INTERVAL;
         if hold.queries.is_empty() {

@@ -30,11 +30,14 @@ impl Shares {
         self.holdings
     }
 
+    pub fn has_room(&self, origin: Origin, amount: usize) -> bool {
+        self.by_origin.get(&origin).copied().unwrap_or(0) + amount <= self.free
+    }
+
     pub fn try_take(&mut self, origin: Origin, amount: usize) -> bool {
-        let own = self.by_origin.get(&origin).copied().unwrap_or(0) + amount;
-        let has_room = own <= self.free;
+        let has_room = self.has_room(origin, amount);
         if has_room {
-            self.by_origin.insert(origin, own);
+            *self.by_origin.entry(origin).or_default() += amount;
             self.free -= amount;
             self.holdings += 1;
         }

@@ -98,7 +98,9 @@ fn a_flood_costs_its_own_pod_no_name_beside_it_and_ends_with_the_first_answer() 
 
 #[test]
 fn dead_names_cost_their_healthy_siblings_nothing() {
-    for (parent, dead_rate) in [("com", 20), ("com", 5000), ("co.uk", 20), ("co.uk", 300)] {
+    for (parent, dead_rate) in
+        [("com", 20), ("com", 5000), ("co.uk", 5000), ("in-addr.arpa", 2000), ("corp.example", 300)]
+    {
         let mut simulation = Simulation::with_backends(&[1, 2]);
         for host in [1, 2] {
             simulation.set(host, |question| {
@@ -156,21 +158,37 @@ fn queries_that_were_handed_back_are_no_evidence_against_their_domain() {
 
 #[test]
 fn a_slow_domain_is_never_shed_for_a_quiet_pod_nor_for_any_once_it_has_answered() {
-    for (names, has_answered) in [(1, false), (1, true), (6000, false), (6000, true)] {
+    for (names, has_answered) in [(1, false), (1, true), (12_000, false), (12_000, true)] {
         let mut simulation = uneven_backend();
         if has_answered {
             simulation.ask("first.slow.example");
         }
-        for number in 0..6000 {
+        for number in 0..12_000 {
             simulation.send(1, &format!("n{}.slow.example", number % names));
-            if number % 80 == 0 {
-                simulation.send(2, &format!("n{}.slow.example", (number + 3000) % names));
+            if number % 160 == 0 {
+                simulation.send(2, &format!("n{}.slow.example", (number + 6000) % names));
             }
-            simulation.pass(ms(1) / 4);
+            simulation.pass(ms(1) / 8);
         }
         simulation.pass(ms(2000));
         assert_eq!(count_shed(&simulation, 2), 0);
         assert_eq!(count_shed(&simulation, 1) == 0, has_answered, "{names} names");
+    }
+}
+
+#[test]
+fn what_looks_like_a_flood_loses_nothing_that_has_room_if_its_domain_answers_in_time() {
+    for (queries, names, rate) in
+        [(5000, 5000, 6000), (5700, 5700, 50_000), (8000, 8000, 4000), (5700, 1, 6000)]
+    {
+        let mut simulation = uneven_backend();
+        for number in 0..queries {
+            simulation.send(1, &format!("n{}.slow.example", number % names));
+            simulation.pass(ms(1000) / rate);
+        }
+        simulation.pass(ms(5000));
+        let served = |reply: &Received| reply.code == NoError || reply.source.is_none();
+        assert_eq!(count(&simulation, served), queries, "{names} names at {rate} a second");
     }
 }
 
