@@ -1,12 +1,15 @@
 //! One packet to one server, and what can come of it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{
     routes::Route,
     upstream::Upstream,
     wire::{Question, Sections},
 };
+
+/// Just short of the 5 s after which glibc and musl give up on an attempt.
+pub const DEADLINE: Duration = Duration::from_millis(4500);
 
 /// The key of open questions and of cached replies. Since it includes the route, a reply is only
 /// ever used for the route that it came by.

@@ -13,13 +13,15 @@ use dns_common::{hash::name_hash, rank::query_key};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
-    attempt::{Attempt, AttemptKind, AttemptResult, Failure, Purpose, QuestionId, RoutedQuestion},
+    attempt::{
+        Attempt, AttemptKind, AttemptResult, DEADLINE, Failure, Purpose, QuestionId, RoutedQuestion,
+    },
     budget::Priority,
     floods::{Domains, FLOOD_QUERIES, Floods, Verdict},
     history::History,
     member::Health,
     pool::Pool,
-    question::{DEADLINE, OpenQuestion, Timeout, Timers, Waiter},
+    question::{OpenQuestion, Timeout, Timers, Waiter},
     schedule::{NextStep, Schedule},
     shares::{Origin, Shares},
 };

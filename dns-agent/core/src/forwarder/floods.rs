@@ -13,7 +13,7 @@ use std::{
 use dns_common::hash::name_hash;
 use quick_cache::unsync;
 
-use super::{question::DEADLINE, shares::Origin};
+use super::{attempt::DEADLINE, shares::Origin};
 use crate::wire::Name;
 
 /// How many of the domains above a name are watched, from the registered one down.

@@ -15,10 +15,12 @@ mod schedule;
 mod shares;
 
 pub use self::{
-    attempt::{Attempt, AttemptKind, AttemptResult, Failure, Purpose, QuestionId, RoutedQuestion},
+    attempt::{
+        Attempt, AttemptKind, AttemptResult, DEADLINE, Failure, Purpose, QuestionId, RoutedQuestion,
+    },
     dispatch::{Forwarder, ForwarderEvent, Request},
     member::{Health, Member},
     pool::Pool,
-    question::{DEADLINE, Waiter},
+    question::Waiter,
     shares::Origin,
 };

@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::{attempt::RoutedQuestion, floods::Domains, schedule::Schedule, shares::Origin};
+use super::{
+    attempt::{DEADLINE, RoutedQuestion},
+    floods::Domains,
+    schedule::Schedule,
+    shares::Origin,
+};
 
 /// RFC 8767's client response timer: after this long, an old answer is better than none.
 const LATE: Duration = Duration::from_millis(1800);
-/// Just short of the 5 s after which glibc and musl give up on an attempt.
-pub const DEADLINE: Duration = Duration::from_millis(4500);
 /// The deadline for a question to a pool that is known to be down.
 const DEADLINE_WHEN_DOWN: Duration = Duration::from_millis(400);
 /// For this long a reply is still passed on. It is the time that glibc waits in all.
