@@ -25,6 +25,10 @@ podSecurityContext: {}
 #     stub-zone: ["corp.example=10.50.0.2,10.50.0.3"]
 flags: {}
 
+# The certificates, in PEM, that tls:// servers are verified by. Empty for the public roots.
+#   --set-file upstreamCa=ca.pem
+upstreamCa: ""
+
 # Further ConfigMaps that the agent may read, if CoreDNS's pods mount any with unusual names.
 dnsConfigMaps: []
 

@@ -32,7 +32,7 @@ use crate::{
     inspect::{self, Inspector},
     lock,
     observe::{Telemetry, http},
-    sockets::{BindError, Sockets},
+    sockets::{BindError, RootsError, Sockets, set_roots},
     threads,
     upstreams::{ResolvConfError, Upstreams},
 };
@@ -49,6 +49,8 @@ pub enum Error {
     Kernel(#[from] reflex_kernel::Error),
     #[error(transparent)]
     ResolvConf(#[from] ResolvConfError),
+    #[error(transparent)]
+    Roots(#[from] RootsError),
     #[error(transparent)]
     Bind(#[from] BindError),
     #[error("{0}. Queries take the ordinary path until the agent is started again")]
@@ -76,6 +78,7 @@ fn load_datapath(config: &Config) -> Result<(Datapath, Option<Sentinel>), reflex
 async fn serve(config: &Config) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    config.upstream_roots.as_deref().map(set_roots).transpose()?;
     preflight::check()?;
     let _lock = lock::acquire(&config.state_dir)?;
     let started_at = Instant::now();
@@ -89,6 +92,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
         permits,
         exchanges,
         senders,
+        streams,
         lease,
         controls,
         records,
@@ -126,7 +130,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let zone = config.cluster.zone(&DnsRules::default());
     let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
     resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
-    let maps = EngineMaps { records, controls, lease, permits, exchanges, senders };
+    let maps = EngineMaps { records, controls, lease, permits, exchanges, senders, streams };
     let engine = Engine::new(resolver, maps, telemetry.clone())?;
     let mut engine =
         threads::spawn("engine", move || engine.run(punts, sockets.dns, engine_commands))?;

@@ -16,6 +16,8 @@ pub struct Config {
     pub cluster: ClusterSettings,
     pub routes: RouteSettings,
     pub upstreams: UpstreamSettings,
+    /// The certificates that `tls://` servers are verified by, in place of the public roots.
+    pub upstream_roots: Option<PathBuf>,
     pub hooks: HookSettings,
     pub datapath: DatapathSettings,
     pub sockets: SocketSettings,
@@ -28,6 +30,16 @@ pub struct Config {
 pub enum UpstreamSettings {
     Listed(Vec<Upstream>),
     ResolvConf(PathBuf),
+}
+
+impl UpstreamSettings {
+    /// Whether outside names leave the node in plain text, and not by way of cluster DNS.
+    pub fn are_plain(&self) -> bool {
+        match self {
+            Self::Listed(servers) => !servers.iter().all(Upstream::is_encrypted),
+            Self::ResolvConf(_) => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

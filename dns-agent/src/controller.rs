@@ -29,6 +29,7 @@ const MIN_RECONCILE_PAUSE: Duration = Duration::from_millis(10);
 pub struct Controller {
     settings: ClusterSettings,
     listen: Vec<SocketAddr>,
+    has_plain_upstreams: bool,
     engine: mpsc::Sender<Command>,
     hooks: watch::Sender<HookRequest>,
     desired: watch::Sender<Arc<DesiredState>>,
@@ -54,6 +55,7 @@ impl Controller {
         Self {
             settings,
             listen,
+            has_plain_upstreams: config.upstreams.are_plain(),
             engine,
             hooks,
             desired,
@@ -150,6 +152,15 @@ impl Controller {
         let rules = &new.dns_config.rules;
         if *rules != old.dns_config.rules {
             self.send(Command::SetRules(rules.clone(), self.settings.zone(rules))).await;
+        }
+        if self.has_plain_upstreams
+            && rules.forwards_over_tls
+            && !old.dns_config.rules.forwards_over_tls
+        {
+            warn!(
+                "the Corefile forwards over TLS, but the agent sends outside names in plain text. \
+                 Give --upstream tls:// servers, or leave it and --resolv-conf out"
+            );
         }
         if new.mode != old.mode {
             self.send(Command::SetObserving(new.mode != Mode::Serve)).await;

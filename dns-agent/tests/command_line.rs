@@ -19,12 +19,17 @@ fn parse(flags: &str) -> Result<Config, String> {
 fn servers_are_read_with_and_without_ports() {
     let config = parse(
         "--upstream 192.0.2.1,192.0.2.2:5353 --upstream 2001:db8::1:53 --stub-zone \
-         Corp.Example.=[2001:db8::2]:54,[2001:db8::3]",
+         Corp.Example.=[2001:db8::2]:54,[2001:db8::3],TCP://2001:db8::4 --stub-zone \
+         b.example=tls://192.0.2.3#dns.example",
     )
     .unwrap();
     let UpstreamSettings::Listed(upstreams) = &config.upstreams else { panic!("{config:?}") };
     let (zone, of_zone) = &config.routes.stub_zones[0];
-    let servers = upstreams.iter().chain(of_zone).map(ToString::to_string);
+    let servers = upstreams
+        .iter()
+        .chain(of_zone)
+        .chain(&config.routes.stub_zones[1].1)
+        .map(ToString::to_string);
     assert_eq!(
         Vec::from_iter(servers),
         [
@@ -32,7 +37,9 @@ fn servers_are_read_with_and_without_ports() {
             "192.0.2.2:5353",
             "[2001:db8::1:53]:53",
             "[2001:db8::2]:54",
-            "[2001:db8::3]:53"
+            "[2001:db8::3]:53",
+            "tcp://[2001:db8::4]:53",
+            "tls://192.0.2.3:853#dns.example"
         ]
     );
     assert_eq!(zone.as_str(), "corp.example.");
@@ -43,6 +50,12 @@ fn a_bad_flag_is_named_with_its_fix() {
     for (flags, expected) in [
         ("--upstream dns.example", "write an IP address"),
         ("--upstream 0.0.0.0", "write an IP address"),
+        ("--upstream https://192.0.2.1", "tcp://IP[:PORT] or tls://"),
+        ("--upstream tls://192.0.2.1", "add the name in its certificate"),
+        ("--upstream tls://192.0.2.1#a..b", "write the name in its certificate"),
+        ("--upstream tls://dns.example#dns.example", "write an IP address"),
+        ("--stub-zone a.example=tls://192.0.2.1#a,tcp://192.0.2.2", "fall back to plain"),
+        ("--upstream tls://192.0.2.1#a --misses steer", "past the tls:// upstream"),
         ("--listen 53", "write an IP address and a port"),
         ("--allow-from 10.0.0.0/33", "write a network"),
         ("--stub-zone corp.example", "write a zone and its servers"),

@@ -30,6 +30,13 @@ pub const STEERED_QUERIES: usize = 1 << 13;
 /// The most queries that the agent has out under pods' addresses.
 pub const POD_EXCHANGES: usize = 2048;
 
+/// The most TCP connections that the agent holds for the hooks.
+pub const STREAMS: usize = 512;
+/// The receive window of each. It keeps a client's segments within `MAX_SEGMENT`.
+pub const STREAM_WINDOW: usize = 1792;
+/// The longest frame of a TCP segment that the kernel punts.
+pub const MAX_SEGMENT: usize = 2040;
+
 /// Bytes of the ring that carries misses to the agent.
 pub const RING_BYTES: usize = 1 << 20;
 /// Bytes of the ring that carries traced queries.

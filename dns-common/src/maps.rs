@@ -99,10 +99,26 @@ pub const SERVED_BALANCED: u8 = 4;
 /// A bit in `reflex_served` for an address of `--cluster-dns`. It may have no ordinary path, so a pod
 /// that has no permit is served there by the fallback rule.
 pub const SERVED_EXTRA: u8 = 8;
+/// A bit in `reflex_served` for every backend's address. A query that the node sends there may have
+/// been sent to the Service.
+pub const SERVED_BEHIND_NAT: u8 = 16;
+/// As `SERVED_BALANCED`, for the node's own sockets.
+pub const SERVED_BALANCED_ON_NODE: u8 = 32;
 
 /// A hook is known by the index of its interface. Every pod's own interface may have the same one,
 /// so a hook inside a pod has this bit and a number that the agent has chosen.
 pub const INSIDE_POD: u32 = 1 << 31;
+/// With the index of an interface, the hook there for the node's own queries. Alone, it stands for
+/// all those hooks in `reflex_pods` and `reflex_permits`.
+pub const ON_NODE: u32 = 1 << 30;
+/// With `ON_NODE`, the interface's packets have no link header. Its punts get a blank one.
+pub const NO_LINK_HEADER: u32 = 1 << 29;
+/// In the link of a punt: the node's socket does not show whether the query was sent to the Service.
+pub const MAY_BE_DIRECT: u32 = 1 << 28;
+/// In the link of an `ExchangeKey`.
+pub const OVER_TCP: u32 = 1 << 27;
+/// The bits of a link that hold the index of its interface.
+pub const INDEX_BITS: u32 = OVER_TCP - 1;
 
 /// The value in `reflex_pods` for an address that is served with no check.
 pub const POD_UNCHECKED: u8 = 1;
@@ -160,7 +176,19 @@ pub struct Exchange {
     pub is_at_node: u16,
 }
 
+/// A key of `reflex_streams`: a TCP connection that the agent has accepted. The ports are in network
+/// order, the client's first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct StreamKey {
+    pub client: Address,
+    pub server: Address,
+    pub link: u32,
+    pub ports: [u16; 2],
+}
+
 /// A key of `reflex_pods` and of `reflex_permits`: a source address that may be served at a hook.
+/// The node has one permit for each family, under that family's unspecified address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct PodKey {
@@ -248,7 +276,7 @@ pub struct Traced {
     pub at_ns: u64,
     pub took_ns: u32,
     pub ifindex: u32,
-    /// An index into `Hook::ALL`.
+    /// An index into `AnyHook::ALL`.
     pub hook: u32,
     /// An index into `Outcome::ALL`.
     pub outcome: u32,
@@ -261,7 +289,8 @@ pub const TRACED_BYTES: usize = 272;
 /// only transmit on the interface, so the egress program redirects a marked frame to ingress.
 pub const HAND_BACK_MARK: u32 = 0x5246_4c58;
 /// The packet mark on a reply that the agent sends from inside a pod, for the hook there to turn
-/// round. A pod can set a mark too, so the socket must also be in `reflex_senders`.
+/// round. A pod can set a mark too, so the socket must also be in `reflex_senders`. Replies to the
+/// node have this mark as well.
 pub const REPLY_MARK: u32 = 0x5246_4c52;
 /// The hop limit of the agent's own queries and of those that it hands back. Hooks pass them.
 pub const AGENT_HOP_LIMIT: u8 = 255;

@@ -1,6 +1,8 @@
 //! What the datapath did with a query, at which hook and why. Counters, traces and tests all use
 //! it.
 
+/// The hooks for pods and for other hosts. A new variant would break code that matches on this, so
+/// `AnyHook` has the further ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hook {
     /// tc ingress of a pod's veth, or tc egress inside the pod.
@@ -20,6 +22,39 @@ impl Hook {
             Self::NicXdp => "xdp",
             Self::NicTc => "nic_tc",
         }
+    }
+}
+
+/// A `Hook`, under the same number, or the node's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AnyHook {
+    Pod,
+    NicXdp,
+    NicTc,
+    /// tc egress of an interface that leads to a backend, for the node's own queries.
+    Node,
+}
+
+impl AnyHook {
+    pub const ALL: &[Self] = &[Self::Pod, Self::NicXdp, Self::NicTc, Self::Node];
+
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Node => "node",
+            other => Hook::ALL[other as usize].label(),
+        }
+    }
+
+    #[inline(always)]
+    pub const fn counter_index(self, outcome: Outcome) -> u32 {
+        self as u32 * Outcome::ALL.len() as u32 + outcome as u32
+    }
+}
+
+impl From<Hook> for AnyHook {
+    fn from(hook: Hook) -> Self {
+        Self::ALL[hook as usize]
     }
 }
 
@@ -103,7 +138,7 @@ outcomes! {
     /// Sent by an agent, or handed back by one that can reach no backend.
     PassFromAgent = Pass "from_agent",
     PassMalformed = Pass "malformed",
-    /// Well formed, but not a plain lookup: another opcode or class, DO, CD, client subnet, TSIG.
+    /// Well formed, but not a plain lookup: another opcode or class, an unknown option, TSIG.
     PassUnsupported = Pass "unsupported",
     /// The packet could not be overwritten with the reply.
     PassNoRoom = Pass "no_room",
@@ -113,9 +148,9 @@ outcomes! {
     PassNoPermit = Pass "no_permit",
 }
 
-const OUTCOME_COUNTERS: usize = Hook::ALL.len() * Outcome::ALL.len();
+const OUTCOME_COUNTERS: usize = AnyHook::ALL.len() * Outcome::ALL.len();
 /// Entries in `reflex_counters`.
-pub const COUNTERS: usize = OUTCOME_COUNTERS + 3;
+pub const COUNTERS: usize = OUTCOME_COUNTERS + 4;
 
 /// The counters that are not outcomes.
 #[derive(Clone, Copy)]
@@ -126,6 +161,8 @@ pub enum Tally {
     Denied,
     /// Queries that were not traced because `reflex_traces` was full.
     Untraced,
+    /// TCP connections to a served address that the kernel has left to the ordinary path.
+    PassedSyn,
 }
 
 impl Tally {
@@ -137,5 +174,5 @@ impl Tally {
 
 #[inline(always)]
 pub const fn counter_index(hook: Hook, outcome: Outcome) -> u32 {
-    hook as u32 * Outcome::ALL.len() as u32 + outcome as u32
+    AnyHook::ALL[hook as usize].counter_index(outcome)
 }

@@ -3,16 +3,16 @@
 use dns_common::{
     hash::record_key,
     maps::{
-        MISSES_AS_CLIENT, MISSES_BY_ZONE, MISSES_STEER, PERMIT_ASSUMED, PERMIT_GRANTED,
-        PERMIT_IDLE, State, ZONE_PRIVATE, zone_steers,
+        AGENT_HOP_LIMIT, MISSES_AS_CLIENT, MISSES_BY_ZONE, MISSES_STEER, PERMIT_ASSUMED,
+        PERMIT_GRANTED, PERMIT_IDLE, State, ZONE_PRIVATE, zone_steers,
     },
-    verdict::{Hook, Outcome, Tally, Verdict, counter_index},
+    verdict::{AnyHook, Outcome, Tally, Verdict},
     wire::flag,
 };
 
 use crate::{
     admission, clock, events, exchanges,
-    headers::{self, Family, PROTOCOL_UDP},
+    headers::{self, Family, PROTOCOL_TCP, PROTOCOL_UDP},
     lookup,
     maps::{self, SCRATCH, STATE},
     miss_zones,
@@ -20,8 +20,8 @@ use crate::{
     proof,
     punt::{self, PuntError},
     query, reply,
-    scratch::Scratch,
-    sentinel, steer, trace,
+    scratch::{Form, Scratch},
+    sentinel, steer, streams, trace,
 };
 
 pub enum Action {
@@ -32,27 +32,60 @@ pub enum Action {
 
 /// `link` tells the hook from others of its kind.
 #[inline(always)]
-pub fn process_packet(packet: &impl Packet, hook: Hook, link: u32) -> Action {
-    let action = find_query(packet, hook, link).and_then(|(family, state)| match hook {
-        Hook::Pod => handle_pod_query(packet, family, link, state),
+pub fn process_packet(packet: &impl Packet, hook: AnyHook, link: u32) -> Action {
+    // In a closure, the hooks would share this code, and each would carry the others' stacks.
+    let Some((family, protocol, state)) = find_query(packet, hook, link) else {
+        return Action::Continue;
+    };
+    let action = match hook {
+        _ if protocol == PROTOCOL_TCP => {
+            streams::take_segment(packet, hook, family, link, state).then_some(Action::Consume)
+        }
+        AnyHook::Pod => handle_pod_query(packet, family, link, state),
+        AnyHook::Node => handle_node_query(packet, family, link, state),
         _ => handle_query(packet, hook, family, link, state),
-    });
+    };
     action.unwrap_or(Action::Continue)
 }
 
-/// Returns `None` for a packet that is not DNS over UDP, which is nearly all traffic, and for the
-/// agent's own from a pod.
+/// Returns `None` for a packet that is not for a DNS port, which is nearly all traffic, for TCP from
+/// other hosts, and for the agent's own queries from a pod or from the node.
 #[inline(always)]
-fn find_query(packet: &impl Packet, hook: Hook, link: u32) -> Option<(Family, &'static State)> {
-    let (family, PROTOCOL_UDP) = headers::classify_packet(packet)? else { return None };
+fn find_query(
+    packet: &impl Packet,
+    hook: AnyHook,
+    link: u32,
+) -> Option<(Family, u8, &'static State)> {
+    let kind @ (family, protocol) = headers::classify_packet(packet)?;
+    let takes_tcp = matches!(hook, AnyHook::Pod | AnyHook::Node);
+    if protocol != PROTOCOL_UDP && !(takes_tcp && protocol == PROTOCOL_TCP) {
+        return None;
+    }
     let [from, to] = packet.read_at::<[u16; 2]>(family.transport_offset())?;
     let state = STATE.get(0)?;
-    if hook == Hook::Pod && headers::is_dns_port(from, state) {
-        exchanges::note_reply_from_pod(packet, family, link, to);
+    if hook == AnyHook::Pod && headers::is_dns_port(from, state) {
+        exchanges::note_reply_from_pod(packet, kind, link, to);
     }
     let is_query = headers::is_dns_port(to, state)
-        && (hook != Hook::Pod || exchanges::note_query(packet, family, link, from).is_none());
-    is_query.then_some((family, state))
+        && match hook {
+            AnyHook::Pod => exchanges::note_query(packet, kind, link, from).is_none(),
+            AnyHook::Node if protocol == PROTOCOL_UDP => {
+                headers::read_hop_limit(packet, family)? != AGENT_HOP_LIMIT
+            }
+            _ => true,
+        };
+    is_query.then_some((family, if takes_tcp { protocol } else { PROTOCOL_UDP }, state))
+}
+
+/// This is a function of its own, so that its stack is not added to that of TCP's.
+#[inline(never)]
+fn handle_node_query(
+    packet: &impl Packet,
+    family: Family,
+    link: u32,
+    state: &State,
+) -> Option<Action> {
+    handle_query(packet, AnyHook::Node, family, link, state)
 }
 
 /// Both programs for pods share this code. What it costs the verifier depends on how it is compiled,
@@ -64,14 +97,14 @@ fn handle_pod_query(
     link: u32,
     state: &State,
 ) -> Option<Action> {
-    handle_query(packet, Hook::Pod, family, link, state)
+    handle_query(packet, AnyHook::Pod, family, link, state)
 }
 
 /// Handles a query, and counts and traces its outcome.
 #[inline(always)]
 fn handle_query(
     packet: &impl Packet,
-    hook: Hook,
+    hook: AnyHook,
     family: Family,
     link: u32,
     state: &State,
@@ -83,7 +116,7 @@ fn handle_query(
 
     trace::start_trace(scratch, state);
     let (Ok(outcome) | Err(outcome)) = decide_outcome(packet, hook, scratch, state);
-    maps::increment_counter(counter_index(hook, outcome));
+    maps::increment_counter(hook.counter_index(outcome));
     if outcome.verdict() == Verdict::Answer {
         let is_denial = scratch.head.flags & flag::RCODE != 0;
         maps::increment_counter(if is_denial { Tally::Denied } else { Tally::Affirmed }.index());
@@ -102,15 +135,19 @@ fn handle_query(
 #[inline(always)]
 fn decide_outcome(
     packet: &impl Packet,
-    hook: Hook,
+    hook: AnyHook,
     scratch: &mut Scratch,
     state: &State,
 ) -> Result<Outcome, Outcome> {
     headers::parse_datagram(packet, scratch)?;
     clock::update(scratch);
-    admission::admit_query(hook, scratch, state)?;
+    admission::admit_query(packet, hook, scratch, state)?;
     query::parse(scratch)?;
-    if hook == Hook::Pod && scratch.permit.get() < PERMIT_ASSUMED && state.only_observes == 0 {
+    if scratch.form.get() == Form::Unusual && !is_private(scratch, state) {
+        return Err(Outcome::PassUnsupported);
+    }
+    let is_checked = matches!(hook, AnyHook::Pod | AnyHook::Node);
+    if is_checked && scratch.permit.get() < PERMIT_ASSUMED && state.only_observes == 0 {
         return hold_for_check(packet, scratch, state).ok_or(Outcome::PassNoPermit);
     }
     let name_hash = lookup::hash_suffix(scratch, state.seed, 0);
@@ -156,13 +193,13 @@ fn decide_outcome(
         return Ok(if_passed);
     }
     // A private name has no ordinary path. It waits for the agent, or is lost if there is no room.
-    if miss_zones::look_up(scratch) == ZONE_PRIVATE {
+    if is_private(scratch, state) {
         let _ = punt::punt_query(scratch);
         return Ok(Outcome::PuntMiss);
     }
     match packet.as_tc() {
         Some(context)
-            if hook == Hook::Pod
+            if hook == AnyHook::Pod
                 && !scratch.is_to_backend.get()
                 && steer::steer_query(context, scratch, state).is_some() =>
         {
@@ -176,11 +213,18 @@ fn decide_outcome(
 #[inline(always)]
 fn hold_for_check(packet: &impl Packet, scratch: &mut Scratch, state: &State) -> Option<Outcome> {
     let is_held = scratch.permit.get() == PERMIT_IDLE && scratch.now_ns < state.lease_ns
-        || scratch.now_ns < state.steer_ns && miss_zones::look_up(scratch) == ZONE_PRIVATE;
+        || is_private(scratch, state);
     if !is_held || sentinel::is_agent_gone(packet, scratch, state) {
         return None;
     }
     punt::punt_query(scratch).ok().map(|()| Outcome::PuntAwaitsCheck)
+}
+
+/// Whether the name must be kept from cluster DNS. That ends with steering, when the agent is taken
+/// for lost.
+#[inline(always)]
+fn is_private(scratch: &mut Scratch, state: &State) -> bool {
+    scratch.now_ns < state.steer_ns && miss_zones::look_up(scratch) == ZONE_PRIVATE
 }
 
 #[inline(always)]
@@ -197,7 +241,9 @@ fn is_steered(scratch: &mut Scratch, state: &State) -> bool {
 /// Copies the stored reply into the scratch space, and returns the outcome for answering with it.
 #[inline(always)]
 fn find_answer(scratch: &mut Scratch, state: &State) -> Option<Outcome> {
-    if lookup::find_reply(scratch, state) {
+    if scratch.form.get() != Form::Plain || scratch.may_be_direct.get() {
+        None
+    } else if lookup::find_reply(scratch, state) {
         Some(if scratch.head.expires_ns == 0 { Outcome::AnswerRecord } else { Outcome::AnswerHot })
     } else if proof::prove_nxdomain(scratch, state) {
         reply::point_soa_at_zone(scratch);

@@ -3,7 +3,7 @@
 use dns_common::{
     limits::MAX_QUERY,
     maps::{AGENT_HOP_LIMIT, Address, REPLY_HOP_LIMIT, State},
-    verdict::{Hook, Outcome},
+    verdict::{AnyHook, Outcome},
     wire::{HEADER_LEN, PORT},
 };
 
@@ -15,9 +15,9 @@ use crate::{
 };
 
 pub const ETHERNET_LEN: usize = 14;
+pub const PROTOCOL_TCP: u8 = 6;
 pub const PROTOCOL_UDP: u8 = 17;
 pub const IPV4_CHECKSUM: usize = 10;
-const ETHER_TYPE: usize = 12;
 const IPV4: usize = UDP - Family::V4.header_len();
 const IPV6: usize = UDP - Family::V6.header_len();
 const DONT_FRAGMENT: u16 = 0x4000;
@@ -100,11 +100,16 @@ pub fn is_dns_port(port: u16, state: &State) -> bool {
     port == PORT.to_be() || port == state.backend_port.to_be()
 }
 
+#[inline(always)]
+pub fn read_hop_limit(packet: &impl Packet, family: Family) -> Option<u8> {
+    packet.read_at(ETHERNET_LEN + family.hop_limit_offset())
+}
+
 /// Returns the family and protocol of a packet, or `None` if it is not IP, or is an IPv4 fragment
 /// or has IPv4 options.
 #[inline(always)]
 pub fn classify_packet(packet: &impl Packet) -> Option<(Family, u8)> {
-    match u16::from_be(packet.read_at(ETHER_TYPE)?) {
+    match u16::from_be(packet.ether_type()?) {
         0x0800 => {
             let start = u64::from_be(packet.read_at(ETHERNET_LEN)?);
             let is_bare = start >> 56 == 0x45 && start as u16 & !DONT_FRAGMENT == 0;
@@ -173,11 +178,11 @@ fn sum_pseudo_header(scratch: &Scratch) -> u16 {
 
 /// Saves what the reply's checksums need from the query, before the reply overwrites it.
 ///
-/// A program cannot ask whether a checksum is offloaded. A pod's query is taken to be offloaded if
-/// its checksum field holds the pseudo-header's sum, unless that is by chance also the correct full
-/// checksum.
+/// A program cannot ask whether a checksum is offloaded. A query from this machine is taken to be
+/// offloaded if its checksum field holds the pseudo-header's sum, unless that is by chance also the
+/// correct full checksum.
 #[inline(always)]
-pub fn prepare_checksums(scratch: &mut Scratch, hook: Hook) {
+pub fn prepare_checksums(scratch: &mut Scratch, hook: AnyHook) {
     scratch.address_sum = if scratch.ipv6.get() {
         checksum::sum_address(scratch.source) + checksum::sum_address(scratch.destination)
     } else {
@@ -185,7 +190,7 @@ pub fn prepare_checksums(scratch: &mut Scratch, hook: Hook) {
     };
     scratch.is_offloaded.set(false);
     let field = scratch.frame.get::<u16>(UDP + UDP_CHECKSUM);
-    if hook == Hook::Pod && field == sum_pseudo_header(scratch) {
+    if matches!(hook, AnyHook::Pod | AnyHook::Node) && field == sum_pseudo_header(scratch) {
         let len = UDP_LEN + scratch.message_len.get();
         // `black_box` stops the compiler from turning these zeros into a call to `memset`.
         scratch.frame.set_pair(UDP + len, [black_box(0) as u64; 2]);

@@ -5,6 +5,7 @@
 #![allow(internal_features, reason = "`is_val_statically_known` has no stable form")]
 
 mod admission;
+mod bare;
 mod buffer;
 mod checksum;
 mod clock;
@@ -26,22 +27,28 @@ mod runtime;
 mod scratch;
 mod sentinel;
 mod steer;
+mod streams;
 mod trace;
 mod unanswered;
 
 use aya_ebpf::{
     EbpfContext,
-    bindings::{BPF_F_INGRESS, TC_ACT_SHOT, xdp_action},
-    helpers::{bpf_get_socket_cookie, bpf_redirect, bpf_redirect_peer, bpf_skb_change_type},
+    bindings::{BPF_F_INGRESS, TC_ACT_OK, TC_ACT_SHOT, xdp_action},
+    helpers::{
+        bpf_get_socket_cookie, bpf_redirect, bpf_redirect_neigh, bpf_redirect_peer,
+        bpf_skb_change_head, bpf_skb_change_type,
+    },
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
 use dns_common::{
-    maps::{HAND_BACK_MARK, INSIDE_POD, REPLY_MARK},
-    verdict::Hook,
+    maps::{HAND_BACK_MARK, INSIDE_POD, NO_LINK_HEADER, ON_NODE, REPLY_MARK},
+    verdict::AnyHook,
 };
 
-use crate::{datapath::Action, maps::SENDERS, packet::Packet};
+use crate::{
+    bare::BarePacket, datapath::Action, headers::ETHERNET_LEN, maps::SENDERS, packet::Packet,
+};
 
 /// Continues with the next program. `TC_ACT_OK` would end the chain and skip the CNI's policy.
 const TCX_NEXT: i32 = -1;
@@ -50,7 +57,7 @@ const PACKET_HOST: u32 = 0;
 /// Ingress of a pod's veth: what the pod sends.
 #[classifier]
 pub fn reflex_pod(context: TcContext) -> i32 {
-    to_tc_action(datapath::process_packet(&context, Hook::Pod, context.ifindex()), || {
+    to_tc_action(datapath::process_packet(&context, AnyHook::Pod, context.ifindex()), || {
         // Redirect straight into the pod, because a stateful egress program would drop a reply
         // whose query it never saw. This redirect does not reset the packet type, so reset it here
         // for a frame that was addressed to a bridge.
@@ -77,20 +84,13 @@ pub fn reflex_pod_out(context: TcContext) -> i32 {
 /// Egress inside a pod: what the pod sends, and the agent's replies to it.
 #[classifier]
 pub fn reflex_inside(context: TcContext) -> i32 {
-    // SAFETY: the context is valid while the program runs, and the helper takes that context.
-    let is_agents_reply = unsafe {
-        (*context.skb.skb).mark == REPLY_MARK
-            && SENDERS.get_ptr(bpf_get_socket_cookie(context.as_ptr())).is_some()
-    };
-    if is_agents_reply {
+    if is_agents_reply(&context) {
         context.set_mark(0);
         return redirect_to_ingress(&context);
     }
-    match datapath::process_packet(&context, Hook::Pod, take_link(&context)) {
+    match datapath::process_packet(&context, AnyHook::Pod, take_link(&context)) {
         Action::Continue => TCX_NEXT,
-        // A redirect to nowhere frees the packet. With `TC_ACT_SHOT` its sender would get ENOBUFS.
-        // SAFETY: the helper takes no pointers, and the kernel validates its arguments.
-        Action::Consume => unsafe { bpf_redirect(0, 0) as i32 },
+        Action::Consume => consume_at_egress(),
         Action::SendBack => redirect_to_ingress(&context),
     }
 }
@@ -113,9 +113,82 @@ fn take_link(context: &TcContext) -> u32 {
     unsafe { core::mem::take(&mut (*context.skb.skb).cb[0]) }
 }
 
+/// Egress of an interface that leads to a backend: what the node sends, and the agent's replies to it.
+#[classifier]
+pub fn reflex_node(context: TcContext) -> i32 {
+    serve_node(&context, &context, ON_NODE)
+}
+
+/// The same, on an interface with no link header.
+#[classifier]
+pub fn reflex_node_bare(context: TcContext) -> i32 {
+    // SAFETY: the context is valid while the program runs, and the helpers take that context,
+    // plain numbers, and a null pointer with no length.
+    unsafe {
+        // A tunnel finds its far end in the packet's route, which a handed-back query lacks. This
+        // redirect looks one up, and takes the link header off again.
+        if (*context.skb.skb).mark == HAND_BACK_MARK {
+            context.set_mark(0);
+            bpf_skb_change_head(context.skb.skb, ETHERNET_LEN as u32, 0);
+            return bpf_redirect_neigh(context.ifindex(), core::ptr::null_mut(), 0, 0) as i32;
+        }
+    }
+    let packet = BarePacket(context);
+    serve_node(&packet.0, &packet, ON_NODE | NO_LINK_HEADER)
+}
+
+/// Ingress of those interfaces. Another program there might drop a reply whose query it never saw.
+/// Netfilter still sees the reply, and undoes the NAT.
+#[classifier]
+pub fn reflex_node_in(context: TcContext) -> i32 {
+    // SAFETY: the context is valid while the program runs.
+    if unsafe { (*context.skb.skb).mark } != REPLY_MARK {
+        return TCX_NEXT;
+    }
+    context.set_mark(0);
+    TC_ACT_OK
+}
+
+#[inline(always)]
+fn serve_node(context: &TcContext, packet: &impl Packet, link_bits: u32) -> i32 {
+    // SAFETY: the context is valid while the program runs.
+    let came_in_at = unsafe { (*context.skb.skb).ingress_ifindex };
+    // A forwarded packet may have the node's address too, if it was masqueraded.
+    if came_in_at != 0 {
+        return TCX_NEXT;
+    }
+    if is_agents_reply(context) {
+        return redirect_to_ingress(context);
+    }
+    match datapath::process_packet(packet, AnyHook::Node, link_bits | context.ifindex()) {
+        Action::Continue => TCX_NEXT,
+        Action::Consume => consume_at_egress(),
+        Action::SendBack => {
+            context.set_mark(REPLY_MARK);
+            redirect_to_ingress(context)
+        }
+    }
+}
+
+#[inline(always)]
+fn is_agents_reply(context: &TcContext) -> bool {
+    // SAFETY: the context is valid while the program runs, and the helper takes that context.
+    unsafe {
+        (*context.skb.skb).mark == REPLY_MARK
+            && SENDERS.get_ptr(bpf_get_socket_cookie(context.as_ptr())).is_some()
+    }
+}
+
+/// A redirect to nowhere frees the packet. With `TC_ACT_SHOT` its sender would get ENOBUFS.
+#[inline(always)]
+fn consume_at_egress() -> i32 {
+    // SAFETY: the helper takes no pointers, and the kernel validates its arguments.
+    unsafe { bpf_redirect(0, 0) as i32 }
+}
+
 #[xdp]
 pub fn reflex_nic(context: XdpContext) -> u32 {
-    match datapath::process_packet(&context, Hook::NicXdp, context.ifindex()) {
+    match datapath::process_packet(&context, AnyHook::NicXdp, context.ifindex()) {
         Action::Continue => xdp_action::XDP_PASS,
         Action::Consume => xdp_action::XDP_DROP,
         Action::SendBack => xdp_action::XDP_TX,
@@ -125,7 +198,7 @@ pub fn reflex_nic(context: XdpContext) -> u32 {
 /// Ingress of a NIC that cannot or should not run XDP.
 #[classifier]
 pub fn reflex_nic_tc(context: TcContext) -> i32 {
-    to_tc_action(datapath::process_packet(&context, Hook::NicTc, context.ifindex()), || {
+    to_tc_action(datapath::process_packet(&context, AnyHook::NicTc, context.ifindex()), || {
         // SAFETY: the helper takes no pointers, and the kernel validates its arguments.
         unsafe { bpf_redirect(context.ifindex(), 0) as i32 }
     })

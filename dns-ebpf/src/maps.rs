@@ -8,11 +8,12 @@ use aya_ebpf::{
 use dns_common::{
     limits::{
         ALLOWED_PREFIXES, LINKS, POD_EXCHANGES, PRIVATE_ZONES, RECORDS as MAX_RECORDS, RING_BYTES,
-        SERVED_ADDRESSES, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES, TRACE_RING_BYTES,
+        SERVED_ADDRESSES, SOURCE_BUDGETS, STEERED_BACKENDS, STEERED_QUERIES,
+        STREAMS as MAX_STREAMS, TRACE_RING_BYTES,
     },
     maps::{
         Address, Backends, Exchange, ExchangeKey, Flow, Link, Permit, PodKey, Silence, State,
-        SteeredQuery, ZONE_KEY_LEN,
+        SteeredQuery, StreamKey, ZONE_KEY_LEN,
     },
     record::{LargeRecord, MediumRecord, SmallRecord},
     verdict::COUNTERS,
@@ -43,7 +44,11 @@ pub static PERMITS: HashMap<PodKey, Permit, { 2 * LINKS }, ON_DEMAND> = HashMap:
 #[btf_map(name = "reflex_exchanges")]
 pub static EXCHANGES: HashMap<ExchangeKey, Exchange, POD_EXCHANGES, ON_DEMAND> = HashMap::new();
 
-/// The cookies of the sockets by which the agent replies from inside pods.
+/// The TCP connections that end in the agent.
+#[btf_map(name = "reflex_streams")]
+pub static STREAMS: HashMap<StreamKey, u8, MAX_STREAMS> = HashMap::new();
+
+/// The cookies of the sockets by which the agent replies from inside pods, and to the node.
 #[btf_map(name = "reflex_senders")]
 pub static SENDERS: HashMap<u64, u8, LINKS, ON_DEMAND> = HashMap::new();
 

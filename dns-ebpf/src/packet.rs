@@ -21,6 +21,7 @@ use crate::{
 };
 
 pub const UDP_CHECKSUM: usize = 6;
+pub const ETHER_TYPE: usize = 12;
 const MAX_RECEIVED: usize = DNS + MAX_QUERY;
 const MAX_SENT: usize = DNS + MAX_REPLY;
 
@@ -41,6 +42,12 @@ pub trait Packet: EbpfContext {
 
     fn read_at<T: Pod>(&self, at: usize) -> Option<T>;
 
+    /// In network order.
+    #[inline(always)]
+    fn ether_type(&self) -> Option<u16> {
+        self.read_at(ETHER_TYPE)
+    }
+
     /// Copies the first `len` bytes to `start` in `frame`.
     fn copy_to_frame(&self, frame: &mut Frame, start: usize, len: usize) -> Option<()>;
 
@@ -56,7 +63,8 @@ pub trait Packet: EbpfContext {
         sums: ChecksumParts,
     ) -> Option<()>;
 
-    /// Only tc can steer, because an egress program has to restore the source of the reply.
+    /// Only tc can steer, because an egress program has to restore the source of the reply. The
+    /// context's own offsets are those of the packet as it is.
     fn as_tc(&self) -> Option<&TcContext>;
 }
 

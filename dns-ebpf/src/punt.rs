@@ -2,7 +2,7 @@
 
 use dns_common::{
     limits::{MAX_QUERY, PUNT_BURST, PUNT_INTERVAL_NS},
-    maps::PUNT_HEADER_LEN,
+    maps::{MAY_BE_DIRECT, PUNT_HEADER_LEN},
 };
 
 use crate::{
@@ -16,22 +16,29 @@ pub enum PuntError {
     RingFull,
 }
 
+/// Takes this many punts out of the budget of the packet's link, unless that is `burst` ahead.
 #[inline(always)]
-pub fn punt_query(scratch: &mut Scratch) -> Result<(), PuntError> {
+pub fn charge(scratch: &Scratch, punts: u64, burst: u64) -> Result<(), PuntError> {
     let link = LINKS_BY_INDEX.get_ptr_mut(scratch.link.get()).ok_or(PuntError::Budget)?;
     // SAFETY: the value stays mapped while the program runs. If two CPUs race, one query goes
     // uncounted, which is harmless for a rate limit.
     unsafe {
         let due_ns = (*link).punt_due_ns.max(scratch.now_ns);
-        if due_ns - scratch.now_ns >= PUNT_BURST * PUNT_INTERVAL_NS {
+        if due_ns - scratch.now_ns >= burst * PUNT_INTERVAL_NS {
             return Err(PuntError::Budget);
         }
-        (*link).punt_due_ns = due_ns + PUNT_INTERVAL_NS;
+        (*link).punt_due_ns = due_ns + punts * PUNT_INTERVAL_NS;
     }
+    Ok(())
+}
 
+#[inline(always)]
+pub fn punt_query(scratch: &mut Scratch) -> Result<(), PuntError> {
+    charge(scratch, 1, PUNT_BURST)?;
     let start = Family::of(scratch).frame_offset() - PUNT_HEADER_LEN;
     let len = DNS + scratch.message_len.get() - start;
-    scratch.frame.set(start, scratch.link.get());
+    let doubt = u32::from(scratch.may_be_direct.get()) * MAY_BE_DIRECT;
+    scratch.frame.set(start, scratch.link.get() | doubt);
     let item = scratch.frame.slice_mut::<UDP, { DNS + MAX_QUERY }>(start, len);
     PUNTS
         .output_untyped::<[u8]>(item.ok_or(PuntError::RingFull)?, 0)

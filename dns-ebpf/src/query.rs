@@ -1,4 +1,4 @@
-//! Reads a DNS query, accepting only the plain lookups that Reflex answers.
+//! Reads a DNS query, accepting only lookups.
 
 use dns_common::{
     hash::lowercase,
@@ -10,7 +10,7 @@ use dns_common::{
 
 use crate::{
     buffer::{bounded_range, word_offsets},
-    scratch::{DNS, NAME_BYTES, Scratch},
+    scratch::{DNS, Form, NAME_BYTES, Scratch},
 };
 
 const NAME: usize = DNS + HEADER_LEN;
@@ -19,18 +19,27 @@ const MAX_LABELS: usize = 127;
 /// The text of a name is one byte shorter than its 255 on the wire.
 const MAX_TEXT: usize = 254;
 const MAX_OPTIONS: usize = 3;
+const RESPONSE_AND_OPCODE: u16 = 0xf800;
+const DNSSEC_OK: u32 = 0x8000;
+const OPTION_CLIENT_SUBNET: u16 = 8;
 const OPTION_COOKIE: u16 = 10;
 const OPTION_PADDING: u16 = 12;
 
 #[inline(always)]
 pub fn parse(scratch: &mut Scratch) -> Result<(), Outcome> {
     let frame = &scratch.frame;
-    // The four counts: one question and at most one additional record.
+    // The four counts. A usual query has one question and at most one additional record.
     let counts = u64::from_be(frame.get(DNS + 4));
     let flags = frame.be16(DNS + 2) & !(flag::RECURSION_DESIRED | flag::AUTHENTIC_DATA);
-    if flags != 0 || counts & !1 != 1 << 48 {
+    if flags & RESPONSE_AND_OPCODE != 0 || counts >> 48 != 1 {
         return Err(Outcome::PassUnsupported);
     }
+    scratch.form.set(match flags {
+        _ if counts & !1 != 1 << 48 => Form::Unusual,
+        0 => Form::Plain,
+        flag::CHECKING_DISABLED => Form::NeedsAgent,
+        _ => Form::Unusual,
+    });
     scratch.has_edns.set(counts & 1 == 1);
     read_name(scratch)?;
 
@@ -44,7 +53,9 @@ pub fn parse(scratch: &mut Scratch) -> Result<(), Outcome> {
         return Err(Outcome::PassUnsupported);
     }
     scratch.qtype.set(qtype);
-    if scratch.has_edns.get() {
+    if scratch.form.get() == Form::Unusual {
+        Ok(())
+    } else if scratch.has_edns.get() {
         read_opt(scratch, end, message_end)
     } else if end == message_end {
         Ok(())
@@ -92,26 +103,39 @@ fn read_opt(scratch: &mut Scratch, opt: usize, end: usize) -> Result<(), Outcome
     if opt + OPT_LEN > end {
         return Err(Outcome::PassMalformed);
     }
-    // The version, DO and the other flags must all be zero.
-    let is_plain_opt = frame.get::<u8>(opt) == 0
-        && frame.be16(opt + 1) == rtype::OPT
-        && frame.get::<u32>(opt + 5) == 0;
-    if !is_plain_opt {
-        return Err(Outcome::PassUnsupported);
+    if frame.get::<u8>(opt) != 0 || frame.be16(opt + 1) != rtype::OPT {
+        scratch.form.set(Form::Unusual);
+        return Ok(());
     }
     scratch.edns_size.set(frame.be16(opt + 3).max(MIN_UDP_SIZE));
     let mut at = opt + OPT_LEN;
     if at + usize::from(frame.be16(opt + 9)) != end {
         return Err(Outcome::PassMalformed);
     }
+    // The extended code, the version and the flags.
+    match u32::from_be(frame.get(opt + 5)) {
+        0 => {}
+        DNSSEC_OK => scratch.form.set(Form::NeedsAgent),
+        _ => {
+            scratch.form.set(Form::Unusual);
+            return Ok(());
+        }
+    }
     for _ in 0..MAX_OPTIONS {
         if at + 4 > end {
             break;
         }
-        if !matches!(frame.be16(at), OPTION_COOKIE | OPTION_PADDING) {
-            return Err(Outcome::PassUnsupported);
+        match frame.be16(at) {
+            OPTION_COOKIE | OPTION_PADDING => {}
+            OPTION_CLIENT_SUBNET => scratch.form.set(Form::NeedsAgent),
+            _ => break,
         }
         at += 4 + usize::from(frame.be16(at + 2));
     }
-    if at == end { Ok(()) } else { Err(Outcome::PassMalformed) }
+    if at + 4 <= end {
+        scratch.form.set(Form::Unusual);
+    } else if at != end {
+        return Err(Outcome::PassMalformed);
+    }
+    Ok(())
 }

@@ -16,6 +16,17 @@ pub const DNS: usize = UDP + UDP_LEN;
 /// More than the longest name's text with its padding.
 pub const NAME_BYTES: usize = 256;
 
+/// What the kernel can do with a query.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Form {
+    Plain,
+    /// With DO, CD or a client subnet. No stored reply was made for it.
+    NeedsAgent,
+    /// With an option, flag or record that only cluster DNS may know.
+    Unusual,
+}
+
 pub type Frame = Buffer<2048>;
 
 #[repr(C)]
@@ -53,6 +64,9 @@ pub struct Scratch {
     pub is_to_backend: Volatile<bool>,
     /// Whether the sender has chosen a backend on purpose, so that a miss must go there.
     pub passes_misses: Volatile<bool>,
+    /// Whether only the agent can tell if it has.
+    pub may_be_direct: Volatile<bool>,
+    pub form: Volatile<Form>,
     pub message_len: Volatile<usize>,
     pub name_len: Volatile<usize>,
     pub labels: Volatile<usize>,

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use dns_common::{
     maps::{State, TRACED_BYTES, TraceHeader, Traced},
-    verdict::{Hook, Outcome, Tally, Verdict},
+    verdict::{AnyHook, Outcome, Tally, Verdict},
 };
 
 use crate::{
@@ -25,7 +25,7 @@ pub fn start_trace(scratch: &mut Scratch, state: &State) {
 /// Writes the query's trace to `reflex_traces`. The frame's headers are no longer needed, so the
 /// trace header overwrites them and the message is not copied twice.
 #[inline(always)]
-pub fn finish_trace(scratch: &mut Scratch, hook: Hook, outcome: Outcome) {
+pub fn finish_trace(scratch: &mut Scratch, hook: AnyHook, outcome: Outcome) {
     let at_ns = scratch.traced_at_ns;
     if at_ns == 0 {
         return;

@@ -34,7 +34,7 @@ fn edited(edit: fn(&mut Message)) -> Vec<u8> {
 }
 
 #[test]
-fn messages_that_are_not_plain_lookups_pass() {
+fn messages_that_are_not_plain_lookups_get_no_stored_reply() {
     let plain = web().to_vec().unwrap();
     let with_wire_name = |name: &[u8]| [&plain[..12], name, &[0, 1, 0, 1]].concat();
     let label = [&[63][..], &[b'a'; 63]].concat();
@@ -47,12 +47,8 @@ fn messages_that_are_not_plain_lookups_pass() {
             PassUnsupported,
         ),
         ("TC", edited(|query| query.metadata.truncation = true), PassUnsupported),
-        ("CD", edited(|query| query.metadata.checking_disabled = true), PassUnsupported),
-        (
-            "DO",
-            edited(|query| _ = query.edns.as_mut().unwrap().set_dnssec_ok(true)),
-            PassUnsupported,
-        ),
+        ("CD", edited(|query| query.metadata.checking_disabled = true), PuntMiss),
+        ("DO", edited(|query| _ = query.edns.as_mut().unwrap().set_dnssec_ok(true)), PuntMiss),
         (
             "EDNS 1",
             edited(|query| _ = query.edns.as_mut().unwrap().set_version(1)),
@@ -82,6 +78,13 @@ fn messages_that_are_not_plain_lookups_pass() {
                     .unwrap()
                     .options_mut()
                     .insert(EdnsOption::Subnet(ClientSubnet::new([10, 0, 0, 0].into(), 8, 0)))
+            }),
+            PuntMiss,
+        ),
+        (
+            "an unknown option",
+            edited(|query| {
+                query.edns.as_mut().unwrap().options_mut().insert(EdnsOption::Unknown(3, vec![]))
             }),
             PassUnsupported,
         ),

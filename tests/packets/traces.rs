@@ -21,7 +21,7 @@ fn a_trace_has_the_source_and_the_original_destination() {
     harness.datapath.controls.set_backends(&backends).unwrap();
     harness.datapath.controls.set_tracing(true).unwrap();
     let mut unsupported = query(&shop_fqdn("web"), A);
-    unsupported.metadata.checking_disabled = true;
+    unsupported.metadata.truncation = true;
     for family in Family::BOTH {
         let pod = family.pod().socket;
         let service = family.service().socket;

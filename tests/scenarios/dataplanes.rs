@@ -155,7 +155,7 @@ fn a_host_whose_dns_process_has_stopped_answers_hits_and_still_fails_probes() {
         .nft("proxy", &format!("chain output {{\ntype nat hook output priority -100\n{rule}\n}}"));
     let there = reflex_lab::agent::Agent::start(
         &node.host,
-        &cluster.agent_flags("--nic none --listen 127.0.0.1:53"),
+        &cluster.agent_flags("--nic none --skip-node --listen 127.0.0.1:53"),
     );
     set_black_hole(backend, true);
     assert_eq!(
@@ -217,14 +217,4 @@ fn a_load_balancer_address_is_served_only_if_it_is_open_to_all() {
     dns[0]["spec"]["loadBalancerSourceRanges"] = json!(["172.16.0.0/12"]);
     cluster.write_manifest("dns", &dns);
     eventually("kube-proxy's rules decide", || client.lookup(&shop_fqdn("web")) == "no reply");
-}
-
-#[test]
-fn a_query_from_the_node_itself_takes_the_ordinary_path() {
-    let cluster = ManifestCluster::default();
-    let agent = cluster.start_agent("");
-    assert_eq!(
-        (Client::new(&cluster.node).lookup(&shop_fqdn("web")), agent.queries(&[])),
-        ("NXDOMAIN".to_owned(), 0)
-    );
 }

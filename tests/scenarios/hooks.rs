@@ -159,7 +159,7 @@ fn the_flags_choose_interfaces_and_sources() {
 }
 
 #[test]
-fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
+fn a_bundle_of_queries_takes_the_ordinary_path() {
     let cluster = ManifestCluster::default();
     let agent = cluster.start_agent("");
     let client = Client::new(&cluster.pod);
@@ -168,7 +168,6 @@ fn a_bundle_of_queries_and_tcp_take_the_ordinary_path() {
     setsockopt(&client.socket, UdpGsoSegment, &(bytes.len() as i32)).unwrap();
     client.socket.send(&bytes.repeat(3)).unwrap();
     (0..3).for_each(|_| drop(client.receive().unwrap()));
-    assert_eq!(client.exchange_over_tcp(&web).summary(), "NXDOMAIN");
     assert_eq!(agent.queries(&["punt"]), 0);
 }
 

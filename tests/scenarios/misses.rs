@@ -198,6 +198,8 @@ fn an_external_name_gets_its_target_and_follows_its_service() {
     assert_eq!(agent.queries(&["hot"]), 2);
     cluster.write_manifest("pay", &[objects::external_name("pay", "new.example")]);
     eventually("the edit is loaded", || client.lookup(&shop_fqdn("void")) == "NXDOMAIN");
+    // The engine writes the maps one name at a time, and serves a scrape only when it has done so.
+    agent.metrics();
     assert_eq!(client.lookup(&shop_fqdn("pay")), address_of("new.example").to_string());
 }
 

@@ -4,6 +4,7 @@ use nix::sys::signal::Signal;
 use reflex_lab::{
     client::{Client, shop_fqdn},
     cluster::{ManifestCluster, WEB},
+    connection::Connection,
     eventually,
     node::{DNS, DNS6},
     objects,
@@ -47,6 +48,10 @@ fn every_verdict_works_and_a_clean_exit_leaves_no_filter() {
         ],
         [4, 2, 6]
     );
+
+    assert_eq!(Connection::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
+    assert_eq!(Connection::new(&cluster.node).lookup(&shop_fqdn("web")), WEB);
+    assert!(is_served(&Client::new(&cluster.node)));
 
     agent.signal(Signal::SIGSTOP);
     eventually("the lease lapses", || !is_served(&clients[0]));

@@ -1,4 +1,4 @@
-//! What the development kernel may lack: netkit, ipvlan, Open vSwitch and IPVS. These run on Linux
+//! What the development kernel may lack: netkit, ipvlan, Open vSwitch, IPVS and IPIP. These run on Linux
 //! 6.12 under QEMU, where a test may also attach programs to the guest's cgroup.
 
 use std::{fs, net::IpAddr};
@@ -9,22 +9,27 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSockAddr},
 };
 use reflex_lab::{
+    agent::Agent,
     backend::set_black_hole,
     client::{Client, shop_fqdn},
-    cluster::{Cluster, WEB},
+    cluster::{Cluster, ManifestCluster, WEB},
+    connection::Connection,
     enforcement::deny_pods,
     eventually, millis,
+    namespace::Namespace,
     node::{DNS, Node, Pod},
     objects,
     process::Process,
     scripted::ScriptedServer,
     stub::{Libc, StubResolver},
+    tunnel::add_tunnelled_pod,
 };
 
 use crate::{
     checks::{assert_resolves, assert_served, new_name},
     dataplanes::foreign,
     inside::assert_inert_when_killed,
+    node_clients::{assert_node_is_served, use_backend},
 };
 
 /// A pod on a bridge of Open vSwitch, as Antrea and OVN-Kubernetes wire it, with the two daemons.
@@ -66,6 +71,29 @@ fn balance_in_socket(backends: &[Pod; 2]) -> Ebpf {
     object
 }
 
+/// Under emulation, a check may be too slow for the first connection.
+fn is_served_over_tcp(agent: &Agent, from: &Namespace) -> bool {
+    let before = agent.metric("resolver_queries_total", &["tcp"]);
+    let connection = Connection::open(from, (DNS, 53), millis(8000));
+    connection.is_ok_and(|mut it| it.lookup(&shop_fqdn("web")) == WEB)
+        && agent.metric("resolver_queries_total", &["tcp"]) > before
+}
+
+#[test]
+#[ignore = "needs Linux 6.12"]
+fn the_node_is_served_on_an_ipip_tunnel() {
+    let cluster = ManifestCluster::default();
+    let backend = add_tunnelled_pod(&cluster.node, "ipip");
+    let _server = use_backend(&cluster, &backend);
+    cluster.node.nft(
+        "host",
+        "chain out {\ntype nat hook postrouting priority 100\nct status dnat masquerade\n}",
+    );
+    assert_eq!(Client::new(&cluster.node).lookup(&shop_fqdn("web")), "NXDOMAIN");
+    let agent = cluster.start_agent("--nic none");
+    assert_node_is_served(&agent, &cluster.node, DNS, backend.address);
+}
+
 /// An API server takes long to start under emulation, so these share one.
 #[test]
 #[ignore = "needs Linux 6.12"]
@@ -81,6 +109,7 @@ fn every_wiring_and_proxy_is_served() {
     let agent = cluster.start_agent("--nic none");
     for pod in &pods {
         assert_served(&agent, pod);
+        eventually("its TCP is served", || is_served_over_tcp(&agent, pod));
         agent.await_basis(&pod.veth, "permit");
     }
     let refused = Client::new(&denied).with_timeout(millis(500));
@@ -100,18 +129,26 @@ fn every_wiring_and_proxy_is_served() {
     agent.await_basis("late", "permit");
     agent.await_lookup(&["record"], &Client::new(&late), &shop_fqdn("web"), WEB);
     assert!(!agent.log().contains("another node cache"));
+    node.sysctl("ipv4/vs/conntrack", "1");
+    node.nft(
+        "proxy_source",
+        "chain out {\ntype nat hook postrouting priority 100\nip saddr 10.96.0.10 masquerade\n}",
+    );
+    agent.await_lookup(&["node", "record"], &Client::new(node), &shop_fqdn("web"), WEB);
     node.ip("link delete kube-dummy-if");
 
     let _balancer = balance_in_socket(&cluster.backends);
     let glibc = StubResolver::build(Libc::Glibc);
-    for pod in [&late, &pods[0]] {
+    for pod in [&*late, &pods[0], node] {
         eventually("the backends' addresses are served", || {
             agent.lookup_and_count(&["record"], &Client::new(pod), &shop_fqdn("web")).1 == 1
         });
         assert_ne!(Client::new(pod).socket.peer_addr().unwrap().ip(), DNS);
         set_black_hole(&cluster.backends[0], true);
         (0..10).for_each(|_| assert_resolves(&Client::new(pod), &new_name()));
-        assert_eq!(glibc.addresses(pod, "web"), WEB);
+        pod.write("etc/resolv.conf", format!("nameserver {DNS}\n"));
+        assert_eq!(glibc.addresses(pod, &shop_fqdn("web")), WEB);
+        eventually("its TCP is served", || is_served_over_tcp(&agent, pod));
         set_black_hole(&cluster.backends[0], false);
     }
     assert_inert_when_killed(agent, &pods.each_ref());

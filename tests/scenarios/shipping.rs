@@ -102,7 +102,8 @@ fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing(
             // The bound only ends a test that has failed.
             for number in (0..100_000).take_while(|_| !is_done.load(Relaxed)) {
                 let name = format!("n{number}.example");
-                assert_eq!(client.lookup(&name), address_of(&name).to_string());
+                let (answer, took) = client.timed_lookup(&name);
+                assert_eq!(answer, address_of(&name).to_string(), "{name}, after {took:?}");
                 assert_eq!(client.lookup(&shop_fqdn("web")), WEB);
                 thread::sleep(millis(1));
             }
@@ -125,9 +126,10 @@ fn the_manifest_installs_an_image_that_upgrades_without_loss_and_leaves_nothing(
 fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     let cluster = bare_cluster();
     let flags = json!({"log-format": "json", "max-records": 2_000_000, "serve-backends": true, "nic": ["eth0"],
-        "stub-zone": ["a.example=192.0.2.1,192.0.2.2", "b.example=192.0.2.3"], "corefile": "kube-system/own"});
+        "stub-zone": ["a.example=192.0.2.1,192.0.2.2", "b.example=tls://192.0.2.3#dns.example"], "corefile": "kube-system/own"});
+    let roots = rcgen::generate_simple_self_signed(["dns.example".into()]).unwrap().cert.pem();
     let install = |mode| {
-        let values = json!({"mode": mode, "privileged": false, "flags": flags, "monitoring": {"dashboard": true},
+        let values = json!({"upstreamCa": roots, "mode": mode, "privileged": false, "flags": flags, "monitoring": {"dashboard": true},
             "flowSchema": {"enabled": true, "shares": 7}});
         helm_install(&cluster, "shop", values);
         Container::start(&cluster.node, &cluster.api, "shop")
@@ -146,6 +148,8 @@ fn the_chart_rolls_out_through_observe_mode_with_four_capabilities() {
     assert_kernel_answers(&cluster, &serving);
     assert_eq!(serving.metric("map_capacity", &["reflex_records"]), 2_000_000);
     assert_eq!(serving.metric("backend_up", &["a.example."]), 2);
+    assert_eq!(serving.metric("backend_up", &["tls://192.0.2.3:853#dns.example"]), 1);
+    assert_contains(&serving.exec("dns-agent run --help"), &["REFLEX_UPSTREAM_CA=/etc/reflex/ca-"]);
     assert_contains(&serving.exec("dns-agent dump"), &[WEB]);
     let examined = serving.exec("dns-agent doctor");
     assert_contains(&examined, &["Problems: 0"]);

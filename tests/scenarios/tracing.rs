@@ -2,7 +2,7 @@
 
 use std::{io::Read, net::SocketAddr, process::Stdio};
 
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::rr::{DNSClass, Name, RecordType};
 use nix::{
     pty::{Winsize, openpty},
     sys::signal::Signal,
@@ -44,13 +44,13 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     });
     assert!(is_tracing());
     let pod = Client::new(&cluster.pod);
-    let mut signed = query(&shop_fqdn("web"), RecordType::A);
+    let mut chaos = query(&shop_fqdn("web"), RecordType::A);
     let mut odd = query("a", RecordType::TXT);
-    signed.metadata.checking_disabled = true;
+    chaos.queries[0].query_class = DNSClass::CH;
     odd.queries[0].name = Name::from_labels([&b"\x1b[2J\n"[..], b"example"]).unwrap();
     pod.lookup(&shop_fqdn("WEB"));
     pod.lookup(&shop_fqdn("gone"));
-    [signed, odd].iter().for_each(|query| drop(pod.exchange(query).unwrap()));
+    [chaos, odd].iter().for_each(|query| drop(pod.exchange(query).unwrap()));
     Client::new(&node.host).lookup(&shop_fqdn("web"));
     Client::connect(node, ([127, 0, 0, 1], 53)).lookup(&shop_fqdn("web"));
     let [all, denied, from_host] = traces.map(|mut trace| {

@@ -84,6 +84,26 @@ fn build_environment(container: &Value) -> BTreeMap<String, String> {
     variables
 }
 
+/// Returns the folder with the volume's files.
+fn write_config_map(
+    node: &Namespace,
+    api: &ControlPlane,
+    namespace: &str,
+    volume: &Value,
+) -> PathBuf {
+    let name = text(&volume["name"]);
+    let path = format!("/api/v1/namespaces/{namespace}/configmaps/{name}");
+    let object: Value =
+        serde_json::from_str(&api.request(Method::GET, &path, "").unwrap()).unwrap();
+    for item in items(&volume["items"]) {
+        node.write(
+            &format!("{name}/{}", text(&item["path"])),
+            text(&object["data"][text(&item["key"])]),
+        );
+    }
+    node.root.join(name)
+}
+
 /// The pod's own volumes, and what a kubelet adds to them.
 fn build_mounts(node: &Namespace, api: &ControlPlane, namespace: &str, pod: &Value) -> Vec<Value> {
     let account = format!(
@@ -106,10 +126,11 @@ fn build_mounts(node: &Namespace, api: &ControlPlane, namespace: &str, pod: &Val
     for mount in items(&pod["containers"][0]["volumeMounts"]) {
         let volume =
             items(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]).unwrap();
-        let folder = match text(&volume["hostPath"]["path"]) {
-            "/proc" => node.root.join("proc"),
-            "/var/run/netns" => node.root.join("run/netns"),
-            path => node.root.join(format!("host{path}")),
+        let folder = match volume["hostPath"]["path"].as_str() {
+            None => write_config_map(node, api, namespace, &volume["configMap"]),
+            Some("/proc") => node.root.join("proc"),
+            Some("/var/run/netns") => node.root.join("run/netns"),
+            Some(path) => node.root.join(format!("host{path}")),
         };
         fs::create_dir_all(&folder).unwrap();
         binds.push((

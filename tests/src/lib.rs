@@ -10,6 +10,7 @@ pub mod backend;
 pub mod cases;
 pub mod client;
 pub mod cluster;
+pub mod connection;
 pub mod container;
 pub mod enforcement;
 pub mod load;
@@ -18,11 +19,13 @@ pub mod node;
 pub mod objects;
 pub mod outages;
 pub mod process;
+pub mod real_clients;
 mod sandbox;
 pub mod scratch;
 pub mod scripted;
 pub mod stub;
 pub mod text;
+pub mod tunnel;
 
 use std::{
     thread::sleep,

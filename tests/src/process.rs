@@ -11,7 +11,10 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::{
+        signal::{Signal, kill},
+        wait::{Id, WaitPidFlag, waitid},
+    },
     time::clock_getcpuclockid,
     unistd::Pid,
 };
@@ -59,7 +62,13 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+        let id = Pid::from_raw(self.id() as i32);
+        kill(id, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            // Its other threads run on until the one that takes the signal has stopped them.
+            let until = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(id), until).unwrap();
+        }
     }
 
     #[track_caller]

@@ -195,10 +195,13 @@ fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<ServerState>>) {
     socket2::SockRef::from(listener).set_read_timeout(Some(millis(200))).unwrap();
     while state.strong_count() > 0 {
         let Ok((mut stream, source)) = listener.accept() else { continue };
-        while let Some((replies, _)) =
-            read_framed(&mut stream).and_then(|query| respond(state, &query, source, true))
-        {
-            replies.iter().for_each(|reply| write_framed(&mut stream, reply));
-        }
+        let state = state.clone();
+        thread::spawn(move || {
+            while let Some((replies, _)) =
+                read_framed(&mut stream).and_then(|query| respond(&state, &query, source, true))
+            {
+                replies.iter().for_each(|reply| write_framed(&mut stream, reply));
+            }
+        });
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::{
+    clients,
     guest::{
         node,
         suites::{self, Binaries},
@@ -29,9 +30,10 @@ fn test_image() -> PathBuf {
 fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String]) -> Result<()> {
     let agent = format!("LAB_AGENT={}", find_executable(built, "dns-agent")?.display());
     let image = format!("LAB_IMAGE={}", test_image().display());
+    let clients = format!("LAB_CLIENTS={}", clients::folder().display());
     shell::run(
         shell::as_root()?
-            .args([agent, image])
+            .args([agent, image, clients])
             .arg(find_executable(built, program)?)
             .args(arguments),
     )
@@ -102,6 +104,7 @@ pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
     }
     if is_wanted(Suite::Scenarios) {
         [tools::HELM, tools::SHIPPING].into_iter().try_for_each(tools::install)?;
+        clients::build()?;
         image::write(&[Arch::HOST], "dev", &test_image())?;
     }
     let programs = |suite| {

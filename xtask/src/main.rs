@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds, tests and demonstrates Reflex.
 
 mod btf;
+mod clients;
 mod ebpf;
 mod fuzz;
 mod guest;
@@ -129,6 +130,7 @@ fn lint() -> Result<()> {
     let workflows = fs::read_dir(shell::workspace().join(".github/workflows"))?;
     shell::run(shell::tool("actionlint").args(workflows.flatten().map(|entry| entry.path())))?;
     shell::run(shell::tool("helm").args(["lint", "--strict", "--quiet", "deploy/chart"]))?;
+    clients::lint()?;
     shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
     let features = [lab::FEATURE, fuzz::FEATURE].join(",");
     let all_host_code = ["--locked", "--workspace", "--all-targets", "--features", &features];

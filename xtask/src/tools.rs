@@ -56,6 +56,17 @@ pub const LAB: &[Tool] = &[
     ("kube-apiserver", CondaForge("kubernetes-server=1.34.3")),
 ];
 
+/// They build and lint the programs in `tests/clients`.
+pub const CLIENT_COMPILERS: &[Tool] =
+    &[("go", CondaForge("go-nocgo")), ("javac", Debian("default-jdk-headless"))];
+
+/// Programs with resolvers of their own. Only the scenarios on this machine's kernel run them.
+pub const CLIENTS: &[Tool] = &[
+    ("nginx", Unpacked("nginx-light")),
+    ("node", Debian("nodejs")),
+    ("/usr/lib/python3/dist-packages/dns/resolver.py", Debian("python3-dnspython")),
+];
+
 /// The kubelet and kube-proxy are only copied to the guest's disk.
 pub const KUBELET: &[Tool] = &[
     ("ip", Debian("iproute2")),

@@ -12,6 +12,11 @@ labels:
   {{- end }}
 {{- end }}
 
+{{/* An agent reads this file once, so a new name is what makes the DaemonSet roll. */}}
+{{- define "reflex.upstreamCaFile" -}}
+ca-{{ .Values.upstreamCa | sha256sum | trunc 8 }}.pem
+{{- end }}
+
 {{/* The agent's flags by name, as JSON. Those in `flags` have the last word. */}}
 {{- define "reflex.flags" -}}
 {{- $flags := dict "mode" (.Values.mode | default "off") "state-dir" .Values.stateDir }}
@@ -24,6 +29,9 @@ labels:
 {{- if not .Values.flags.upstream }}
 {{- $_ := set $flags "resolv-conf" "/etc/resolv.conf" }}
 {{- end }}
+{{- end }}
+{{- with .Values.upstreamCa }}
+{{- $_ := set $flags "upstream-ca" (printf "/etc/reflex/%s" (include "reflex.upstreamCaFile" $)) }}
 {{- end }}
 {{- mergeOverwrite $flags .Values.flags | toJson }}
 {{- end }}

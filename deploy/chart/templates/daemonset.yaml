@@ -110,6 +110,11 @@ spec:
           volumeMounts:
             - name: state
               mountPath: {{ .Values.stateDir | quote }}
+            {{- if .Values.upstreamCa }}
+            - name: upstream-ca
+              mountPath: /etc/reflex
+              readOnly: true
+            {{- end }}
             {{- if $entersPods }}
             # With propagation, the agent sees new pods' namespaces, and its copy of a mount does
             # not keep a deleted pod's alive.
@@ -122,6 +127,14 @@ spec:
               readOnly: true
             {{- end }}
       volumes:
+        {{- if .Values.upstreamCa }}
+        - name: upstream-ca
+          configMap:
+            name: reflex-upstream-ca
+            items:
+              - key: ca.pem
+                path: {{ include "reflex.upstreamCaFile" . }}
+        {{- end }}
         - name: state
           hostPath:
             path: {{ .Values.stateDir | quote }}

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use dns_common::verdict::{Hook, Outcome, Verdict};
+use dns_common::verdict::{AnyHook, Outcome, Verdict};
 use hickory_proto::op::ResponseCode;
 
 use crate::{
@@ -27,9 +27,11 @@ pub struct QueryEvent {
     /// The address that the query was sent to.
     pub destination: IpAddr,
     pub question: Question,
+    pub is_over_tcp: bool,
     pub handler: Handler,
     /// `None` if Reflex did not give the reply.
     pub rcode: Option<ResponseCode>,
+    pub is_truncated: bool,
     /// The server whose reply the agent relayed.
     pub server: Option<Upstream>,
 }
@@ -37,9 +39,9 @@ pub struct QueryEvent {
 /// Who dealt with a query, and with what outcome.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Handler {
-    Kernel(Hook, Outcome),
+    Kernel(AnyHook, Outcome),
     /// The hook that punted the query to the agent, or `None` if it came to `--listen`.
-    Agent(Option<Hook>, ReplySource),
+    Agent(Option<AnyHook>, ReplySource),
 }
 
 /// The words are those of the labels of `reflex_queries_total` and `reflex_resolver_replies_total`.
@@ -65,6 +67,11 @@ impl Handler {
             Self::Agent(_, source) => source.label(),
         }
     }
+}
+
+/// The value of `transport` in metrics and traces.
+pub fn transport_label(is_over_tcp: bool) -> &'static str {
+    if is_over_tcp { "tcp" } else { "udp" }
 }
 
 impl QueryEvent {

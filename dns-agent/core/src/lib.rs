@@ -23,6 +23,7 @@ pub mod resolv_conf;
 pub mod resolver;
 pub mod routes;
 pub mod rules;
+pub mod streams;
 pub mod upstream;
 pub mod wire;
 pub mod zone;

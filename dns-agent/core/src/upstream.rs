@@ -8,6 +8,8 @@ use std::{
 
 use dns_common::wire::PORT;
 
+const TLS_PORT: u16 = 853;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Upstream {
     pub address: SocketAddr,
@@ -21,15 +23,31 @@ pub enum Transport {
         tcp_port: u16,
     },
     Tcp,
+    /// The server's certificate must be for this name.
+    Tls {
+        name: &'static str,
+    },
 }
 
 impl Upstream {
-    /// The same server over TCP.
-    pub fn over_tcp(mut self) -> Self {
-        if let Transport::Udp { tcp_port } = self.transport {
-            self.address.set_port(tcp_port);
+    /// Reads a flag's value, which may have a scheme. A name is kept for the life of the process.
+    pub fn from_flag(text: &str) -> Result<Self, &'static str> {
+        let Some((scheme, rest)) = text.trim().split_once("://") else { return text.parse() };
+        match (scheme.to_ascii_lowercase().as_str(), rest.split_once('#')) {
+            ("tcp", None) => Ok(Self { address: socket(rest, PORT)?, transport: Transport::Tcp }),
+            ("tls", Some((server, name))) if !name.is_empty() => {
+                let address = socket(server, TLS_PORT)?;
+                Ok(Self { address, transport: Transport::Tls { name: name.to_owned().leak() } })
+            }
+            ("tls", _) => {
+                Err("add the name in its certificate, as in tls://192.0.2.53#dns.example")
+            }
+            _ => Err("write IP[:PORT], tcp://IP[:PORT] or tls://IP[:PORT]#NAME"),
         }
-        Self { transport: Transport::Tcp, ..self }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        matches!(self.transport, Transport::Tls { .. })
     }
 }
 
@@ -39,27 +57,34 @@ impl From<SocketAddr> for Upstream {
     }
 }
 
-/// Without brackets, a final `:53` is part of an IPv6 address.
 impl FromStr for Upstream {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let text = text.trim();
-        let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-        let on_usual_port = |address: IpAddr| SocketAddr::new(address.to_canonical(), PORT);
-        let is_one_server = |socket: &SocketAddr| {
-            socket.port() != 0 && !socket.ip().is_unspecified() && !socket.ip().is_multicast()
-        };
-        let socket = text.parse().or_else(|_| host.parse().map(on_usual_port));
-        socket.ok().filter(is_one_server).map(Self::from).ok_or(
-            "write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or \
-             [2001:db8::53]:5353",
-        )
+        socket(text.trim(), PORT).map(Self::from)
     }
+}
+
+/// Without brackets, a final `:53` is part of an IPv6 address.
+fn socket(text: &str, usual_port: u16) -> Result<SocketAddr, &'static str> {
+    let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let on_usual_port = |address: IpAddr| SocketAddr::new(address.to_canonical(), usual_port);
+    let is_one_server = |socket: &SocketAddr| {
+        socket.port() != 0 && !socket.ip().is_unspecified() && !socket.ip().is_multicast()
+    };
+    let socket = text.parse().or_else(|_| host.parse().map(on_usual_port));
+    socket.ok().filter(is_one_server).ok_or(
+        "write an IP address, with a port or not: 192.0.2.53, 192.0.2.53:5353 or \
+         [2001:db8::53]:5353",
+    )
 }
 
 impl fmt::Display for Upstream {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.address.fmt(formatter)
+        match self.transport {
+            Transport::Udp { .. } => self.address.fmt(formatter),
+            Transport::Tcp => write!(formatter, "tcp://{}", self.address),
+            Transport::Tls { name } => write!(formatter, "tls://{}#{name}", self.address),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Reads the datapath's count of each outcome.
 
 use aya::maps::{MapData, PerCpuArray};
-use dns_common::verdict::{Hook, Outcome, Tally, Verdict, counter_index};
+use dns_common::verdict::{AnyHook, Outcome, Tally, Verdict};
 
 use crate::{error::Error, programs::Programs};
 
@@ -20,12 +20,13 @@ impl Counters {
 
     /// The sum over all hooks.
     pub fn sum(&self, outcomes: impl IntoIterator<Item = Outcome>) -> u64 {
-        let at_each_hook = |outcome| Hook::ALL.map(|hook| self.get(hook, outcome).unwrap_or(0));
+        let at_each_hook =
+            |outcome| AnyHook::ALL.iter().map(move |&hook| self.get(hook, outcome).unwrap_or(0));
         outcomes.into_iter().flat_map(at_each_hook).sum()
     }
 
-    pub fn get(&self, hook: Hook, outcome: Outcome) -> Result<u64, Error> {
-        self.at(counter_index(hook, outcome))
+    pub fn get(&self, hook: impl Into<AnyHook>, outcome: Outcome) -> Result<u64, Error> {
+        self.at(hook.into().counter_index(outcome))
     }
 
     pub fn of_verdict(&self, verdict: Verdict) -> u64 {

@@ -4,6 +4,7 @@
 //! change it.
 
 mod clock;
+mod conntrack;
 mod controls;
 mod counters;
 mod error;
@@ -24,11 +25,13 @@ mod record_maps;
 mod rings;
 mod sentinel;
 mod state;
+mod streams;
 mod syscall;
 mod traces;
 
 pub use self::{
     clock::monotonic_ns,
+    conntrack::Conntrack,
     controls::{Controls, SteeringResult},
     counters::Counters,
     error::Error,
@@ -41,7 +44,8 @@ pub use self::{
     permits::PermitMap,
     programs::Programs,
     record_maps::{BpfRecordMaps, RecordReader},
-    rings::{AsyncRing, DatapathLog, Punt, ReadyRing, Ring, relay_log},
+    rings::{AsyncRing, DatapathLog, Punt, Punted, ReadyRing, Ring, relay_log},
     sentinel::Sentinel,
+    streams::StreamMap,
     traces::read_trace,
 };

@@ -18,6 +18,7 @@ use crate::{
     record_maps::BpfRecordMaps,
     rings::{DatapathLog, Ring},
     state::SharedState,
+    streams::StreamMap,
 };
 
 pub struct Datapath {
@@ -26,6 +27,7 @@ pub struct Datapath {
     pub permits: PermitMap,
     pub exchanges: Exchanges,
     pub senders: Senders,
+    pub streams: StreamMap,
     pub lease: Lease,
     pub controls: Controls,
     pub records: RecordTable<BpfRecordMaps>,
@@ -57,6 +59,7 @@ impl Datapath {
             permissions,
             exchanges: Exchanges::new(&mut programs)?,
             senders: Senders::new(&mut programs)?,
+            streams: StreamMap::new(&mut programs)?,
             lease: Lease::new(state.clone()),
             controls: Controls::new(&mut programs, state)?,
             records: RecordTable::new(maps, capacity, seed),

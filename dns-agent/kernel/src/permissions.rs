@@ -1,7 +1,7 @@
 //! The maps that say whose queries are taken on which interface.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::{Arc, Mutex, PoisonError},
 };
@@ -12,7 +12,7 @@ use aya::maps::{
 };
 use dns_common::{
     limits::SERVED_ADDRESSES,
-    maps::{Address, Link, POD_CHECKED, POD_UNCHECKED, PodKey},
+    maps::{Address, Link, ON_NODE, POD_CHECKED, POD_UNCHECKED, PodKey},
 };
 use ipnet::IpNet;
 use reflex_core::ip_set::IpSet;
@@ -31,6 +31,8 @@ pub struct Permissions {
     pods: HashMap<PodKey, u8>,
     pub(crate) revocations: Revocations,
     links: HashMap<u32, Link>,
+    /// Each with whether it is checked.
+    node_addresses: BTreeSet<(IpAddr, bool)>,
     served: BTreeMap<IpAddr, u8>,
     served_map: HashMap<Address, u8>,
     sources: BTreeMap<IpNet, u8>,
@@ -60,6 +62,7 @@ impl Permissions {
             pods: programs.map("reflex_pods")?,
             revocations: Revocations(Arc::new(Mutex::new((0, programs.map("reflex_revoked")?)))),
             links: programs.map("reflex_links")?,
+            node_addresses: BTreeSet::new(),
             served: BTreeMap::new(),
             served_map: programs.map("reflex_served")?,
             sources: BTreeMap::new(),
@@ -115,6 +118,25 @@ impl Permissions {
                     self.sources.insert(network, value);
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// The sources that the node's hooks take.
+    pub fn set_node_addresses(
+        &mut self,
+        addresses: &BTreeSet<IpAddr>,
+        is_checked: bool,
+    ) -> Result<(), Error> {
+        let wanted = BTreeSet::from_iter(addresses.iter().map(|&address| (address, is_checked)));
+        for (gone, _) in
+            Vec::from_iter(self.node_addresses.extract_if(.., |it| !wanted.contains(it)))
+        {
+            self.disallow(ON_NODE, gone);
+        }
+        for (address, _) in &wanted - &self.node_addresses {
+            self.allow(ON_NODE, address, is_checked)?;
+            self.node_addresses.insert((address, is_checked));
         }
         Ok(())
     }

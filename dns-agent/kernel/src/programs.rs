@@ -36,6 +36,11 @@ impl Programs {
         Ok(program)
     }
 
+    /// `None` until the program has been verified.
+    pub(crate) fn id(&self, name: &str) -> Option<u32> {
+        self.0.program(name)?.info().ok().map(|info| info.id())
+    }
+
     pub fn xdp(&mut self) -> Result<&mut Xdp, Error> {
         const NAME: &str = "reflex_nic";
         let refused = |error| Error::Program(NAME, Box::new(error));

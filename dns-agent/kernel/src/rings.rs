@@ -4,8 +4,8 @@ use std::io;
 
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
-use dns_common::maps::PUNT_HEADER_LEN;
-use reflex_core::wire::frame::Datagram;
+use dns_common::maps::{MAY_BE_DIRECT, PUNT_HEADER_LEN};
+use reflex_core::{streams::Segment, wire::frame::Datagram};
 use tokio::io::{
     Interest,
     unix::{AsyncFd, AsyncFdReadyMutGuard},
@@ -43,17 +43,27 @@ impl ReadyRing<'_> {
     }
 }
 
-/// A query that the datapath has handed to the agent.
+/// A packet that the datapath has handed to the agent.
 pub struct Punt {
     pub link: u32,
-    pub datagram: Datagram,
+    /// It is from the node, and may have been meant for the very backend that it is addressed to.
+    pub may_be_direct: bool,
+    pub packet: Punted,
+}
+
+pub enum Punted {
+    Datagram(Datagram),
+    Segment(Segment),
 }
 
 impl Punt {
     /// Reads an item of `reflex_punts`.
     pub fn read(item: &[u8]) -> Option<Self> {
         let (link, frame) = item.split_first_chunk::<PUNT_HEADER_LEN>()?;
-        Some(Self { link: u32::from_ne_bytes(*link), datagram: Datagram::parse(frame)? })
+        let link = u32::from_ne_bytes(*link);
+        let packet = (Datagram::parse(frame).map(Punted::Datagram))
+            .or_else(|| Segment::parse(frame).map(Punted::Segment))?;
+        Some(Self { link: link & !MAY_BE_DIRECT, may_be_direct: link & MAY_BE_DIRECT != 0, packet })
     }
 }
 

@@ -7,17 +7,14 @@ use std::{
 
 use dns_common::{
     maps::{Address, TraceHeader},
-    verdict::{Hook, Outcome},
-    wire::{HEADER_LEN, flag},
+    verdict::{AnyHook, Outcome},
+    wire::flag,
 };
-use hickory_proto::{
-    op::{Query, ResponseCode},
-    serialize::binary::{BinDecodable, BinDecoder},
-};
+use hickory_proto::op::ResponseCode;
 use reflex_core::{
     event::{Handler, QueryEvent},
     hooks::HookStatus,
-    wire::{Name, Question},
+    wire::Question,
 };
 
 use crate::clock::monotonic_ns;
@@ -26,11 +23,9 @@ use crate::clock::monotonic_ns;
 pub fn read_trace(item: &[u8], hooks: &HookStatus) -> Option<QueryEvent> {
     let (header, message) = item.split_at_checked(size_of::<TraceHeader>())?;
     let TraceHeader { destination, traced } = bytemuck::pod_read_unaligned(header);
-    let mut decoder = BinDecoder::new(message);
-    let dns_header = decoder.read_slice(HEADER_LEN).ok()?.unverified();
-    let flags = u16::from_be_bytes([dns_header[2], dns_header[3]]);
-    let asked = Query::read(&mut decoder).ok()?;
-    let hook = *Hook::ALL.get(traced.hook as usize)?;
+    let question = Question::first_in(message)?;
+    let flags = u16::from_be_bytes([message[2], message[3]]);
+    let hook = *AnyHook::ALL.get(traced.hook as usize)?;
     let outcome = *Outcome::ALL.get(traced.outcome as usize)?;
     let age = Duration::from_nanos(monotonic_ns().saturating_sub(traced.at_ns));
     let rcode = ResponseCode::from_low((flags & flag::RCODE) as u8);
@@ -39,10 +34,12 @@ pub fn read_trace(item: &[u8], hooks: &HookStatus) -> Option<QueryEvent> {
         duration: Duration::from_nanos(traced.took_ns.into()),
         pod: hooks.pod_on(traced.ifindex).cloned(),
         source: ip_address(traced.source),
-        destination: ip_address(destination),
-        question: Question::new(Name::from(&asked.name), asked.query_type),
+        destination: hooks.asked_address(traced.ifindex, ip_address(destination)),
+        question,
+        is_over_tcp: false,
         handler: Handler::Kernel(hook, outcome),
         rcode: (flags & flag::RESPONSE != 0).then_some(rcode),
+        is_truncated: false,
         server: None,
     })
 }

@@ -129,6 +129,9 @@ pub struct RunFlags {
     /// Also answer hits that are addressed to a backend
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
     serve_backends: bool,
+    /// Leave the queries of the node and of its host-network pods to the ordinary path
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Hooks")]
+    skip_node: bool,
     /// Whether the agent resolves a pod's misses, or the kernel sends them on under the pod's
     /// address
     #[arg(long, value_parser = values::one_of::<Misses>(), default_value = "punt", help_heading = "Hooks")]
@@ -172,17 +175,26 @@ pub struct RunFlags {
     )]
     allow_from: Vec<IpNet>,
 
-    /// Resolve outside names with these servers, tried in order; may repeat [default: ask cluster
-    /// DNS]
-    #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', help_heading = "Resolver")]
+    /// Resolve outside names with these servers, tried in order; may repeat. Each is IP[:PORT],
+    /// tcp://IP[:PORT] or tls://IP[:PORT]#NAME [default: ask cluster DNS]
+    #[arg(
+        long,
+        value_name = "SERVER",
+        value_delimiter = ',',
+        value_parser = values::server,
+        help_heading = "Resolver"
+    )]
     upstream: Vec<Upstream>,
+    /// The certificates, in PEM, that tls:// servers are verified by [default: the public roots]
+    #[arg(long, value_name = "FILE", help_heading = "Resolver")]
+    upstream_ca: Option<PathBuf>,
     /// Take those servers from this file; followed as it changes
     #[arg(long, value_name = "FILE", conflicts_with = "upstream", help_heading = "Resolver")]
     resolv_conf: Option<PathBuf>,
-    /// A zone's own servers; may repeat
+    /// A zone's own servers, written as for --upstream; may repeat
     #[arg(
         long,
-        value_name = "ZONE=IP[:PORT],…",
+        value_name = "ZONE=SERVER,…",
         value_delimiter = ' ',
         value_parser = values::stub_zone,
         help_heading = "Resolver"
@@ -264,6 +276,10 @@ impl RunFlags {
         let domain = self.cluster_domain.clone().unwrap_or_else(|| ZoneSettings::default().domain);
         let mut servers =
             self.upstream.iter().chain(self.stub_zone.iter().flat_map(|stub| &stub.1));
+        let mut lists = self.stub_zone.iter().map(|stub| &stub.1).chain([&self.upstream]);
+        let plain_among_tls = lists.find_map(|list| {
+            list.iter().find(|it| !it.is_encrypted() && list.iter().any(Upstream::is_encrypted))
+        });
         if let Some(at) = (0..zones.len()).find(|&at| zones[..at].contains(&zones[at])) {
             Some(format!(
                 "{} is given twice: name it in one --stub-zone or --nxdomain, with all its servers",
@@ -279,6 +295,13 @@ impl RunFlags {
                 "{server} is the agent's own --listen address, so queries would loop: name a real \
                  server"
             ))
+        } else if let Some(server) = plain_among_tls {
+            Some(format!(
+                "{server} is listed with a tls:// server, whose queries would fall back to plain \
+                 text: use tls:// for all servers of that --upstream or --stub-zone, or for none"
+            ))
+        } else if self.misses == Misses::Steer && self.upstream.iter().any(Upstream::is_encrypted) {
+            Some("--misses steer would send outside names past the tls:// upstream, in plain text: leave it out".to_owned())
         } else if self.nic.len() > 1 && self.nic.iter().any(|nic| nic == "none") {
             Some("--nic none excludes other --nic values: give one or the other".to_owned())
         } else if self.cluster_dns.len() > MAX_CLUSTER_DNS {
@@ -321,6 +344,7 @@ impl RunFlags {
                 Some(path) => UpstreamSettings::ResolvConf(path),
                 None => UpstreamSettings::Listed(self.upstream),
             },
+            upstream_roots: self.upstream_ca,
             datapath: DatapathSettings {
                 capacity: Capacity(self.max_records),
                 tc_mode: self.tc_mode,
@@ -354,6 +378,7 @@ impl RunFlags {
             mode_config_map: self.config_map.clone(),
             assumes_dns_allowed: self.assume_dns_allowed,
             serves_backends: self.serve_backends,
+            skips_node: self.skip_node,
             allowed_hosts: self.allowed_or(PRIVATE),
         }
     }

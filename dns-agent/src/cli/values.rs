@@ -12,10 +12,11 @@ use http::Uri;
 use ipnet::IpNet;
 use reflex_core::{
     model::Key,
-    upstream::Upstream,
+    upstream::{Transport, Upstream},
     wire::{Name, text::RCODES},
 };
 use strum::VariantNames;
+use tokio_rustls::rustls::pki_types::ServerName;
 use tracing_subscriber::EnvFilter;
 
 /// The name of a variant. `--help` and the error list them all.
@@ -73,11 +74,21 @@ pub fn cluster_domain(text: &str) -> Result<Name, String> {
     Ok(name)
 }
 
+pub fn server(text: &str) -> Result<Upstream, &'static str> {
+    let server = Upstream::from_flag(text)?;
+    match server.transport {
+        Transport::Tls { name } if ServerName::try_from(name).is_err() => {
+            Err("after #, write the name in its certificate, such as dns.example")
+        }
+        _ => Ok(server),
+    }
+}
+
 pub fn stub_zone(text: &str) -> Result<(Name, Vec<Upstream>), String> {
     let (name, servers) = text
         .split_once('=')
         .ok_or("write a zone and its servers, such as corp.example=10.50.0.2,10.50.0.3")?;
-    Ok((zone(name)?, servers.split(',').map(str::parse).collect::<Result<_, _>>()?))
+    Ok((zone(name)?, servers.split(',').map(server).collect::<Result<_, _>>()?))
 }
 
 pub fn object(text: &str) -> Result<Key, &'static str> {

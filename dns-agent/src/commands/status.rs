@@ -42,6 +42,7 @@ fn text(status: &Status) -> String {
         format!("Serving   {}", if addresses.is_empty() { "no address" } else { &addresses }),
         format!("Zone      {domain} is {state}{age}, with {services} Services"),
         format!("Pods      {served} served, {} passed", status.passed_pods.len()),
+        format!("Node      {}", status.node_clients),
         format!("Misses    cluster DNS is asked {}", status.asks_as),
         format!("Queries   {share} (answer {answer}, punt {punt}, steer {steer}, pass {pass})"),
     ];
@@ -72,7 +73,11 @@ fn text(status: &Status) -> String {
     let served = status.pods.iter().filter(|own| own.served);
     let served = served.map(|own| [&own.pod, &own.basis, &own.meaning].map(String::clone));
     let hooks = status.hooks.iter().map(|hooked| {
-        let anyone = if hooked.hook == "tc" { "its far end" } else { "other hosts" };
+        let anyone = match hooked.hook.as_str() {
+            "tc" => "its far end",
+            "node" => "the node",
+            _ => "other hosts",
+        };
         let place = if hooked.inside_pod { " in the pod" } else { "" };
         let serves = hooked.pod.as_deref().unwrap_or(anyone);
         [format!("{}{place}", hooked.interface), hooked.hook.clone(), serves.to_owned()]

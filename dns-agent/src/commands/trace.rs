@@ -36,7 +36,12 @@ fn text(item: &TraceItem) -> String {
             query.rcode.as_deref().unwrap_or("-"),
             &output::time(query.seconds),
             &query.r#type,
-            &query.name,
+            &[
+                query.name.as_str(),
+                if query.transport == "tcp" { " (tcp)" } else { "" },
+                if query.truncated { " (truncated)" } else { "" },
+            ]
+            .concat(),
         ]),
     }
 }

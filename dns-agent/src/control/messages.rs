@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use jiff::Timestamp;
 use reflex_core::{
     desired::PodStanding,
-    event::QueryEvent,
+    event::{QueryEvent, transport_label},
     model::Key,
     wire::{Sections, text},
 };
@@ -71,6 +71,9 @@ pub struct Status {
     /// Whether a socket load balancer has been found, so that the backends' addresses are served.
     #[serde(default)]
     pub socket_balancer: bool,
+    /// What the serving of the node's own queries rests on, or why they are not served.
+    #[serde(default)]
+    pub node_clients: String,
     pub backends: Vec<ServerStatus>,
     pub maps: Vec<MapFill>,
     /// What the API server refuses to list for the agent, usually because of RBAC.
@@ -232,6 +235,9 @@ pub struct TracedQuery {
     pub destination: Option<IpAddr>,
     pub name: String,
     pub r#type: String,
+    /// `udp` or `tcp`. An agent from before this field does not send it.
+    #[serde(default)]
+    pub transport: String,
     /// As in `reflex_queries_total`, or `socket` for `--listen`.
     pub hook: String,
     pub verdict: String,
@@ -239,6 +245,8 @@ pub struct TracedQuery {
     pub reason: String,
     /// Absent if the reply is not Reflex's to give.
     pub rcode: Option<String>,
+    #[serde(default)]
+    pub truncated: bool,
     /// The server whose reply the agent relayed.
     pub server: Option<String>,
     pub seconds: f64,
@@ -253,6 +261,8 @@ impl From<&QueryEvent> for TracedQuery {
             destination: Some(event.destination),
             name: event.question.name.to_string(),
             r#type: text::qtype(event.question.qtype),
+            transport: transport_label(event.is_over_tcp).to_owned(),
+            truncated: event.is_truncated,
             hook: event.handler.hook().to_owned(),
             verdict: event.handler.verdict().to_owned(),
             reason: event.handler.reason().to_owned(),

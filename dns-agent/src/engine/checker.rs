@@ -1,10 +1,10 @@
-//! Carries out the checks of pods, and holds the queries that wait for one.
+//! Carries out the checks of pods and of the node, and holds the queries that wait for one.
 //!
 //! It runs on the engine's thread, which renews the lease. So while permits cannot be made to expire,
 //! the datapath answers nobody.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
@@ -18,28 +18,36 @@ use reflex_core::{
     hooks::{HookStatus, TrustedClients},
     permits::{
         Basis, CheckResult, HeldQueries, PermitEvent, Permits, PodAddress, Probe, ProbeResult,
-        Progress, Release, Targets, is_expected,
+        Progress, Release, Targets, TcpPermits, TcpStanding,
     },
+    streams::StreamRoute,
     wire::{Question, frame::Datagram},
 };
 use reflex_kernel::{Exchanges, Injector, PermitMap};
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{sync::watch, task::JoinSet};
 use tracing::{debug, info, warn};
 
-use crate::{
-    observe::Telemetry,
-    sockets::{PodReply, PodSender, ask_once, encode},
-};
+use super::probes::{self, Prober};
+use crate::{observe::Telemetry, sockets::PodSender};
 
-/// No check waits longer for a reply.
-const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// What has come of a probe.
+struct Probed {
+    probe: Probe,
+    /// Whether it was for a check of TCP.
+    is_for_tcp: bool,
+    result: ProbeResult,
+    took: Duration,
+}
 
 pub struct Checker {
     permits: Permits,
+    tcp: TcpPermits,
+    /// The links of the pods that are not checked, and that no NetworkPolicy lets use TCP.
+    links_without_tcp: HashSet<u32>,
     map: PermitMap,
     exchanges: Exchanges,
     held: HeldQueries<(u32, Datagram)>,
-    probes: JoinSet<Option<(Probe, ProbeResult, Duration)>>,
+    probes: JoinSet<Option<Probed>>,
     question: Question,
     service: Vec<SocketAddr>,
     backends: Vec<(SocketAddr, bool)>,
@@ -63,6 +71,8 @@ impl Checker {
     ) -> Self {
         Self {
             permits: Permits::new(rand::random(), Instant::now()),
+            tcp: TcpPermits::new(rand::random(), Instant::now()),
+            links_without_tcp: HashSet::new(),
             map,
             exchanges,
             held: HeldQueries::default(),
@@ -121,8 +131,9 @@ impl Checker {
     pub async fn next(&mut self) {
         tokio::select! {
             Some(finished) = self.probes.join_next() => {
-                if let Ok(Some((probe, result, took))) = finished {
-                    self.permits.report(&probe, result, took, Instant::now());
+                if let Ok(Some(Probed { probe, is_for_tcp, result, took })) = finished {
+                    let permits = if is_for_tcp { &mut self.tcp.checks } else { &mut self.permits };
+                    permits.report(&probe, result, took, Instant::now());
                 }
             }
             Ok(()) = self.hooks.changed() => self.hooks.mark_changed(),
@@ -134,11 +145,35 @@ impl Checker {
     /// Starts the checks that are due. `poll` must follow.
     pub fn tick(&mut self, now: Instant) {
         self.permits.poll(|own| self.map.take_asked(own), now);
+        self.tcp.poll(now);
+    }
+
+    /// A client has opened a connection, or used one. Its checks start at `wakes_at`.
+    pub fn note_tcp_use(&mut self, own: PodAddress, now: Instant) {
+        self.follow_pods(now);
+        self.tcp.note_use(own, &mut self.permits, now);
+        if self.tcp.checks.has_events() || self.permits.has_events() {
+            self.wakes_at = Some(now);
+        }
+    }
+
+    pub fn tcp_standing(&self, route: StreamRoute) -> TcpStanding {
+        let own = PodAddress::of(route.link, route.client.ip());
+        let hooks = self.hooks.borrow();
+        let Some(attached) = hooks.interfaces.get(&route.link) else {
+            return TcpStanding::NotServed;
+        };
+        let is_assumable = match self.tcp.checks.entry(own) {
+            _ if !attached.trusted.is_checked() => !self.links_without_tcp.contains(&route.link),
+            Some(permit) => permit.is_assumable != 0 && hooks.extra.contains(&route.server.ip()),
+            None => false,
+        };
+        if is_assumable { TcpStanding::Assumed } else { self.tcp.standing(own, &self.permits) }
     }
 
     /// Keeps a query of a pod that is not served now, until its check ends.
     pub fn hold(&mut self, link: u32, query: Datagram, is_private: bool, injector: &mut Injector) {
-        let (own, now) = (PodAddress { link, address: query.from.socket.ip() }, Instant::now());
+        let (own, now) = (PodAddress::of(link, query.from.socket.ip()), Instant::now());
         self.follow_pods(now);
         if self.permits.awaits_check(own) {
             self.permits.hurry(own, now);
@@ -161,10 +196,11 @@ impl Checker {
                         warn!("the queries of {} go through the agent: {error}", own.address);
                     }
                 }
-                PermitEvent::Send(probe) => self.send(probe),
+                PermitEvent::Send(probe) => self.send(probe, false),
                 PermitEvent::Checked(own, result) => self.note_result(own, result),
             }
         }
+        self.poll_tcp(now);
         if has_changed {
             self.telemetry.bases.send_replace(self.permits.bases());
         }
@@ -176,7 +212,22 @@ impl Checker {
             _ => Progress::NotServed,
         };
         self.held.poll(progress, now, |query, how| release(injector, query, how));
-        self.wakes_at = self.permits.wakes_at(now).into_iter().chain(self.held.wakes_at()).min();
+        let of_checks = [&self.permits, &self.tcp.checks].map(|permits| permits.wakes_at(now));
+        self.wakes_at = of_checks.into_iter().chain([self.held.wakes_at()]).flatten().min();
+    }
+
+    fn poll_tcp(&mut self, now: Instant) {
+        self.tcp.checks.poll_checks(now);
+        for event in self.tcp.checks.take_events() {
+            match event {
+                PermitEvent::Changed(..) => {}
+                PermitEvent::Send(probe) => self.send(probe, true),
+                PermitEvent::Checked(own, result) => {
+                    self.telemetry.metrics.count_check(result);
+                    debug!("the check of {} over TCP ends: {result:?}", self.name_of(own));
+                }
+            }
+        }
     }
 
     /// A pod from which `server` can be asked: the one at `link`, or else any. The one that was answered
@@ -207,14 +258,24 @@ impl Checker {
         let verdicts = BTreeMap::from_iter(verdicts);
         let hooks = self.hooks.borrow_and_update();
         let mut pods = BTreeMap::new();
+        self.links_without_tcp.clear();
         for (&link, attached) in &hooks.interfaces {
-            if let TrustedClients::Pod { key: Some(key), addresses, no_check: None, .. } =
-                &attached.trusted
-                && let Some(&verdict) = verdicts.get(key).filter(|it| it.obstacle.is_none())
-            {
-                pods.extend(
-                    addresses.iter().map(|&address| (PodAddress { link, address }, verdict)),
-                );
+            let verdict = attached.trusted.pod().and_then(|key| verdicts.get(key));
+            match (&attached.trusted, verdict) {
+                (TrustedClients::Node { no_check: None }, _) => {
+                    let verdict = Some(desired.verdicts.node).filter(|it| it.obstacle.is_none());
+                    pods.extend(PodAddress::NODE.into_iter().filter_map(|it| Some((it, verdict?))));
+                }
+                (TrustedClients::Pod { addresses, no_check: None, .. }, Some(&verdict))
+                    if verdict.obstacle.is_none() =>
+                {
+                    let owners = addresses.iter().map(|&address| PodAddress { link, address });
+                    pods.extend(owners.map(|own| (own, verdict)));
+                }
+                (_, Some(verdict)) if verdict.needs_tcp_permit => {
+                    self.links_without_tcp.insert(link);
+                }
+                _ => {}
             }
         }
         // The answer of a node cache that has taken over the address would show nothing.
@@ -223,59 +284,47 @@ impl Checker {
         drop(hooks);
         self.update_targets();
         self.permits.set_pods(&pods, now);
+        self.tcp.set_pods(&pods, now);
     }
 
     fn update_targets(&mut self) {
         let (service, backends) = (self.service.clone(), self.backends.clone());
-        self.permits.set_targets(Targets {
-            service,
-            backends,
-            are_asked_as_pod: self.are_asked_as_pod,
-        });
+        let targets = Targets { service, backends, are_asked_as_pod: false };
+        self.tcp.checks.set_targets(targets.clone());
+        self.permits.set_targets(Targets { are_asked_as_pod: self.are_asked_as_pod, ..targets });
     }
 
-    fn send(&mut self, probe: Probe) {
+    /// In a check of TCP, the client's own UDP shows whether cluster DNS answers at all.
+    fn send(&mut self, probe: Probe, is_for_tcp: bool) {
         self.telemetry.metrics.count_check_probe();
-        let sender = probe.from.map(|own| self.sender_at(own));
-        let question = self.question.clone();
+        let from = match probe.from.or(is_for_tcp.then_some(probe.subject)) {
+            Some(own) if !own.is_node() => self.sender_at(own).map_or(Prober::Gone, Prober::Pod),
+            _ => Prober::Node,
+        };
+        let (question, is_over_tcp) = (self.question.clone(), is_for_tcp && probe.from.is_some());
         self.probes.spawn(async move {
             let sent_at = Instant::now();
-            let result = match sender {
-                None => ask_once(probe.to.into(), &question)
-                    .await
-                    .filter(is_expected)
-                    .map(|_| ProbeResult::Answered),
-                Some(None) => Some(ProbeResult::NotSent),
-                Some(Some(pod)) => {
-                    timeout(PROBE_TIMEOUT, probe_as(&pod, probe.to, &question)).await.ok()?
-                }
-            };
-            Some((probe, result?, sent_at.elapsed()))
+            let result = probes::probe(from, probe.to, is_over_tcp, &question).await?;
+            Some(Probed { probe, is_for_tcp, result, took: sent_at.elapsed() })
         });
     }
 
     fn note_result(&self, own: PodAddress, result: CheckResult) {
         self.telemetry.metrics.count_check(result);
-        let pod = self.hooks.borrow().pod_on(own.link).cloned().unwrap_or_default();
         let was_denied = self.telemetry.bases.borrow().get(&own) == Some(&Basis::Denied);
         if result == CheckResult::Denied && !was_denied {
-            info!("the pod {pod} takes the ordinary path from {}: check_failed", own.address);
+            info!(
+                "{} takes the ordinary path from {}: check_failed",
+                self.name_of(own),
+                own.address
+            );
         }
-        debug!("the check of {pod} from {} ends: {result:?}", own.address);
+        debug!("the check of {} from {} ends: {result:?}", self.name_of(own), own.address);
     }
-}
 
-async fn probe_as(pod: &PodSender, server: SocketAddr, question: &Question) -> Option<ProbeResult> {
-    let query = encode(question, true).ok()?;
-    match pod.ask(server, &query).await {
-        Ok(PodReply::FromOutside(reply)) => {
-            is_expected(&query.read_reply(&reply)?.ok()?).then_some(ProbeResult::Answered)
-        }
-        Ok(PodReply::Captured) => Some(ProbeResult::Captured),
-        Err(error) => {
-            debug!("cannot check {}: {error}", pod.own.address);
-            Some(ProbeResult::NotSent)
-        }
+    fn name_of(&self, own: PodAddress) -> String {
+        let pod = self.hooks.borrow().pod_on(own.link).cloned().unwrap_or_default();
+        if own.is_node() { "the node".to_owned() } else { format!("the pod {pod}") }
     }
 }
 

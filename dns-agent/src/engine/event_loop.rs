@@ -3,29 +3,26 @@
 //! relying on it.
 
 use std::{
+    collections::HashMap,
     io,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
-use dns_common::{
-    maps::{MISSES_AS_CLIENT, MISSES_BY_ZONE, PERMIT_ASSUMED, PERMIT_GRANTED, Permit},
-    verdict::Hook,
-};
+use dns_common::maps::{MISSES_AS_CLIENT, MISSES_BY_ZONE};
 use reflex_core::{
     forwarder::{Attempt, AttemptResult, DEADLINE, Origin, Pool, Purpose},
-    hooks::TrustedClients,
-    permits::{PodAddress, check_question},
+    permits::check_question,
     promptness::Promptness,
     records::RecordTable,
-    resolver::{Client, Effect, Resolver, Sender},
+    resolver::{Effect, Resolver, Sender},
     routes::{Arrival, Route},
-    wire::{Query, frame::Datagram},
+    streams::Segment,
 };
 use reflex_kernel::{
-    AsyncRing, BpfRecordMaps, Controls, Exchanges, Lease, PermitMap, Punt, ReadyRing, Ring, Senders,
+    AsyncRing, BpfRecordMaps, Conntrack, Controls, Exchanges, Lease, PermitMap, ReadyRing, Ring,
+    Senders, StreamMap,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -38,12 +35,12 @@ use super::{
     checker::Checker,
     command::{Command, EngineView},
     log,
-    reach::{LastQuery, ReachFinder},
+    reach::ReachFinder,
     responder::{ReplyPath, Responder},
 };
 use crate::{
     observe::Telemetry,
-    sockets::{Channel, Exchanged, HookedLink, Listener, ReceivedQuery, exchange},
+    sockets::{Exchanged, Listener, ReceivedQuery, close_idle_connections, exchange},
 };
 
 const LEASE: Duration = Duration::from_millis(600);
@@ -55,8 +52,6 @@ const MAX_SILENCE: Duration = Duration::from_millis(20);
 const BATCH: usize = 64;
 /// After the lease has ended, queries that were punted or steered just before get this long to arrive.
 const LINGER: Duration = Duration::from_millis(100);
-/// Assumed for an interface that has just been unhooked.
-const MIN_MTU: u32 = 1280;
 
 type KernelResult = Result<(), reflex_kernel::Error>;
 
@@ -68,29 +63,34 @@ pub struct EngineMaps {
     pub permits: PermitMap,
     pub exchanges: Exchanges,
     pub senders: Senders,
+    pub streams: StreamMap,
 }
 
 pub struct Engine {
-    resolver: Resolver<ReplyPath>,
+    pub(super) resolver: Resolver<ReplyPath>,
     records: RecordTable<BpfRecordMaps>,
     controls: Controls,
     steered_backends: Vec<SocketAddr>,
     has_client_rules: bool,
     lease: Lease,
     promptness: Promptness,
-    responder: Responder,
-    checker: Checker,
-    reach: ReachFinder,
+    pub(super) responder: Responder,
+    pub(super) checker: Checker,
+    pub(super) reach: ReachFinder,
     exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
     waiting_for_sync: Vec<oneshot::Sender<()>>,
     waiting_for_checks: Vec<oneshot::Sender<()>>,
-    telemetry: Arc<Telemetry>,
+    pub(super) conntrack: Conntrack,
+    /// By link, those that wait for a check.
+    pub(super) held_syns: HashMap<u32, Vec<Segment>>,
+    pub(super) is_stopping: bool,
+    pub(super) telemetry: Arc<Telemetry>,
 }
 
 impl Engine {
     pub fn new(
         resolver: Resolver<ReplyPath>,
-        EngineMaps { records, controls, lease, permits, exchanges, senders }: EngineMaps,
+        EngineMaps { records, controls, lease, permits, exchanges, senders, streams }: EngineMaps,
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
         let question = check_question(resolver.routes().zone().domain());
@@ -102,12 +102,15 @@ impl Engine {
             has_client_rules: false,
             lease,
             promptness: Promptness::default(),
-            responder: Responder::new(senders, telemetry.clone())?,
+            responder: Responder::new(senders, streams, telemetry.clone())?,
             checker: Checker::new(permits, exchanges.clone(), question, telemetry.clone()),
             reach: ReachFinder::new(exchanges, telemetry.clone()),
             exchanges: JoinSet::new(),
             waiting_for_sync: Vec::new(),
             waiting_for_checks: Vec::new(),
+            conntrack: Conntrack::open(),
+            held_syns: HashMap::new(),
+            is_stopping: false,
             telemetry,
         };
         engine.update_controls().map_err(io::Error::other)?;
@@ -129,6 +132,8 @@ impl Engine {
         let mut ends_at = None;
         let mut timer = std::pin::pin!(sleep_until(tick_at.into()));
         while ends_at.is_none_or(|at| self.is_draining(at)) {
+            let has_work =
+                !self.records.is_synced() || self.responder.tcp.streams.may_have_queries();
             tokio::select! {
                 ready = punts.ready() => {
                     if !self.read_punts(ready?) {
@@ -150,33 +155,47 @@ impl Engine {
                         self.lease.end().map_err(io::Error::other)?;
                         listening.abort_all();
                         received.close();
+                        self.is_stopping = true;
                         ends_at = Some(Instant::now() + LINGER);
                     }
                 },
                 () = self.checker.next() => self.checker.poll(&mut self.responder.injector, Instant::now()),
-                () = yield_now(), if !self.records.is_synced() => {}
+                () = self.responder.tcp.next(|| self.resolver.spend_budget(Instant::now())) => {}
+                () = yield_now(), if has_work => {}
                 () = &mut timer => {}
             }
             let now = Instant::now();
+            self.serve_streams(now);
             self.responder.flush();
             if now >= tick_at {
-                self.tick(ends_at.is_none(), tick_at, now).map_err(io::Error::other)?;
+                self.tick(tick_at, now).map_err(io::Error::other)?;
                 tick_at = now + self.promptness.tick_interval(now);
             }
             self.do_due_work(now).map_err(io::Error::other)?;
-            let timers = [self.resolver.wakes_at(), self.records.wakes_at(), self.checker.wakes_at];
+            let timers = [
+                self.resolver.wakes_at(),
+                self.records.wakes_at(),
+                self.checker.wakes_at,
+                self.responder.tcp.streams.wakes_at(),
+            ];
             let wakes_at = timers.into_iter().flatten().fold(tick_at, Instant::min);
             if timer.is_elapsed() || wakes_at < timer.deadline().into_std() {
                 timer.as_mut().reset(wakes_at.into());
             }
         }
+        self.responder.tcp.streams.reset_all();
+        self.serve_streams(Instant::now());
+        self.responder.flush();
         Ok(())
     }
 
     /// A query that has waited beyond the deadline has been sent again, by the ordinary path.
     fn is_draining(&self, ends_at: Instant) -> bool {
         let now = Instant::now();
-        let is_busy = self.resolver.waiting() > 0 || self.checker.holds_queries();
+        let is_busy = self.resolver.waiting() > 0
+            || self.checker.holds_queries()
+            || !self.held_syns.is_empty()
+            || self.responder.tcp.streams.count() > 0;
         now < ends_at || is_busy && now < ends_at + DEADLINE
     }
 
@@ -195,68 +214,6 @@ impl Engine {
         is_empty
     }
 
-    fn handle_punt(&mut self, item: &[u8]) {
-        let Some(Punt { link: id, datagram }) = Punt::read(item) else { return };
-        let Datagram { from, to, .. } = datagram;
-        let hooks = self.telemetry.hooks.borrow();
-        let attached = hooks.interfaces.get(&id);
-        let (hook, mtu) = attached.map_or((Hook::Pod, MIN_MTU), |it| (it.hook, it.mtu));
-        let has_pod_side = attached.is_some_and(|it| it.pod_side.is_some());
-        let own = PodAddress { link: id, address: from.socket.ip() };
-        let is_to_extra = hooks.extra.contains(&to.socket.ip());
-        let state = |it: Permit| match is_to_extra && it.is_assumable != 0 {
-            true => it.state.max(PERMIT_ASSUMED),
-            false => it.state,
-        };
-        let (origin, permit) = match attached.map(|it| &it.trusted) {
-            Some(TrustedClients::AllowedHosts) => (Origin::Host(own.address), Some(PERMIT_ASSUMED)),
-            Some(TrustedClients::Pod { no_check: None, .. }) => {
-                (Origin::Pod(id), self.checker.permits().entry(own).map(state))
-            }
-            _ => (Origin::Pod(id), Some(PERMIT_ASSUMED)),
-        };
-        drop(hooks);
-        // The resolver would hand such a query back, perhaps to nowhere.
-        let has_no_path = is_to_extra && self.resolver.sender() != Sender::Node;
-        let arrival = match permit {
-            Some(PERMIT_GRANTED) if self.checker.permits().may_ask_backends(own) => {
-                Arrival::PermittedPod
-            }
-            Some(PERMIT_GRANTED | PERMIT_ASSUMED) if has_no_path => Arrival::Direct,
-            Some(PERMIT_GRANTED | PERMIT_ASSUMED) => Arrival::Hook,
-            _ => {
-                let is_private = Query::parse(&datagram.payload)
-                    .is_ok_and(|query| self.resolver.routes().is_private(&query.question));
-                return self.checker.hold(id, datagram, is_private, &mut self.responder.injector);
-            }
-        };
-        if hook == Hook::Pod {
-            let at = Instant::now();
-            self.reach.last_query = Some(LastQuery { link: id, has_pod_side, from, to, at });
-        }
-        let message = datagram.payload.clone();
-        let channel = Channel::Punt(HookedLink { id, hook, mtu }, datagram);
-        self.handle_query(&message, origin, arrival, channel);
-    }
-
-    fn handle_query(
-        &mut self,
-        message: &Bytes,
-        origin: Origin,
-        arrival: Arrival,
-        channel: Channel,
-    ) {
-        let now = Instant::now();
-        match Query::parse(message) {
-            Ok(query) => {
-                let channel = ReplyPath { channel, arrived_at: now };
-                self.resolver.ask(Client { query, origin, arrival, channel }, now);
-                self.apply_effects(now);
-            }
-            Err(rejection) => self.responder.reject(channel, rejection),
-        }
-    }
-
     fn handle_exchange(&mut self, attempt: &Attempt, exchanged: Exchanged) {
         let now = Instant::now();
         if attempt.route == Route::ClusterDns && exchanged.is_success() {
@@ -265,6 +222,7 @@ impl Engine {
         self.resolver.report(attempt, exchanged.result, now);
         self.apply_effects(now);
         // Closing a socket takes time, so the client gets its reply first.
+        self.serve_streams(now);
         self.responder.flush();
         drop(exchanged.socket);
     }
@@ -306,7 +264,7 @@ impl Engine {
         Ok(())
     }
 
-    fn tick(&mut self, is_serving: bool, due_at: Instant, now: Instant) -> KernelResult {
+    fn tick(&mut self, due_at: Instant, now: Instant) -> KernelResult {
         let was_starved = self.promptness.is_starved();
         self.promptness.note_tick(due_at, now);
         let is_starved = self.promptness.is_starved();
@@ -324,7 +282,7 @@ impl Engine {
         }
         self.update_steered_backends(now);
         self.tick_pods(now);
-        if is_serving {
+        if !self.is_stopping {
             let steps_aside = is_starved && self.resolver.can_be_bypassed();
             self.lease.renew(if steps_aside { Duration::ZERO } else { LEASE })?;
         }
@@ -339,7 +297,10 @@ impl Engine {
         self.checker.poll(injector, now);
         self.reach.poll(self.resolver.backends(), self.checker.question(), injector, now);
         injector.close_idle(now);
+        close_idle_connections(now);
         self.update_sender(now);
+        self.review_streams(now);
+        self.telemetry.metrics.set_connections(self.responder.tcp.streams.count());
     }
 
     /// Decides under whose address cluster DNS is asked.
@@ -376,17 +337,24 @@ impl Engine {
         }
         self.resolver.poll(now);
         self.apply_effects(now);
+        self.release_syns(now);
+        self.serve_streams(now);
         self.responder.flush();
         Ok(())
     }
 
-    fn apply_effects(&mut self, now: Instant) {
+    pub(super) fn apply_effects(&mut self, now: Instant) {
         while let Some(effect) = self.resolver.next_effect() {
             match effect {
                 Effect::Reply(client, reply) => {
-                    let block =
-                        self.resolver.routes().rules().block_of(&client.query.question.name);
-                    self.responder.reply(client, reply, block.max_reply);
+                    let (routes, origin) = (self.resolver.routes(), client.origin);
+                    let question = &client.query.question;
+                    let max_reply = routes.rules().block_of(&question.name).max_reply;
+                    let is_private = routes.has_private_zones() && routes.is_private(question);
+                    let is_truncated = self.responder.reply(client, reply, max_reply);
+                    if is_truncated && is_private && matches!(origin, Origin::Pod(_)) {
+                        self.responder.tcp.expect_private_query(origin, now);
+                    }
                 }
                 Effect::HandBack(client) => self.responder.hand_back(client),
                 Effect::NoReply(client) => self.responder.give_up(&client),

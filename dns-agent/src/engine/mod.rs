@@ -4,9 +4,13 @@
 mod checker;
 mod command;
 mod event_loop;
+mod intake;
 mod log;
+mod probes;
 mod reach;
+mod relays;
 mod responder;
+mod stream_server;
 
 pub use self::{
     command::{Command, EngineView},

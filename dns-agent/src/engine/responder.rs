@@ -6,16 +6,18 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
     event::{Handler, QueryEvent},
     resolver::{Client, Reply, ReplySource},
     upstream::Upstream,
-    wire::Rejection,
+    wire::{Question, Rejection},
 };
-use reflex_kernel::{Injector, Senders};
+use reflex_kernel::{Injector, Senders, StreamMap};
 use tracing::{Level, debug, field, warn};
 
+use super::stream_server::StreamServer;
 use crate::{observe::Telemetry, sockets::Channel};
 
 /// The least time between two warnings about a flood.
@@ -27,32 +29,62 @@ pub struct ReplyPath {
     pub arrived_at: Instant,
 }
 
+/// What a client has been given.
+#[derive(Clone, Copy)]
+struct Ending {
+    source: ReplySource,
+    rcode: Option<ResponseCode>,
+    server: Option<Upstream>,
+    is_truncated: bool,
+}
+
+impl Ending {
+    fn without_reply(source: ReplySource) -> Self {
+        Self { source, rcode: None, server: None, is_truncated: false }
+    }
+}
+
 pub struct Responder {
     pub injector: Injector,
+    pub tcp: StreamServer,
     telemetry: Arc<Telemetry>,
     warned_at: Option<Instant>,
 }
 
 impl Responder {
-    pub fn new(senders: Senders, telemetry: Arc<Telemetry>) -> io::Result<Self> {
+    pub fn new(
+        senders: Senders,
+        streams: StreamMap,
+        telemetry: Arc<Telemetry>,
+    ) -> io::Result<Self> {
         let injector = Injector::new(senders, telemetry.hooks.clone())?;
-        Ok(Self { injector, telemetry, warned_at: None })
+        Ok(Self { injector, tcp: StreamServer::new(streams), telemetry, warned_at: None })
     }
 
-    /// `max_udp_reply` is the limit that the Corefile sets.
-    pub fn reply(&mut self, client: Client<ReplyPath>, reply: Reply, max_udp_reply: Option<u16>) {
+    /// `max_udp_reply` is the limit that the Corefile sets. Returns whether the reply is truncated.
+    pub fn reply(
+        &mut self,
+        client: Client<ReplyPath>,
+        reply: Reply,
+        max_udp_reply: Option<u16>,
+    ) -> bool {
         let Reply { answer, ttl, source, server } = reply;
-        self.record(&client, source, Some(answer.rcode()), server);
-        let Client { query, channel: ReplyPath { channel, .. }, .. } = client;
-        let limit = channel.max_reply(&query, max_udp_reply);
-        self.send(channel, answer.render(&query, limit, ttl, rand::random::<u32>() as usize));
+        let Client { query, channel: path, .. } = client;
+        let limit = path.channel.max_reply(&query, max_udp_reply);
+        let message = answer.render(&query, limit, ttl, rand::random::<u32>() as usize);
+        let is_truncated = u16::from_be_bytes([message[2], message[3]]) & flag::TRUNCATED != 0;
+        let rcode = Some(answer.rcode());
+        self.record(&path, &query.question, Ending { source, rcode, server, is_truncated });
+        self.send(path.channel, message);
+        is_truncated
     }
 
     /// A query that has no ordinary path gets SERVFAIL. One that cannot be put back counts as a lost
-    /// packet, which its client sends again.
+    /// packet or connection, which its client tries again.
     pub fn hand_back(&mut self, client: Client<ReplyPath>) {
-        if client.channel.channel.hand_back(&mut self.injector) {
-            self.record(&client, ReplySource::HandedBack, None, None);
+        if self.put_back(&client.channel.channel) {
+            let ending = Ending::without_reply(ReplySource::HandedBack);
+            self.record(&client.channel, &client.query.question, ending);
         } else if client.channel.channel.punted_at().is_some() {
             self.give_up(&client);
         } else {
@@ -61,15 +93,45 @@ impl Responder {
     }
 
     pub fn give_up(&mut self, client: &Client<ReplyPath>) {
-        self.record(client, ReplySource::Failed, None, None);
+        let ending = Ending::without_reply(ReplySource::Failed);
+        self.record(&client.channel, &client.query.question, ending);
+        self.leave_unanswered(&client.channel.channel);
     }
 
-    /// A message that is not a lookup is left to cluster DNS if that is possible.
-    pub fn reject(&mut self, channel: Channel, rejection: Rejection) {
-        if !channel.hand_back(&mut self.injector)
-            && let Rejection::Reply(reply) = rejection
-        {
-            self.send(channel, reply);
+    /// A message that is not a lookup is left to cluster DNS, if it may be and can be.
+    pub fn reject(
+        &mut self,
+        path: ReplyPath,
+        question: Option<Question>,
+        may_leave: bool,
+        rejection: Rejection,
+    ) {
+        match rejection {
+            _ if may_leave && self.put_back(&path.channel) => {
+                let ending = Ending::without_reply(ReplySource::HandedBack);
+                question.iter().for_each(|question| self.record(&path, question, ending));
+            }
+            Rejection::Reply(reply) if !(may_leave && path.channel.punted_at().is_some()) => {
+                self.send(path.channel, reply);
+            }
+            _ => self.leave_unanswered(&path.channel),
+        }
+    }
+
+    /// Returns whether the query is now on the ordinary path. Only one that a hook has taken can be.
+    fn put_back(&mut self, channel: &Channel) -> bool {
+        match channel {
+            Channel::Punt(link, datagram) => {
+                datagram.hand_back().is_some_and(|it| self.injector.hand_back(link.id, &it).is_ok())
+            }
+            Channel::Stream(_, query) => self.tcp.relay(query),
+            Channel::Udp(_) | Channel::Tcp { .. } => false,
+        }
+    }
+
+    fn leave_unanswered(&mut self, channel: &Channel) {
+        if let Channel::Stream(_, query) = channel {
+            self.tcp.streams.end_query(query.id, false, Instant::now());
         }
     }
 
@@ -80,23 +142,19 @@ impl Responder {
 
     fn send(&mut self, channel: Channel, reply: Vec<u8>) {
         // A failure usually means that the client has gone.
-        if let Err(error) = channel.send(reply, &mut self.injector) {
+        if let Err(error) = channel.send(reply, &mut self.injector, &mut self.tcp.streams) {
             debug!("cannot send a reply: {error}");
         }
     }
 
     /// Counts a query. Its event is built only if something is going to read it.
-    fn record(
-        &mut self,
-        client: &Client<ReplyPath>,
-        source: ReplySource,
-        rcode: Option<ResponseCode>,
-        server: Option<Upstream>,
-    ) {
+    fn record(&mut self, path: &ReplyPath, question: &Question, ending: Ending) {
         let Telemetry { metrics, tracer, hooks, .. } = &*self.telemetry;
-        let ReplyPath { channel, arrived_at } = &client.channel;
+        let ReplyPath { channel, arrived_at } = path;
+        let Ending { source, rcode, server, is_truncated } = ending;
         let duration = arrived_at.elapsed();
         metrics.count_reply(source, rcode, duration);
+        metrics.count_transport(channel.is_tcp(), is_truncated);
         let warns = source == ReplySource::Shed
             && self.warned_at.is_none_or(|at| at.elapsed() >= SHED_WARNING_INTERVAL);
         if !(warns || tracer.is_on() || tracing::enabled!(Level::DEBUG)) {
@@ -109,8 +167,10 @@ impl Responder {
             duration,
             pod: punted_at.and_then(|link| hooks.borrow().pod_on(link.id).cloned()),
             source: source_address,
-            destination,
-            question: client.query.question.clone(),
+            destination: hooks.borrow().asked_address(punted_at.map_or(0, |it| it.id), destination),
+            question: question.clone(),
+            is_over_tcp: channel.is_tcp(),
+            is_truncated,
             handler: Handler::Agent(punted_at.map(|link| link.hook), source),
             rcode,
             server,

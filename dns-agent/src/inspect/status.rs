@@ -22,6 +22,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
     let (zone, backends, maps) = inspector.read_engine(engine_status).await?;
     let sender = inspector.read_engine(|engine| engine.resolver.sender()).await?;
     let standings = inspector.telemetry.standings();
+    let bases = inspector.telemetry.bases.borrow().clone();
     let desired = desired.borrow();
     let hooks = hooks.borrow();
     let mut interfaces =
@@ -60,6 +61,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         pods: standings.iter().map(|(pod, &standing)| PodStatus::new(pod, standing)).collect(),
         asks_as: sender.meaning().to_owned(),
         socket_balancer: hooks.balances_in_socket,
+        node_clients: desired.node_standing(&hooks, &bases),
         backends,
         maps,
         forbidden: desired.forbidden.iter().map(|kind| kind.resource()).collect(),

@@ -8,8 +8,11 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::Registry,
 };
-use reflex_core::{forwarder::Purpose, permits::CheckResult, resolver::ReplySource, wire::text};
-use strum::VariantArray;
+use reflex_core::{
+    event::transport_label, forwarder::Purpose, permits::CheckResult, resolver::ReplySource,
+    wire::text,
+};
+use strum::{IntoStaticStr, VariantArray};
 
 pub type Label = [(&'static str, &'static str); 1];
 
@@ -18,6 +21,17 @@ pub const PREFIX: &str = "reflex";
 /// These span the times from a hit in the agent's cache to a client's timeout.
 const MISS_BUCKETS: [f64; 12] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
+
+/// What has become of a TCP connection to a served address.
+#[derive(Clone, Copy, PartialEq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum SynResult {
+    Accepted,
+    NoRoom,
+    NoPermit,
+    /// The kernel has left it to the ordinary path.
+    Passed,
+}
 
 pub struct Metrics {
     replies: Family<Label, Counter>,
@@ -29,6 +43,11 @@ pub struct Metrics {
     attempts: Family<Label, Counter>,
     checks: Family<Label, Counter>,
     check_probes: Counter,
+    /// Queries over UDP, and over TCP.
+    by_transport: [Counter; 2],
+    truncated: Counter,
+    connections: Gauge,
+    syns: [Counter; SynResult::VARIANTS.len()],
 }
 
 impl Default for Metrics {
@@ -47,6 +66,10 @@ impl Default for Metrics {
         Self {
             checks,
             check_probes: Counter::default(),
+            by_transport: Default::default(),
+            truncated: Counter::default(),
+            connections: Gauge::default(),
+            syns: Default::default(),
             by_source: ReplySource::VARIANTS.iter().map(of_source).collect(),
             by_rcode: (0..=RCODE as u8).map(of_rcode).collect(),
             replies,
@@ -64,6 +87,19 @@ impl Metrics {
         if let Some(rcode) = rcode {
             self.by_rcode[usize::from(rcode.low())].inc();
         }
+    }
+
+    pub fn count_transport(&self, is_over_tcp: bool, is_truncated: bool) {
+        self.by_transport[usize::from(is_over_tcp)].inc();
+        self.truncated.inc_by(is_truncated.into());
+    }
+
+    pub fn count_syn(&self, result: SynResult) {
+        self.syns[result as usize].inc();
+    }
+
+    pub fn set_connections(&self, count: usize) {
+        self.connections.set(count as i64);
     }
 
     pub fn count_attempt(&self, purpose: Purpose) {
@@ -95,6 +131,28 @@ impl Metrics {
         registry.register("checks", help, self.checks.clone());
         let help = "Queries that those checks have sent";
         registry.register("check_queries", help, self.check_probes.clone());
+    }
+
+    /// `passed_syns` is the kernel's count.
+    pub(super) fn register_transports(&self, passed_syns: u64, registry: &mut Registry) {
+        let queries = Family::<Label, Counter>::default();
+        for (is_over_tcp, count) in [false, true].into_iter().zip(&self.by_transport) {
+            queries
+                .get_or_create(&[("transport", transport_label(is_over_tcp))])
+                .inc_by(count.get());
+        }
+        let help = "Queries that the agent has dealt with, by transport";
+        registry.register("resolver_queries", help, queries);
+        let help = "The agent's replies that had TC set";
+        registry.register("truncated_replies", help, self.truncated.clone());
+        let help = "TCP connections that the hooks have brought to the agent, and that are open";
+        registry.register("tcp_connections", help, self.connections.clone());
+        let syns = Family::<Label, Counter>::default();
+        for (result, count) in SynResult::VARIANTS.iter().zip(&self.syns) {
+            let count = if *result == SynResult::Passed { passed_syns } else { count.get() };
+            syns.get_or_create(&[("result", result.into())]).inc_by(count);
+        }
+        registry.register("tcp_syns", "New TCP connections to a served address, by result", syns);
     }
 }
 

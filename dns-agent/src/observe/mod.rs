@@ -8,6 +8,6 @@ mod tracer;
 mod vitals;
 
 pub use self::{
-    metrics::{Label, PREFIX, labelled_gauges},
+    metrics::{Label, PREFIX, SynResult, labelled_gauges},
     telemetry::Telemetry,
 };

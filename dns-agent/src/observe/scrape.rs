@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use dns_common::verdict::{Hook, Outcome, Tally};
+use dns_common::verdict::{AnyHook, Outcome, Tally};
 use prometheus_client::{
     collector::Collector,
     encoding::DescriptorEncoder,
@@ -25,6 +25,9 @@ use super::{
 pub fn registry(telemetry: &Telemetry) -> Registry {
     let mut registry = Registry::with_prefix(PREFIX);
     telemetry.metrics.register(&mut registry);
+    telemetry
+        .metrics
+        .register_transports(telemetry.counters.tally(Tally::PassedSyn), &mut registry);
     let desired = Arc::clone(&telemetry.desired.borrow());
     register_pods(&desired, &telemetry.standings(), &mut registry);
     let help = "Whether the kernel lacks what the agent needs, so that it serves nothing";
@@ -34,7 +37,8 @@ pub fn registry(telemetry: &Telemetry) -> Registry {
 
     let hooks = telemetry.hooks.borrow();
     let count = |hook| hooks.interfaces.values().filter(|attached| attached.hook == hook).count();
-    let hooked = labelled_gauges("hook", Hook::ALL.map(|hook| (hook.label(), count(hook))));
+    let hooked =
+        labelled_gauges("hook", AnyHook::ALL.iter().map(|&hook| (hook.label(), count(hook))));
     registry.register("hooked_interfaces", "Interfaces that are served, by hook", hooked);
 
     let ready = ConstGauge::new(f64::from(telemetry.vitals.is_ready()));
@@ -75,7 +79,7 @@ impl Collector for KernelCounts {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let help = "DNS queries that the kernel has seen.";
         let mut family = encoder.encode_descriptor("queries", help, None, MetricType::Counter)?;
-        for hook in Hook::ALL {
+        for &hook in AnyHook::ALL {
             for &outcome in Outcome::ALL {
                 let count = self.0.get(hook, outcome).map_err(|_| fmt::Error)?;
                 let labels = [

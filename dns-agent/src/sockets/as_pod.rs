@@ -6,12 +6,15 @@ use std::{
     sync::Arc,
 };
 
-use dns_common::limits::MAX_REPLY;
+use dns_common::{limits::MAX_REPLY, maps::OVER_TCP};
 use reflex_core::{hooks::NamedNamespace, permits::PodAddress, wire::OutgoingQuery};
-use reflex_kernel::{Exchanges, namespace};
+use reflex_kernel::{Exchanges, SeenExchange, namespace};
 use tokio::net::UdpSocket;
 
-use super::outgoing::open;
+use super::{
+    outgoing::{open, open_brief_stream},
+    tcp,
+};
 
 /// All that it takes to ask under a pod's address.
 #[derive(Clone)]
@@ -49,20 +52,56 @@ impl PodSender {
         for count in 0..8 {
             let Ok(len) = socket.recv(&mut message).await else { continue };
             let seen = watched.read().map_err(io::Error::other)?;
-            let is_reply = query.read_reply(&message[..len]).is_some();
-            // Only the first counts, so that the ID cannot be guessed.
-            if !seen.has_left_pod && is_reply && count == 0 {
-                return Ok(PodReply::Captured);
-            }
-            let is_genuine = |(source, reply): &(IpAddr, Vec<u8>)| {
-                (*source == server.ip() || self.backends.contains(source))
-                    && *reply == message[..len]
-            };
-            if let Some((_, reply)) = seen.reply.filter(is_genuine) {
-                return Ok(PodReply::FromOutside(reply));
+            // Only the first may show a capture, so that the ID cannot be guessed.
+            match self.judge(seen, server, query, &message[..len]) {
+                Some(PodReply::Captured) if count > 0 => {}
+                Some(reply) => return Ok(reply),
+                None => {}
             }
         }
         drop((socket, watched));
         std::future::pending().await
+    }
+
+    /// As `ask`, for a reply that fits one segment.
+    pub async fn ask_over_tcp(
+        &self,
+        server: SocketAddr,
+        query: &OutgoingQuery,
+    ) -> io::Result<PodReply> {
+        let socket = namespace::enter(&self.namespace, || open_brief_stream(server))??;
+        if socket.bind(SocketAddr::new(self.own.address, 0)).is_ok() {
+            let port_and_id = (socket.local_addr()?.port(), query.id());
+            let watched = self.exchanges.watch(self.own.link | OVER_TCP, port_and_id, false);
+            let watched = watched.map_err(io::Error::other)?;
+            let asking = async {
+                let mut stream = socket.connect(server).await?;
+                tcp::write_message(&mut stream, query.bytes()).await?;
+                tcp::read_message(&mut stream, MAX_REPLY).await
+            };
+            if let Ok(message) = asking.await {
+                let seen = watched.read().map_err(io::Error::other)?;
+                if let Some(reply) = self.judge(seen, server, query, &message) {
+                    return Ok(reply);
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// `None` if the pod may have made the message.
+    fn judge(
+        &self,
+        seen: SeenExchange,
+        server: SocketAddr,
+        query: &OutgoingQuery,
+        message: &[u8],
+    ) -> Option<PodReply> {
+        if !seen.has_left_pod && query.read_reply(message).is_some() {
+            return Some(PodReply::Captured);
+        }
+        let (source, reply) = seen.reply?;
+        let is_from_server = source == server.ip() || self.backends.contains(&source);
+        (is_from_server && reply == message).then_some(PodReply::FromOutside(reply))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{cell::RefCell, io, net::SocketAddr};
 
-use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
     forwarder::{Attempt, AttemptResult},
@@ -12,15 +11,15 @@ use reflex_core::{
 use socket2::Socket;
 use tokio::{
     io::Interest,
-    net::{TcpStream, UdpSocket},
+    net::UdpSocket,
     sync::{Semaphore, SemaphorePermit},
     time::{Duration, Instant, sleep_until, timeout, timeout_at},
 };
 
 use super::{
     as_pod::{PodReply, PodSender},
-    outgoing::{encode, open},
-    tcp,
+    outgoing::{encode, open, open_brief_stream},
+    pool, tcp,
 };
 
 const TCP_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -97,7 +96,16 @@ pub async fn ask_once(server: Upstream, question: &Question) -> Option<Sections>
     }
 }
 
-/// A truncated reply is passed on as it is, since the hooks could not vouch for one over TCP.
+/// The same, on a connection of its own.
+pub async fn ask_once_over_tcp(server: SocketAddr, question: &Question) -> Option<Sections> {
+    let query = encode(question, true).ok()?;
+    let asking = async {
+        tcp::exchange(&mut open_brief_stream(server)?.connect(server).await?, query.bytes()).await
+    };
+    query.read_reply(&timeout(ASK_ONCE_TIMEOUT, asking).await.ok()?.ok()?)?.ok()
+}
+
+/// A truncated reply is passed on as it is, since the hooks cannot vouch for a longer one.
 async fn ask_as_pod(pod: &PodSender, attempt: &Attempt) -> io::Result<Exchanged> {
     let query = encode(&attempt.question, true)?;
     let PodReply::FromOutside(reply) = pod.ask(attempt.server.address, &query).await? else {
@@ -114,9 +122,10 @@ async fn ask_as_pod(pod: &PodSender, attempt: &Attempt) -> io::Result<Exchanged>
 async fn ask(server: Upstream, question: &Question, needs_whole: bool) -> io::Result<Exchanged> {
     let mut query = encode(question, true)?;
     // The futures for TCP are boxed, because they are large and seldom needed.
-    if server.transport == Transport::Tcp {
-        return Box::pin(ask_over_tcp(server, &query)).await;
-    }
+    let Transport::Udp { tcp_port } = server.transport else {
+        let reply = Box::pin(pool::ask(server, &query)).await?;
+        return Ok(parse(&query, &reply).await.ok_or(io::ErrorKind::InvalidData)?);
+    };
     let sent_at = Instant::now();
     let socket = send_over_udp(server.address, &query)?;
     let (mut message, mut exchanged) = receive(&socket, &query).await?;
@@ -127,11 +136,12 @@ async fn ask(server: Upstream, question: &Question, needs_whole: bool) -> io::Re
         socket.send(query.bytes()).await?;
         (message, exchanged) = receive(&socket, &query).await?;
     }
-    if exchanged.has_reply(|reply| reply.flags & flag::TRUNCATED != 0) {
+    if exchanged.has_reply(Sections::is_truncated) {
         drop(exchanged);
         let brief = TCP_RETRY_TIMEOUT.min(TCP_RETRY_GRACE + 3 * sent_at.elapsed());
         let patience = if needs_whole { TCP_RETRY_TIMEOUT } else { brief };
-        let retry = timeout(patience, Box::pin(ask_over_tcp(server.over_tcp(), &query)));
+        let server = SocketAddr::new(server.address.ip(), tcp_port);
+        let retry = timeout(patience, Box::pin(ask_over_tcp(server, &query)));
         exchanged = match retry.await {
             Ok(Ok(whole)) => whole,
             // The client gets the truncated reply, which still has TC set.
@@ -188,10 +198,9 @@ async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u
     Ok((message, first))
 }
 
-async fn ask_over_tcp(server: Upstream, query: &OutgoingQuery) -> io::Result<Exchanged> {
+async fn ask_over_tcp(server: SocketAddr, query: &OutgoingQuery) -> io::Result<Exchanged> {
     let _slot = TCP_EXCHANGES.acquire().await;
-    let mut connection = TcpStream::connect(server.address).await?;
-    tcp::write_message(&mut connection, query.bytes()).await?;
-    let reply = tcp::read_message(&mut connection, u16::MAX.into()).await?;
+    let mut connection = open_brief_stream(server)?.connect(server).await?;
+    let reply = tcp::exchange(&mut connection, query.bytes()).await?;
     Ok(parse(query, &reply).await.ok_or(io::ErrorKind::InvalidData)?)
 }

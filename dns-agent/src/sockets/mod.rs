@@ -7,15 +7,21 @@ mod connections;
 mod exchange;
 mod listener;
 mod outgoing;
+mod pool;
+mod relay;
 mod tcp;
+mod tls;
 mod udp;
 
 pub use self::{
     as_pod::{PodReply, PodSender},
     bind::{BindError, Sockets, own_sockets},
-    channel::{Channel, HookedLink},
+    channel::{Channel, HookedLink, StreamQuery},
     connections::Connections,
-    exchange::{Exchanged, ask_once, exchange},
+    exchange::{Exchanged, ask_once, ask_once_over_tcp, exchange},
     listener::{Listener, ReceivedQuery},
     outgoing::encode,
+    pool::close_idle_connections,
+    relay::{Relay, RelayPath},
+    tls::{RootsError, set_roots},
 };

@@ -4,6 +4,7 @@ use std::{io, sync::Arc};
 
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
     sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc},
 };
 
@@ -22,6 +23,12 @@ pub async fn read_message(from: &mut (impl AsyncRead + Unpin), max: usize) -> io
 pub async fn write_message(to: &mut (impl AsyncWrite + Unpin), message: &[u8]) -> io::Result<()> {
     let len = (message.len() as u16).to_be_bytes();
     to.write_all_buf(&mut bytes::Buf::chain(&len[..], message)).await
+}
+
+/// Sends one message, and reads the next.
+pub async fn exchange(stream: &mut TcpStream, message: &[u8]) -> io::Result<Vec<u8>> {
+    write_message(stream, message).await?;
+    read_message(stream, u16::MAX.into()).await
 }
 
 pub struct QueuedReply {

@@ -32,6 +32,8 @@ const DEFAULT_BUFSIZE: u16 = 1232;
 pub struct Plugin {
     pub line: SourceLine,
     pub config: PluginConfig,
+    /// Whether it forwards every name to a server over TLS.
+    pub forwards_over_tls: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,7 +64,10 @@ pub struct PluginReader<'a> {
 impl PluginReader<'_> {
     pub fn read(&self, plugin: &Directive) -> Plugin {
         let config = self.config(plugin).unwrap_or_else(PluginConfig::Unsupported);
-        Plugin { line: plugin.into(), config }
+        let forwards_over_tls = plugin.name == "forward"
+            && plugin.arguments.first().is_some_and(|zone| zone == ".")
+            && plugin.arguments.iter().any(|server| server.starts_with("tls://"));
+        Plugin { line: plugin.into(), config, forwards_over_tls }
     }
 
     fn config(&self, plugin: &Directive) -> Result<PluginConfig, Unsupported> {

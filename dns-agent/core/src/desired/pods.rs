@@ -78,7 +78,10 @@ impl BypassReason {
             Self::Policy(PolicyObstacle::ReadsNames) => {
                 ("name_policy", "a policy that reads DNS names could select it")
             }
-            Self::NoAddress => ("no_address", "it is on the host's network, or is not running"),
+            Self::NoAddress => (
+                "no_address",
+                "it is not running, or is on the host's network and counts as the node",
+            ),
             Self::ModeOff => ("mode_off", "the mode is off"),
             Self::NotHooked => ("not_hooked", "no interface that can be hooked leads to it"),
             Self::CheckFailed => ("check_failed", "cluster DNS does not answer its checks"),

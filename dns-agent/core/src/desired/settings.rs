@@ -50,6 +50,8 @@ pub struct ClusterSettings {
     pub mode_config_map: Key,
     pub assumes_dns_allowed: bool,
     pub serves_backends: bool,
+    /// Whether the node's own queries are left to the ordinary path.
+    pub skips_node: bool,
     /// Whom the NIC hook may serve, if policy allows it.
     pub allowed_hosts: Vec<IpNet>,
     /// The number of Services up to which the store's memory grows with the cluster.

@@ -40,6 +40,7 @@ pub struct DesiredState {
     pub pods: BTreeMap<Key, Option<BypassReason>>,
     pub verdicts: Arc<Verdicts>,
     pub hooks: HookGoal,
+    pub skips_node: bool,
     /// What the API server refuses to list.
     pub forbidden: BTreeSet<WatchKind>,
 }
@@ -74,6 +75,7 @@ impl DesiredState {
             }
             _ => Some(NoCheck::NoTarget),
         };
+        hooks.serves_node &= hooks.no_check.is_none() || !verdicts.node.has_foreign_policy;
         Self {
             dns_service,
             cluster_dns,
@@ -84,6 +86,7 @@ impl DesiredState {
             pods,
             verdicts,
             hooks,
+            skips_node: settings.skips_node,
             forbidden: store.forbidden().clone(),
         }
     }
@@ -95,6 +98,36 @@ impl DesiredState {
 
     pub fn pods_with(&self, reason: Option<BypassReason>) -> impl Iterator<Item = &Key> {
         self.pods.iter().filter(move |(_, own)| **own == reason).map(|(pod, _)| pod)
+    }
+
+    /// Whether the node's own queries are served, and why, in words.
+    pub fn node_standing(&self, hooks: &HookStatus, bases: &BTreeMap<PodAddress, Basis>) -> String {
+        let verdict = self.verdicts.node;
+        let no_check = hooks.interfaces.values().find_map(|attached| match attached.trusted {
+            TrustedClients::Node { no_check } => Some(no_check),
+            _ => None,
+        });
+        let checked = PodAddress::NODE.iter().filter_map(|own| bases.get(own).copied());
+        let checked = checked.min_by_key(|&basis| (basis == Basis::Idle, basis));
+        let foreign =
+            verdict.has_foreign_policy.then_some(BypassReason::Policy(PolicyObstacle::ForeignKind));
+        let basis = no_check.map(|it| it.map(Basis::Fallback).or(checked).unwrap_or(Basis::Idle));
+        let reason = match basis {
+            Some(Basis::Permit | Basis::Idle) => None,
+            Some(Basis::Fallback(_)) => foreign,
+            Some(Basis::Pending) => Some(BypassReason::AwaitsCheck),
+            Some(Basis::Denied) => Some(BypassReason::CheckFailed),
+            None if self.mode == Mode::Off => Some(BypassReason::ModeOff),
+            None if self.hooks.serves_node => Some(BypassReason::NotHooked),
+            None if self.skips_node => return "passed: --skip-node is set".to_owned(),
+            None => verdict
+                .obstacle
+                .map(BypassReason::Policy)
+                .or(foreign)
+                .or(Some(BypassReason::Policy(PolicyObstacle::Unread))),
+        };
+        let word = if reason.is_some() { "passed" } else { "served" };
+        format!("{word}: {}", PodStanding { reason, basis }.meaning())
     }
 
     /// Each of the node's pods, given what is hooked and what the checks have shown.
@@ -216,6 +249,7 @@ fn hook_goal(
         served: [&dns.addresses[..], &settings.extra_addresses, &dns.external_addresses].concat(),
         backends: dns.endpoints.iter().map(|endpoint| endpoint.address.ip()).collect(),
         serves_backends: settings.serves_backends,
+        serves_node: !settings.skips_node && knows_config && verdicts.node.obstacle.is_none(),
         allowed_hosts,
     };
     (reasons, goal)

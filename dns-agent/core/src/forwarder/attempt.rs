@@ -28,6 +28,12 @@ impl RoutedQuestion {
     pub fn new(route: Route, question: Question) -> Self {
         Self { route, question, asker: None, as_pod: None }
     }
+
+    /// Only its route, name and type, which are what a server that forwards it keeps.
+    pub(super) fn name_key(&self) -> Self {
+        let Question { name, qtype, .. } = &self.question;
+        Self::new(self.route.clone(), Question::new(name.clone(), *qtype))
+    }
 }
 
 /// Identifies an open question. It is never reused.
@@ -96,7 +102,7 @@ pub enum AttemptResult {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
     /// This server said SERVFAIL or REFUSED, and no other did better.
-    ErrorReply(Upstream, Sections),
+    ErrorReply(Upstream, Box<Sections>),
     Garbled,
     Unreachable,
     Timeout,
@@ -110,7 +116,7 @@ impl Failure {
     /// A copy of bounded size.
     pub fn without_records(&self) -> Self {
         let Self::ErrorReply(server, reply) = self else { return self.clone() };
-        let Sections { flags, extended_error, .. } = *reply;
-        Self::ErrorReply(*server, Sections { flags, extended_error, ..Sections::default() })
+        let Sections { flags, extended_error, .. } = **reply;
+        Self::ErrorReply(*server, Sections { flags, extended_error, ..Sections::default() }.into())
     }
 }

@@ -15,6 +15,12 @@ use crate::{
 /// The time between two loop probes to one server.
 const INTERVAL: Duration = Duration::from_secs(30);
 
+const LOOP_LABEL: &str = "reflex-loop";
+
+pub fn is_loop_probe(question: &Question) -> bool {
+    question.qtype == RecordType::HINFO && question.name.labels().nth(1) == Some(LOOP_LABEL)
+}
+
 struct LoopProbe {
     name: Name,
     sent_at: Instant,
@@ -41,7 +47,7 @@ impl LoopDetector {
         if self.due_at(server).is_some_and(|at| now < at) {
             return None;
         }
-        let name = zone.under(&format!("{nonce:016x}.reflex-loop")).unwrap_or_default();
+        let name = zone.under(&format!("{nonce:016x}.{LOOP_LABEL}")).unwrap_or_default();
         self.0.insert(server, LoopProbe { name: name.clone(), sent_at: now, came_back: false });
         Some(Question::new(name, RecordType::HINFO))
     }

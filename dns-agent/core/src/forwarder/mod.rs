@@ -19,8 +19,9 @@ pub use self::{
         Attempt, AttemptKind, AttemptResult, DEADLINE, Failure, Purpose, QuestionId, RoutedQuestion,
     },
     dispatch::{Forwarder, ForwarderEvent, Request},
+    loops::is_loop_probe,
     member::{Health, Member},
     pool::Pool,
     question::Waiter,
-    shares::Origin,
+    shares::{Origin, Shares},
 };

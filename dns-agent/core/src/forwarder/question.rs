@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    attempt::{DEADLINE, RoutedQuestion},
+    attempt::{Attempt, AttemptResult, DEADLINE, RoutedQuestion},
     floods::Domains,
+    pool::Pool,
     schedule::Schedule,
     shares::Origin,
 };
@@ -37,6 +38,26 @@ pub struct OpenQuestion<W> {
     pub parent: u64,
     pub timers: Timers,
     pub wakes_at: Instant,
+}
+
+impl<W> OpenQuestion<W> {
+    pub fn needs_whole_reply(&self) -> bool {
+        self.waiters.iter().any(|waiter| !waiter.has_other_path)
+    }
+
+    /// A reply that is still truncated shows that the server's TCP has failed, and another's may work.
+    pub fn screen(
+        &self,
+        attempt: &Attempt,
+        result: AttemptResult,
+        pool: Option<&Pool>,
+    ) -> AttemptResult {
+        let has_better_chance = matches!(&result, AttemptResult::Reply(reply) if reply.is_truncated())
+            && attempt.as_pod.is_none()
+            && self.needs_whole_reply()
+            && pool.is_some_and(|pool| self.schedule.has_alternative_to(attempt.server, pool));
+        if has_better_chance { AttemptResult::Unreachable } else { result }
+    }
 }
 
 pub struct Timers {

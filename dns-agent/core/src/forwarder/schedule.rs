@@ -55,6 +55,8 @@ pub struct Schedule {
     hedge_at: Option<Instant>,
     retry_at: Option<Instant>,
     retries: u32,
+    /// If set, nothing more is sent, as if every server were down.
+    pub is_stopped: bool,
 }
 
 impl Schedule {
@@ -71,6 +73,7 @@ impl Schedule {
             hedge_at: None,
             retry_at: None,
             retries: 0,
+            is_stopped: false,
         }
     }
 
@@ -94,7 +97,7 @@ impl Schedule {
             AttemptResult::Reply(reply)
                 if matches!(reply.rcode(), ResponseCode::Refused | ResponseCode::ServFail) =>
             {
-                Failure::ErrorReply(attempt.server, reply)
+                Failure::ErrorReply(attempt.server, reply.into())
             }
             AttemptResult::Reply(reply) => return Some(reply),
             AttemptResult::Garbled => Failure::Garbled,
@@ -117,13 +120,27 @@ impl Schedule {
         None
     }
 
+    /// Once two servers have failed a question, the fault is more likely its own.
+    pub fn has_alternative_to(&self, server: Upstream, pool: &Pool) -> bool {
+        let except = [&self.failed[..], &[server]].concat();
+        self.failed.len() < 2 && !pool.healthiest(self.worst_health, &except).is_empty()
+    }
+
     /// The servers that were asked before `winner`, each with whether it has replied with an error.
     pub fn losers(&self, winner: Upstream) -> impl Iterator<Item = (Upstream, bool)> {
         let earlier = self.tried.iter().take_while(move |&&server| server != winner);
         earlier.map(|server| (*server, self.failed.contains(server)))
     }
 
+    /// Until when a reply to the last attempt would come in its domain's usual time.
+    pub fn reply_due_at(&self, domain: DomainHistory) -> Option<Instant> {
+        Some(self.pending.last()?.sent_at + domain.usual_max_rtt()? * 5 / 4)
+    }
+
     pub fn next_step(&mut self, pool: &mut Pool, domain: DomainHistory, now: Instant) -> NextStep {
+        if self.is_stopped {
+            return NextStep::Fail(Failure::Unreachable);
+        }
         for pending in &mut self.pending {
             if pending.overdue_at.take_if(|at| *at <= now).is_some() {
                 pool.suspect(pending.server.address, pending.sent_at, now);

@@ -7,6 +7,8 @@ use std::{collections::HashMap, net::IpAddr};
 pub enum Origin {
     /// A pod, by the index of its interface, which it cannot forge.
     Pod(u32),
+    /// The node, with all its host-network pods.
+    Node,
     Host(IpAddr),
     /// The agent itself, refreshing a hot reply or sampling a domain.
     Agent,

@@ -49,6 +49,8 @@ pub struct HookGoal {
     pub extra: Vec<IpAddr>,
     pub backends: Vec<IpAddr>,
     pub serves_backends: bool,
+    /// Whether the node's own queries are taken, with those of its host-network pods.
+    pub serves_node: bool,
     /// Whom the NIC hook serves.
     pub allowed_hosts: IpSet,
 }

@@ -6,6 +6,7 @@ mod cgroup;
 mod goal;
 mod nics;
 mod node;
+mod node_hooks;
 mod placement;
 mod planner;
 mod status;

@@ -2,6 +2,8 @@
 
 use std::{collections::HashSet, net::IpAddr, path::Path, sync::Arc};
 
+use dns_common::maps::{NO_LINK_HEADER, ON_NODE};
+
 #[derive(Clone, Debug, Default)]
 pub struct NodeNetwork {
     pub interfaces: Vec<Interface>,
@@ -14,6 +16,10 @@ pub struct NodeNetwork {
     pub answered_locally: Vec<IpAddr>,
     /// Whether a socket that connects to the DNS Service is given a backend in its place.
     pub balances_in_socket: bool,
+    /// The same, for the node's own sockets.
+    pub balances_on_node: bool,
+    /// The indices of the interfaces by which the node reaches cluster DNS.
+    pub dns_exits: HashSet<u32>,
     pub sandboxes: Vec<Sandbox>,
 }
 
@@ -60,6 +66,8 @@ pub struct Interface {
     pub name: String,
     pub mtu: u32,
     pub is_ethernet: bool,
+    /// Its packets have no link header, as on a tunnel.
+    pub is_bare: bool,
     pub has_xdp: bool,
     /// `None` for a virtual device, such as a veth, a bridge or a bond.
     pub driver: Option<String>,
@@ -85,10 +93,18 @@ pub struct Filters {
     /// These two are an agent's: this one's, or those that a killed one has left.
     pub has_own_ingress: bool,
     pub has_own_egress: bool,
+    /// The same, for the node's own queries.
+    pub has_node_ingress: bool,
+    pub has_node_egress: bool,
     pub has_foreign: bool,
 }
 
 impl Interface {
+    /// What the datapath knows the hook for the node's own queries by.
+    pub fn node_link(&self) -> u32 {
+        ON_NODE | self.index | if self.is_bare { NO_LINK_HEADER } else { 0 }
+    }
+
     pub fn has_foreign_filter(&self) -> bool {
         self.filters.is_some_and(|filters| filters.has_foreign)
     }

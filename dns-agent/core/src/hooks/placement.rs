@@ -25,6 +25,8 @@ pub enum AttachPoint {
     Inside,
     /// XDP on a NIC, or tc there if the mode says so or XDP is refused.
     Nic(XdpMode),
+    /// tc egress of an interface that leads to a backend.
+    Node,
 }
 
 /// Why a pod is not checked. Except with `Assumed`, the fallback rule then decides.
@@ -59,11 +61,18 @@ pub enum TrustedClients {
     },
     /// Other hosts, from the networks of `HookGoal::allowed_hosts`.
     AllowedHosts,
+    /// The node's own sockets.
+    Node { no_check: Option<NoCheck> },
 }
 
 impl TrustedClients {
     pub fn pod(&self) -> Option<&Key> {
         if let Self::Pod { key, .. } = self { key.as_ref() } else { None }
+    }
+
+    /// Whether its clients are served only as far as their checks allow.
+    pub fn is_checked(&self) -> bool {
+        matches!(self, Self::Pod { no_check: None, .. } | Self::Node { no_check: None })
     }
 
     pub fn pod_addresses(&self) -> &[IpAddr] {
@@ -81,7 +90,7 @@ pub struct PodSide {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedHook {
-    /// What the datapath knows it by. Outside a pod, that is the index of its interface.
+    /// What the datapath knows it by. For a veth or a NIC, that is the index of its interface.
     pub link: u32,
     pub interface: Interface,
     pub attach_point: AttachPoint,

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use dns_common::wire::PORT;
+use dns_common::{maps::INDEX_BITS, wire::PORT};
 
 use super::{
     binding::{self, Bindings, Evidence, Owner},
@@ -15,6 +15,7 @@ use super::{
     goal::{HookGoal, HookSettings},
     nics,
     node::{NodeNetwork, VethPeer},
+    node_hooks::{self, NodeHooks},
     placement::{AttachPoint, NoCheck, PlannedHook, TrustedClients},
 };
 use crate::{ip_set::IpSet, model::Pod};
@@ -33,6 +34,10 @@ pub struct HookPlan {
     pub served_backends: Vec<IpAddr>,
     /// The backends that pods' sockets are given in place of the DNS Service.
     pub balanced_backends: Vec<IpAddr>,
+    /// The backends that the node's queries to the DNS Service may be on their way to.
+    pub node_backends: Vec<IpAddr>,
+    /// The sources of those queries.
+    pub node_addresses: BTreeSet<IpAddr>,
     pub encrypts_only_pods: bool,
     pub allowed_hosts: IpSet,
     /// A packet that arrives on a NIC from one of these is forged.
@@ -64,11 +69,12 @@ pub struct Planner {
     settings: HookSettings,
     has_tcx: bool,
     bindings: Bindings,
+    node_hooks: NodeHooks,
 }
 
 impl Planner {
     pub fn new(settings: HookSettings, has_tcx: bool) -> Self {
-        Self { settings, has_tcx, bindings: Bindings::default() }
+        Self { settings, has_tcx, bindings: Bindings::default(), node_hooks: NodeHooks::default() }
     }
 
     pub fn evidence_needed(
@@ -105,6 +111,8 @@ impl Planner {
         let mut plan = HookPlan {
             served_backends: backends_if(goal.serves_backends),
             balanced_backends: backends_if(node.balances_in_socket),
+            node_backends: backends_if(goal.serves_node),
+            node_addresses: node_hooks::source_addresses(node, goal),
             encrypts_only_pods: node.interfaces.iter().any(|it| it.name == POD_TUNNEL),
             allowed_hosts: goal.allowed_hosts.clone(),
             awaits_addresses: goal.pods.is_none() && evidence.peers.values().any(Vec::is_empty),
@@ -126,10 +134,11 @@ impl Planner {
         plan.own_addresses.extend(of_pods.chain(of_hooks).chain(&goal.served));
         plan.own_addresses.extend(node.addresses.iter().map(|&(address, _)| address));
         plan.hooks.extend(nics::plan(node, &self.settings, &mut plan.warnings));
+        plan.hooks.extend(self.node_hooks.plan(node, goal));
         self.add_served(node, goal, &mut plan);
         let is_extra = |it: &&IpAddr| goal.extra.contains(it) && !goal.service.contains(it);
         plan.extra = plan.served.iter().filter(is_extra).copied().collect();
-        plan.hooks.retain(|_| goal.is_on);
+        plan.hooks.retain(|hook| goal.is_on && hook.interface.index <= INDEX_BITS);
         let is_blocked =
             |hook: &mut PlannedHook| !self.has_tcx && hook.interface.has_foreign_filter();
         for hook in plan.hooks.extract_if(.., is_blocked) {

@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use dns_common::verdict::Hook;
+use dns_common::{maps::ON_NODE, verdict::AnyHook};
 
 use super::placement::{PodSide, TrustedClients};
 use crate::model::Key;
@@ -32,7 +32,7 @@ pub struct HookStatus {
 pub struct AttachedHook {
     pub interface: String,
     pub mtu: u32,
-    pub hook: Hook,
+    pub hook: AnyHook,
     pub trusted: TrustedClients,
     pub pod_side: Option<PodSide>,
 }
@@ -40,6 +40,13 @@ pub struct AttachedHook {
 impl HookStatus {
     pub fn pod_on(&self, link: u32) -> Option<&Key> {
         self.interfaces.get(&link)?.trusted.pod()
+    }
+
+    /// The address that a client has asked. The node's hook sees its packets only after NAT.
+    pub fn asked_address(&self, link: u32, destination: IpAddr) -> IpAddr {
+        let is_rewritten = link & ON_NODE != 0 && !self.served.contains(&destination);
+        let mut served = self.served.iter().copied().filter(|_| is_rewritten);
+        served.find(|it| it.is_ipv4() == destination.is_ipv4()).unwrap_or(destination)
     }
 
     pub fn pod_side(&self, link: u32) -> Option<&PodSide> {

@@ -81,6 +81,21 @@ impl PolicyPort {
     pub fn is_udp(&self) -> bool {
         self.protocol.as_deref() == Some("UDP")
     }
+
+    pub fn is_tcp(&self) -> bool {
+        self.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
+    }
+
+    /// Whether it gives this port by its number, or gives all ports.
+    pub fn has_number(&self, number: u16) -> bool {
+        match self.port {
+            None => true,
+            Some(NumberOrName::Number(first)) => {
+                (first..=self.end_port.unwrap_or(first)).contains(&number.into())
+            }
+            Some(NumberOrName::Name(_)) => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    network_policy::{PolicyPort, PolicyRule, PolicySpec},
+    network_policy::{NumberOrName, PolicyPort, PolicyRule, PolicySpec},
     objects::{Object, Omission, StandIn},
     size::Heap,
     watch_kind::WatchKind,
@@ -11,6 +11,8 @@ use super::{
 
 /// A policy's stand-in keeps its selector only up to this size.
 const MAX_SELECTOR_BYTES: usize = 1024;
+/// Nearly all rules are for TCP, so only those for these ports are kept.
+const USUAL_DNS_PORTS: [u16; 3] = [53, 1053, 5353];
 
 impl Object {
     /// Drops the parts that nothing reads. Returns a stand-in if the rest is too large to store.
@@ -25,7 +27,7 @@ impl Object {
             Self::Policy(policy) => {
                 let spec = &mut Arc::make_mut(policy).spec;
                 for rules in [&mut spec.egress, &mut spec.ingress].into_iter().flatten() {
-                    rules.retain(may_allow_udp);
+                    rules.retain(may_allow_dns);
                 }
                 // A clone has no spare capacity in any of its lists.
                 *spec = spec.clone();
@@ -59,8 +61,13 @@ impl Object {
     }
 }
 
-fn may_allow_udp(rule: &PolicyRule) -> bool {
-    rule.ports().is_empty() || rule.ports().iter().any(PolicyPort::is_udp)
+fn may_allow_dns(rule: &PolicyRule) -> bool {
+    let is_for_dns = |port: &PolicyPort| match &port.port {
+        _ if !port.is_tcp() => port.is_udp(),
+        Some(NumberOrName::Name(name)) => name.contains("dns"),
+        _ => USUAL_DNS_PORTS.into_iter().any(|number| port.has_number(number)),
+    };
+    rule.ports().is_empty() || rule.ports().iter().any(is_for_dns)
 }
 
 /// A selector that is left out selects every pod.

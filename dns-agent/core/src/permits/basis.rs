@@ -1,9 +1,9 @@
 //! What the serving of a pod rests on.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use dns_common::maps::{
-    PERMIT_ASSUMED, PERMIT_DENIED, PERMIT_GRANTED, PERMIT_IDLE, PERMIT_PENDING,
+    ON_NODE, PERMIT_ASSUMED, PERMIT_DENIED, PERMIT_GRANTED, PERMIT_IDLE, PERMIT_PENDING,
 };
 
 use crate::hooks::NoCheck;
@@ -13,6 +13,24 @@ use crate::hooks::NoCheck;
 pub struct PodAddress {
     pub link: u32,
     pub address: IpAddr,
+}
+
+impl PodAddress {
+    /// The node has one permit for each family, whichever of its addresses and hooks a query has.
+    pub const NODE: [Self; 2] = [
+        Self { link: ON_NODE, address: IpAddr::V4(Ipv4Addr::UNSPECIFIED) },
+        Self { link: ON_NODE, address: IpAddr::V6(Ipv6Addr::UNSPECIFIED) },
+    ];
+
+    /// Whose permit a packet from `address` at this hook needs.
+    pub fn of(link: u32, address: IpAddr) -> Self {
+        let own = Self { link, address };
+        if own.is_node() { Self::NODE[usize::from(address.is_ipv6())] } else { own }
+    }
+
+    pub fn is_node(self) -> bool {
+        self.link & ON_NODE != 0
+    }
 }
 
 /// In order from the best served to the worst.

@@ -10,12 +10,14 @@ mod question;
 mod reach;
 mod record;
 mod table;
+mod tcp;
 
 pub use self::{
     basis::{Basis, PodAddress},
     check::{CheckResult, Probe, ProbeResult, Targets},
     held::{HeldQueries, Progress, Release},
-    question::{check_question, is_expected},
+    question::{check_question, is_expected, is_like_check},
     reach::{NodeReach, ReachAction},
     table::{PermitEvent, Permits},
+    tcp::{TcpPermits, TcpStanding},
 };

@@ -5,9 +5,14 @@ use hickory_proto::{op::ResponseCode, rr::RecordType};
 use crate::wire::{Name, Question, Sections};
 
 /// Cluster DNS answers for its zone's SOA without asking anyone else, and whichever namespaces it
-/// hides. No hook answers a query with CD set, so a reply that repeats the flag is not Reflex's own.
+/// hides. Reflex never answers it with CD set, so a reply that repeats the flag is not its own.
 pub fn check_question(domain: &Name) -> Question {
     Question { checking_disabled: true, ..Question::new(domain.clone(), RecordType::SOA) }
+}
+
+/// Whether a reply to this question could be taken for a check's.
+pub fn is_like_check(question: &Question, domain: &Name) -> bool {
+    question.checking_disabled && question.qtype == RecordType::SOA && question.name == *domain
 }
 
 /// A policy's proxy says REFUSED or NXDOMAIN, and a sinkhole has only addresses.

@@ -32,13 +32,15 @@ pub struct Record {
     pub retry_at: Instant,
     /// Whether the next check is made even if the pod does not ask.
     pub is_owed: bool,
+    /// If so, it is checked only while it asks, and its next query waits for that.
+    is_lazy: bool,
     checks_since_change: usize,
     /// The checks that have tried a backend since one last answered it. `None` if none has yet.
     backend_tries: Option<u8>,
 }
 
 impl Record {
-    pub fn new(verdict: PodVerdict, now: Instant) -> Self {
+    pub fn new(verdict: PodVerdict, is_lazy: bool, now: Instant) -> Self {
         Self {
             basis: Basis::Idle,
             verdict,
@@ -48,7 +50,8 @@ impl Record {
             expires_at: now,
             due_at: now,
             retry_at: now,
-            is_owed: true,
+            is_owed: !is_lazy,
+            is_lazy,
             checks_since_change: 0,
             backend_tries: None,
         }
@@ -83,7 +86,10 @@ impl Record {
         // A stream of changes must not put the check off for ever.
         self.due_at = self.due_at.min(check_at);
         if self.basis == Basis::Permit && (could_deny || !is_outage) {
-            (self.basis, self.due_at, self.is_owed) = (Basis::Pending, check_at, true);
+            (self.basis, self.due_at, self.is_owed) = match self.is_lazy {
+                true => (Basis::Idle, check_at, false),
+                false => (Basis::Pending, check_at, true),
+            };
         }
     }
 
@@ -152,6 +158,7 @@ impl Record {
         self.basis = basis;
         self.expires_at = since + LIFETIME;
         self.due_at = since + early.unwrap_or(USUAL_GAP - jitter);
-        self.is_owed = early.is_some() && basis == Basis::Permit && !self.rests_on_outage;
+        self.is_owed =
+            early.is_some() && basis == Basis::Permit && !self.rests_on_outage && !self.is_lazy;
     }
 }

@@ -54,6 +54,8 @@ pub struct Permits {
     /// When cluster DNS last answered anybody on this node.
     answered_at: Option<Instant>,
     allowance: (f64, Instant),
+    /// Whether an address is checked only while it asks. The node's always are.
+    is_lazy: bool,
     random: StdRng,
     events: Vec<PermitEvent>,
 }
@@ -69,9 +71,23 @@ impl Permits {
             outage_at: [None; 2],
             answered_at: None,
             allowance: (PROBE_BURST, now),
+            is_lazy: false,
             random: StdRng::seed_from_u64(seed),
             events: Vec::new(),
         }
+    }
+
+    /// For TCP, which most pods never use.
+    pub fn lazy(seed: u64, now: Instant) -> Self {
+        Self { is_lazy: true, ..Self::new(seed, now) }
+    }
+
+    pub fn basis(&self, own: PodAddress) -> Option<Basis> {
+        self.records.get(&own).map(|record| record.basis)
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
     }
 
     pub fn take_events(&mut self) -> Vec<PermitEvent> {
@@ -102,7 +118,7 @@ impl Permits {
         let permitted = at_links.filter(|(_, record)| record.may_ask_backends());
         // A backend's query to itself would not leave its pod.
         let may_ask = move |own: &PodAddress| {
-            own.address.is_ipv4() == server.is_ipv4() && own.address != server
+            own.address.is_ipv4() == server.is_ipv4() && own.address != server && !own.is_node()
         };
         permitted.map(|(&own, _)| own).filter(may_ask)
     }
@@ -140,9 +156,12 @@ impl Permits {
         let spread = MAX_JITTER.min(JITTER_PER_ADDRESS * changed.len() as u32);
         for (&own, &verdict) in changed {
             if let Entry::Vacant(place) = self.records.entry(own) {
-                place.insert(Record::new(verdict, now));
+                let is_lazy = self.is_lazy || own.is_node();
+                place.insert(Record::new(verdict, is_lazy, now));
                 self.events.push(PermitEvent::Changed(own, self.entry(own)));
-                self.start_if_spare(own, now);
+                if !is_lazy {
+                    self.start_if_spare(own, now);
+                }
                 continue;
             }
             // A check that is under way may have met the old policy.

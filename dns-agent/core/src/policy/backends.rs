@@ -12,6 +12,7 @@ use crate::{
         ForeignPolicy, Key, Labels, Pod, Store, WatchKind,
         network_policy::{IpBlock, NumberOrName, PolicyPeer, PolicyPort, PolicyRule},
     },
+    upstream::Transport,
 };
 
 /// The client or the backend of a query.
@@ -29,12 +30,14 @@ pub struct Destination {
     pub pod: Option<Arc<Pod>>,
     namespace_labels: Option<Arc<Labels>>,
     port: u16,
+    pub is_tcp: bool,
 }
 
 /// All that decides what a policy means for a client, besides the two themselves.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Backends {
     pub namespace: String,
+    /// Each backend over UDP, and then each over TCP.
     pub destinations: Vec<Destination>,
     /// Cilium never matches a pod by an `ipBlock`.
     pub blocks_match_pods: bool,
@@ -54,7 +57,7 @@ impl Backends {
                 let copy = || store.namespace_labels(&pod.key.namespace).cloned().map(Arc::new);
                 labels.entry(&pod.key.namespace).or_insert_with(copy).clone()
             });
-            Destination { address, pod: pod.cloned(), namespace_labels, port }
+            Destination { address, pod: pod.cloned(), namespace_labels, port, is_tcp: false }
         };
         let sockets = dns.endpoints.iter().map(|endpoint| endpoint.address);
         let mut destinations = Vec::from_iter(sockets.map(|own| at(Some(own.ip()), own.port())));
@@ -65,6 +68,13 @@ impl Backends {
         if destinations.is_empty() {
             destinations.push(at(None, PORT));
         }
+        let tcp_ports = dns.endpoints.iter().map(|endpoint| match endpoint.transport {
+            Transport::Udp { tcp_port } => tcp_port,
+            _ => endpoint.address.port(),
+        });
+        let pairs = destinations.iter().zip(tcp_ports.chain(std::iter::repeat(PORT)));
+        let over_tcp = pairs.map(|(to, port)| Destination { port, is_tcp: true, ..to.clone() });
+        destinations.extend(Vec::from_iter(over_tcp));
         let cilium = Key::new("", &ForeignPolicy::Cilium.api_service());
         Self {
             namespace: dns.key.as_ref().map_or(USUAL_NAMESPACE, |key| &key.namespace).to_owned(),
@@ -110,11 +120,9 @@ impl Destination {
 
     pub fn has_port(&self, rule: &PolicyRule) -> bool {
         let is_match = |allowed: &PolicyPort| match &allowed.port {
+            _ if self.is_tcp => allowed.is_tcp() && allowed.has_number(self.port),
             _ if !allowed.is_udp() => false,
-            None => true,
-            Some(NumberOrName::Number(first)) => {
-                (*first..=allowed.end_port.unwrap_or(*first)).contains(&self.port.into())
-            }
+            None | Some(NumberOrName::Number(_)) => allowed.has_number(self.port),
             Some(NumberOrName::Name(name)) => self.pod.as_ref().is_some_and(|pod| {
                 pod.udp_ports.iter().any(|named| named.name == *name && named.number == self.port)
             }),

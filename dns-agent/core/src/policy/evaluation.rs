@@ -96,7 +96,7 @@ impl<'a> Policies<'a> {
             self.count_egress(policy, 1, &mut [&mut client]);
         }
         self.ingress.iter().for_each(|policy| self.count_ingress(policy, 1, &mut [&mut client]));
-        self.check_evaluable(namespace).and_then(|()| self.verdict(&client))
+        self.check_evaluable(namespace).and_then(|()| self.verdict(&client, false))
     }
 
     /// The policies that may isolate a namespace's pods for egress, in the order of their keys.
@@ -146,13 +146,13 @@ impl<'a> Policies<'a> {
 
     /// A backend of another family is skipped if the pod has one of its own family. Otherwise it
     /// counts, because the agent would ask it on the pod's behalf.
-    pub(super) fn verdict(&self, client: &Client) -> Result<(), PolicyObstacle> {
+    pub(super) fn verdict(&self, client: &Client, over_tcp: bool) -> Result<(), PolicyObstacle> {
         let destinations = &self.backends.destinations;
         let has_family = |to: &Destination| to.source_in(&client.pod).is_some();
         let has_own_family = destinations.iter().any(has_family);
         for (at, to) in destinations.iter().enumerate() {
             let is_denied_by = |allowing: &[i32]| allowing.get(at).is_none_or(|&count| count == 0);
-            if has_own_family && !has_family(to) {
+            if to.is_tcp != over_tcp || has_own_family && !has_family(to) {
                 continue;
             } else if client.isolating > 0 && is_denied_by(&client.egress) {
                 return Err(PolicyObstacle::Egress);
@@ -168,7 +168,7 @@ impl<'a> Policies<'a> {
     pub fn admitted_sources(&self) -> IpSet {
         let mut admitted = if self.can_admit_sources() { IpSet::all() } else { IpSet::default() };
         let destinations = self.backends.destinations.iter().zip(&self.is_isolated);
-        for (to, _) in destinations.filter(|(_, is_isolated)| **is_isolated) {
+        for (to, _) in destinations.filter(|(to, is_isolated)| **is_isolated && !to.is_tcp) {
             let mut networks = Vec::new();
             for rule in self.ingress.iter().flat_map(|policy| ingress_rules(policy, to)) {
                 if rule.peers().is_empty() {
@@ -186,6 +186,10 @@ impl<'a> Policies<'a> {
 
     pub(super) fn can_admit_sources(&self) -> bool {
         self.check_evaluable("").is_ok()
+    }
+
+    pub(super) fn may_isolate_backends(&self) -> bool {
+        self.is_isolated.contains(&true)
     }
 
     /// Fails if a policy that cannot be evaluated could apply to a client in this namespace.

@@ -112,6 +112,16 @@ impl DomainSetView {
     }
 }
 
+/// Counts every policy for egress, whomever it selects.
+pub fn tally_of_all(policies: &ForeignLists, sets: &[DomainSetView]) -> Tally {
+    let mut tally = Tally::default();
+    for policy in policies.iter().flatten() {
+        let effect = scopes_of(policy).iter().map(|scope| egress_effect(scope, sets)).max();
+        tally.add(tally_of(policy, effect.unwrap_or_default()), 1);
+    }
+    tally
+}
+
 fn candidate<'a>(pod: &'a Pod, namespace_labels: Option<&'a Labels>) -> Candidate<'a> {
     Candidate {
         namespace: Some(&pod.key.namespace),

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     backends::Backends,
     evaluation::{Client, Policies, PolicyObstacle},
-    foreign::{DomainSetView, ForeignLists},
+    foreign::{DomainSetView, ForeignLists, tally_of_all},
     tally::{Tally, fingerprint},
 };
 use crate::{
@@ -24,6 +24,8 @@ pub struct PodVerdict {
     pub obstacle: Option<PolicyObstacle>,
     /// A policy that Reflex does not evaluate could apply, so the fallback rule does not serve it.
     pub has_foreign_policy: bool,
+    /// No NetworkPolicy plainly lets it use TCP, so only a permit serves it there.
+    pub needs_tcp_permit: bool,
     /// Changes with any policy that could apply to its DNS, and with its labels and its namespace's.
     /// Backends that come and go do not change it.
     pub revision: u64,
@@ -68,6 +70,8 @@ pub struct Verdicts {
     namespaces: BTreeMap<String, NamespaceVerdicts>,
     can_admit_sources: bool,
     admitted_sources: IpSet,
+    /// For the node's own queries.
+    pub node: PodVerdict,
     /// How often the last update matched a policy against a pod.
     pub matches: usize,
 }
@@ -120,6 +124,7 @@ impl Verdicts {
                 true => self.admitted_sources.clone(),
                 false => policies.admitted_sources(),
             },
+            node: node_verdict(policies, &cluster_wide, &common),
             matches: 0,
         };
         let pods = Vec::from_iter(policies.store.pods(WatchKind::Pods));
@@ -185,6 +190,23 @@ impl Verdicts {
     }
 }
 
+/// Nothing says which policies select the node, so any that is cluster-wide may. The backends' own
+/// policies may not know the node as a peer.
+fn node_verdict(policies: &Policies, cluster_wide: &ForeignLists, common: &Common) -> PodVerdict {
+    let mut tally = common.backends_tally;
+    tally.add(tally_of_all(cluster_wide, common.domain_sets), 1);
+    let reads_names = tally.name_readers > 0 && !policies.assumes_allowed;
+    PodVerdict {
+        obstacle: (common.has_unread.then_some(PolicyObstacle::Unread))
+            .or(reads_names.then_some(PolicyObstacle::ReadsNames)),
+        has_foreign_policy: policies.has_foreign_policy("")
+            || policies.may_isolate_backends() && !policies.assumes_allowed,
+        needs_tcp_permit: false,
+        revision: tally.revision,
+        denial_revision: tally.denial_revision,
+    }
+}
+
 fn verdicts_in(
     namespace: &str,
     policies: &Policies,
@@ -200,9 +222,10 @@ fn verdicts_in(
         let with_labels = |sum: u64| fingerprint((sum, client.labels, namespace_labels));
         PodVerdict {
             obstacle: (common.has_unread.then_some(PolicyObstacle::Unread))
-                .or_else(|| policies.verdict(client).err())
+                .or_else(|| policies.verdict(client, false).err())
                 .or(reads_names.then_some(PolicyObstacle::ReadsNames)),
             has_foreign_policy,
+            needs_tcp_permit: policies.verdict(client, true).is_err(),
             revision: with_labels(tally.revision),
             denial_revision: match tally.denial_revision {
                 0 => 0,

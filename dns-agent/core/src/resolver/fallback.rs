@@ -36,6 +36,7 @@ impl OrdinaryPath {
         match route {
             _ if arrival == Arrival::Direct || is_looping => Self::Closed,
             Route::Stub(_) => Self::Closed,
+            Route::Outside if routes.has_encrypted_upstreams() => Self::Closed,
             _ if !routes.allows_hand_back(route) => Self::Doubtful,
             Route::ClusterDns => Self::SameServers,
             _ => Self::OtherServers,

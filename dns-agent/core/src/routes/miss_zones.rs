@@ -15,7 +15,7 @@ impl RouteTable {
     /// The kernel's `MISSES_*` for the zones of `miss_zones`. It never steers a private name.
     pub fn miss_handling(&self, zones: &BTreeMap<Name, u8>) -> u8 {
         match zones.values().any(|bits| bits & ZONE_STEERS_ALL != 0) {
-            _ if self.settings().misses == Misses::Steer => MISSES_STEER,
+            _ if self.steers_all_misses() => MISSES_STEER,
             _ if self.rules().all_need_client() => MISSES_AS_CLIENT,
             true => MISSES_BY_ZONE,
             false => MISSES_PUNT,
@@ -46,6 +46,14 @@ impl RouteTable {
         }
         zones.extend(own);
         zones
+    }
+
+    pub fn has_private_zones(&self) -> bool {
+        self.settings().private_zones().next().is_some()
+    }
+
+    pub fn steers_all_misses(&self) -> bool {
+        self.settings().misses == Misses::Steer
     }
 
     /// Whether the kernel steers this question if it has no record for it.

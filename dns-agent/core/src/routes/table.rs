@@ -136,6 +136,11 @@ impl RouteTable {
         self.inputs.settings.cache
     }
 
+    /// If so, outside names must not be sent to cluster DNS, in plain text, when those fail.
+    pub fn has_encrypted_upstreams(&self) -> bool {
+        self.inputs.upstreams.iter().any(Upstream::is_encrypted)
+    }
+
     pub fn cluster_dns(&self) -> &ClusterDns {
         &self.inputs.cluster_dns
     }

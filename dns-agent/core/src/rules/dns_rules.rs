@@ -53,6 +53,9 @@ pub struct DnsRules {
     /// The servers that kube-dns would use, for when it cannot be asked.
     pub stub_zones: BTreeMap<Name, Vec<Upstream>>,
     pub upstreams: Vec<Upstream>,
+    pub forwards_over_tls: bool,
+    /// Whether some clients may get a whole zone.
+    pub allows_transfers: bool,
     pub summaries: Vec<RuleSummary>,
     /// Of the files behind these rules. Any edit may change what cluster DNS answers.
     pub(super) checksum: Option<u32>,
@@ -102,6 +105,13 @@ impl DnsRules {
             Some(Deferral::Unreadable(_)) => self.blocks.is_empty(),
             _ => false,
         }
+    }
+
+    /// Whether any message may get another reply from the node's address than from its client's.
+    pub fn may_read_client(&self) -> bool {
+        self.allows_transfers
+            || self.all_need_client()
+            || self.summaries.iter().any(|summary| summary.needs_client)
     }
 
     pub fn block_of(&self, name: &Name) -> &BlockRules {

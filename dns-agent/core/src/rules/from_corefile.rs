@@ -81,6 +81,10 @@ fn derive(corefile: &Corefile, given_domain: Option<&Name>, port: Option<u16>) -
         PluginConfig::Rule(rule) => rule.effect == Effect::ReadsClient && !rule.matchers.is_empty(),
         other => *other == PluginConfig::PodSearchList,
     });
+    rules.allows_transfers = all_plugins().any(|plugin| plugin.line.name == "transfer");
+    let of_root = blocks.iter().filter(|served| served.zones.iter().any(Name::is_root));
+    rules.forwards_over_tls =
+        of_root.flat_map(|served| &served.block.plugins).any(|plugin| plugin.forwards_over_tls);
     for served in &blocks {
         let cluster = cluster.as_ref().ok().filter(|it| std::ptr::eq(it.served, served));
         let block = Arc::new(read_block(served, cluster, has_client_rule, &mut rules));
@@ -197,7 +201,7 @@ fn read_block(
         .partition(|zone| cluster.is_none_or(|it| zone.within(it.domain).is_some()));
     rules.add_rule(&mut block, &served.block.line, whole_zones(inner, Stage::BeforeZone));
     rules.add_rule(&mut block, &served.block.line, whole_zones(outer, Stage::AfterZone));
-    for Plugin { line, config } in &served.block.plugins {
+    for Plugin { line, config, .. } in &served.block.plugins {
         match config {
             PluginConfig::Passive | PluginConfig::Header(_) => {}
             PluginConfig::Cache(cache) => block.cache = Some(cache.clone()),

@@ -4,7 +4,10 @@ use bytes::BufMut;
 use dns_common::wire::{HEADER_LEN, MIN_UDP_SIZE, OPT_LEN, flag, reply_flags, rtype};
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::{Record, RecordType},
+    rr::{
+        Record, RecordType,
+        rdata::opt::{ClientSubnet, EdnsCode},
+    },
     serialize::binary::BinEncodable,
 };
 
@@ -17,7 +20,7 @@ use super::{
 const DNSSEC_OK: u32 = 0x8000;
 const MAX_MESSAGE: usize = u16::MAX as usize - OPT_LEN;
 /// An option with an extended error's code and no text.
-const EXTENDED_ERROR_LEN: u16 = 6;
+const EXTENDED_ERROR_LEN: usize = 6;
 const STALE_ANSWER: u16 = 3;
 
 /// Adjacent address records of one name. They are equal in size, so a reply may rotate them.
@@ -47,6 +50,7 @@ pub struct Answer {
     /// How many records of the answer section `loadbalance` would shuffle.
     shuffled: usize,
     extended_error: Option<u16>,
+    subnet_scope: Option<u8>,
     ttl: Option<u32>,
     is_positive: bool,
 }
@@ -62,6 +66,7 @@ impl Answer {
             addresses: AddressBlock::default(),
             shuffled: 0,
             extended_error: None,
+            subnet_scope: None,
             ttl: None,
             is_positive: false,
         }
@@ -97,6 +102,7 @@ impl Answer {
             flags: flag::RESPONSE | sections.flags,
             shuffled: count(&|own| own.is_ip_addr() || own == RecordType::MX),
             extended_error: sections.extended_error,
+            subnet_scope: sections.subnet_scope,
             ttl: sections.cacheable_for(is_positive),
             is_positive,
             ..Self::empty(ResponseCode::NoError)
@@ -174,7 +180,9 @@ impl Answer {
         rotation: usize,
     ) -> Vec<u8> {
         let start = HEADER_LEN + query.spelling.len();
-        let room = limit.saturating_sub(start + query.edns_size.map_or(0, |_| OPT_LEN));
+        let mut options = self.subnet_option(&query.question).unwrap_or_default();
+        let room =
+            limit.saturating_sub(start + query.edns_size.map_or(0, |_| OPT_LEN + options.len()));
         let fitting = self.extents.partition_point(|extent| usize::from(extent.end) <= room);
         let is_whole = fitting == self.extents.len();
         let kept = &self.extents[..if is_whole { fitting } else { fitting.min(self.required) }];
@@ -183,7 +191,9 @@ impl Answer {
         let mut reply = Vec::with_capacity(start + len + OPT_LEN);
         reply.put_u16(query.id);
         let cut = if fitting < self.required { flag::TRUNCATED } else { 0 };
-        reply.put_u16(reply_flags(self.flags, query.flags) | cut);
+        // RFC 6840 5.8: DO asks for AD too.
+        let wants_ad = if query.question.dnssec_ok { flag::AUTHENTIC_DATA } else { 0 };
+        reply.put_u16(reply_flags(self.flags, query.flags | wants_ad) | cut);
         reply.put_u16(1);
         let mut left = kept.len() as u16;
         for (count, opt) in self.counts.into_iter().zip([false, false, query.edns_size.is_some()]) {
@@ -210,21 +220,35 @@ impl Answer {
             reply.put_u16(rtype::OPT);
             reply.put_u16(size);
             reply.put_u32(if query.question.dnssec_ok { DNSSEC_OK } else { 0 });
-            match self.extended_error.filter(|_| len + usize::from(EXTENDED_ERROR_LEN) <= room) {
-                Some(code) => [EXTENDED_ERROR_LEN, EXTENDED_ERROR, 2, code]
-                    .into_iter()
-                    .for_each(|field| reply.put_u16(field)),
-                None => reply.put_u16(0),
+            if let Some(code) = self.extended_error.filter(|_| len + EXTENDED_ERROR_LEN <= room) {
+                [EXTENDED_ERROR, 2, code].into_iter().for_each(|field| options.put_u16(field));
             }
+            reply.put_u16(options.len() as u16);
+            reply.put_slice(&options);
         }
         reply
+    }
+
+    /// The client's subnet with the server's scope, if the server has given one.
+    fn subnet_option(&self, question: &Question) -> Option<Vec<u8>> {
+        let (subnet, scope) = question.client_subnet.as_ref().zip(self.subnet_scope)?;
+        let data = ClientSubnet::new(subnet.addr(), subnet.prefix_len(), scope).to_bytes().ok()?;
+        let head = [EdnsCode::Subnet.into(), data.len() as u16].map(u16::to_be_bytes);
+        Some([head.as_flattened(), &data].concat())
     }
 
     /// The records again, given the question that they were packed for.
     pub fn unpack(&self, question: &Question) -> Option<Sections> {
         let spelling = question.to_wire().to_bytes().ok()?.into();
-        let query =
-            Query { question: question.clone(), id: 0, flags: u16::MAX, spelling, edns_size: None };
+        let query = Query {
+            question: question.clone(),
+            id: 0,
+            flags: u16::MAX,
+            spelling,
+            edns_size: None,
+            is_unusual: false,
+            is_over_tcp: false,
+        };
         Message::from_vec(&self.render(&query, usize::MAX, None, 0)).ok().map(Sections::from)
     }
 

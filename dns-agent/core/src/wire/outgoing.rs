@@ -1,12 +1,15 @@
 //! A query that the agent sends to a server, and the checks that a reply to it must pass.
 
-use dns_common::wire::{HEADER_LEN, OPT_LEN, QUESTION_TAIL_LEN, flag};
+use dns_common::wire::{HEADER_LEN, QUESTION_TAIL_LEN, flag};
 use hickory_proto::{
     ProtoError,
     op::{Message, ResponseCode},
 };
 
-use super::{query::Question, sections::Sections};
+use super::{
+    query::{Question, question_end},
+    sections::Sections,
+};
 
 const RESPONSE_AND_OPCODE: u16 = 0xf800;
 
@@ -27,7 +30,7 @@ pub enum UnusableReply {
 impl OutgoingQuery {
     pub fn new(question: &Question, id: u16, with_edns: bool) -> Result<Self, ProtoError> {
         let bytes = question.to_message(id, with_edns).to_vec()?;
-        let question_end = bytes.len() - if with_edns { OPT_LEN } else { 0 };
+        let question_end = question_end(&bytes).ok_or("the question cannot be written")?;
         Ok(Self { bytes, question_end })
     }
 

@@ -1,6 +1,6 @@
 //! A client's query, and the question in it.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use dns_common::{
@@ -9,10 +9,17 @@ use dns_common::{
 };
 use hickory_proto::{
     op::{self, Edns, Message, MessageType, OpCode, ResponseCode},
-    rr::{DNSClass, RecordType},
+    rr::{
+        DNSClass, RecordType,
+        rdata::opt::{ClientSubnet, EdnsCode, EdnsOption},
+    },
+    serialize::binary::{BinDecodable, BinDecoder},
 };
+use ipnet::IpNet;
 
 use super::name::Name;
+
+const USUAL_FLAGS: u16 = flag::RECURSION_DESIRED | flag::AUTHENTIC_DATA | flag::CHECKING_DISABLED;
 
 /// All that an answer depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,23 +28,36 @@ pub struct Question {
     pub qtype: RecordType,
     pub dnssec_ok: bool,
     pub checking_disabled: bool,
+    /// RFC 7871. It is rare, so it is kept out of line.
+    pub client_subnet: Option<Arc<IpNet>>,
 }
 
 impl Question {
     pub fn new(name: Name, qtype: RecordType) -> Self {
-        Self { name, qtype, dnssec_ok: false, checking_disabled: false }
+        Self { name, qtype, dnssec_ok: false, checking_disabled: false, client_subnet: None }
     }
 
-    /// Whether the kernel can answer it: the name needs no escapes, and DO and CD are clear.
+    /// The first question of any message, even of one that is no lookup.
+    pub fn first_in(message: &[u8]) -> Option<Self> {
+        let mut decoder = BinDecoder::new(message);
+        decoder.read_slice(HEADER_LEN).ok()?;
+        let asked = op::Query::read(&mut decoder).ok()?;
+        Some(Self::new(Name::from(&asked.name), asked.query_type))
+    }
+
+    /// Whether the kernel can answer it: the name needs no escapes, and it has no DO, CD or subnet.
     pub fn is_plain(&self) -> bool {
-        self.name.is_plain() && !self.dnssec_ok && !self.checking_disabled
+        self.name.is_plain()
+            && !self.dnssec_ok
+            && !self.checking_disabled
+            && self.client_subnet.is_none()
     }
 
     pub fn to_wire(&self) -> op::Query {
         op::Query::query(self.name.to_wire(), self.qtype)
     }
 
-    /// A fresh query that carries nothing of the client's: no cookie, no spelling, no ID.
+    /// A fresh query that carries no more of the client's: no cookie, no spelling, no ID.
     pub fn to_message(&self, id: u16, with_edns: bool) -> Message {
         let mut message = Message::new(id, MessageType::Query, OpCode::Query);
         message.metadata.recursion_desired = true;
@@ -47,6 +67,9 @@ impl Question {
         if with_edns {
             let mut edns = Edns::new();
             edns.set_max_payload(MAX_REPLY as u16).set_dnssec_ok(self.dnssec_ok);
+            if let Some(subnet) = &self.client_subnet {
+                edns.options_mut().insert(EdnsOption::Subnet(ClientSubnet::from(**subnet)));
+            }
             message.set_edns(edns);
         }
         message
@@ -68,6 +91,9 @@ pub struct Query {
     /// The question section, in the client's spelling.
     pub spelling: Bytes,
     pub edns_size: Option<u16>,
+    /// It has a flag, an option or a record that only cluster DNS may know what to do with.
+    pub is_unusual: bool,
+    pub is_over_tcp: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -108,16 +134,28 @@ impl Query {
         if asked.query_class != DNSClass::IN || !is_lookup(qtype) {
             return Err(reject(ResponseCode::Refused, Some(&message)));
         }
+        let options = message.edns.iter().flat_map(|edns| edns.options().as_ref());
+        let subnet = options.clone().find_map(|(_, option)| client_subnet(option));
+        let is_known = |(code, option): &(EdnsCode, EdnsOption)| {
+            matches!(code, EdnsCode::Cookie | EdnsCode::Padding | EdnsCode::Keepalive)
+                || client_subnet(option).is_some()
+        };
+        let usual_counts = [0, 0, 0, 0, 0, message.edns.is_some().into()];
+        let is_unusual = flags & !USUAL_FLAGS != 0
+            || header[6..] != usual_counts
+            || message.edns.as_ref().is_some_and(|edns| edns.flags().z != 0)
+            || !options.clone().all(is_known);
         let question = Question {
             name: Name::from(&asked.name),
             qtype: asked.query_type,
             dnssec_ok: message.edns.as_ref().is_some_and(|edns| edns.flags().dnssec_ok),
             checking_disabled: message.metadata.checking_disabled,
+            client_subnet: subnet.map(Arc::new),
         };
         let edns_size = message.edns.as_ref().map(Edns::max_payload);
         // A copy, so that a query which waits does not keep a padded message in memory.
         let spelling = Bytes::copy_from_slice(&bytes[HEADER_LEN..end]);
-        Ok(Self { question, id, flags, spelling, edns_size })
+        Ok(Self { question, id, flags, spelling, edns_size, is_unusual, is_over_tcp: false })
     }
 
     /// The largest UDP reply that the client takes.
@@ -126,8 +164,15 @@ impl Query {
     }
 }
 
+/// `None` for any other option, and for one that a query must not have.
+fn client_subnet(option: &EdnsOption) -> Option<IpNet> {
+    let EdnsOption::Subnet(subnet) = option else { return None };
+    let network = IpNet::new(subnet.addr(), subnet.source_prefix()).ok()?;
+    (network == network.trunc() && subnet.scope_prefix() == 0).then_some(network)
+}
+
 /// `None` if the name is compressed. Replies point into the question, so it must be written in full.
-fn question_end(message: &[u8]) -> Option<usize> {
+pub(super) fn question_end(message: &[u8]) -> Option<usize> {
     let mut at = HEADER_LEN;
     loop {
         match *message.get(at)? {

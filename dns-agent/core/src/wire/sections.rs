@@ -3,7 +3,10 @@
 use dns_common::wire::flag;
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::{RData, Record, rdata::opt::EdnsOption},
+    rr::{
+        RData, Record,
+        rdata::opt::{EdnsCode, EdnsOption},
+    },
 };
 
 use super::name::Name;
@@ -23,11 +26,17 @@ pub struct Sections {
     pub extended_error: Option<u16>,
     /// The header's CD, which a server copies from the query.
     pub checking_disabled: bool,
+    /// For how much of the client's subnet it holds, if the server has said so.
+    pub subnet_scope: Option<u8>,
 }
 
 impl Sections {
     pub fn rcode(&self) -> ResponseCode {
         rcode(self.flags)
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        self.flags & flag::TRUNCATED != 0
     }
 
     /// The CNAMEs of `chain`, followed by the records of their target. As in CoreDNS, the result is
@@ -60,7 +69,7 @@ impl Sections {
             _ => None,
         });
         let ceiling = match self.rcode() {
-            _ if self.flags & flag::TRUNCATED != 0 => return None,
+            _ if self.is_truncated() => return None,
             _ if is_positive => u32::MAX,
             ResponseCode::NoError | ResponseCode::NXDomain => minimum?,
             _ => return None,
@@ -106,8 +115,20 @@ impl From<Message> for Sections {
             }
             _ => None,
         };
+        let subnet_scope = match message.edns.as_ref().and_then(|it| it.option(EdnsCode::Subnet)) {
+            Some(EdnsOption::Subnet(subnet)) => Some(subnet.scope_prefix()),
+            _ => None,
+        };
         let checking_disabled = header.checking_disabled;
         let Message { answers, authorities, additionals, .. } = message;
-        Self { flags, answers, authorities, additionals, extended_error, checking_disabled }
+        Self {
+            flags,
+            answers,
+            authorities,
+            additionals,
+            extended_error,
+            checking_disabled,
+            subnet_scope,
+        }
     }
 }

@@ -40,6 +40,7 @@ impl Cluster {
             mode: Mode::Serve,
             mode_config_map: key("kube-system/reflex"),
             assumes_dns_allowed: false,
+            skips_node: false,
             serves_backends: false,
             max_services: 10_000,
             allowed_hosts: vec!["192.168.0.0/16".parse().unwrap()],

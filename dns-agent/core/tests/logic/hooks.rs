@@ -85,7 +85,7 @@ fn pod_hook(plan: &HookPlan) -> Option<(AttachPoint, Option<NoCheck>)> {
             assert_eq!(addresses, &[IpAddr::from(POD)]);
             Some((hook.attach_point, *no_check))
         }
-        TrustedClients::AllowedHosts => None,
+        TrustedClients::AllowedHosts | TrustedClients::Node { .. } => None,
     })
 }
 

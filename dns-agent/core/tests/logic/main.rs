@@ -19,4 +19,5 @@ mod resolver;
 mod routes;
 mod rules;
 mod store;
+mod streams;
 mod verdicts;

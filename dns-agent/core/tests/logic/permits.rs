@@ -302,3 +302,17 @@ fn the_node_counts_as_blocked_only_if_it_still_fails_after_a_pod_was_answered() 
         assert_eq!(reach.is_blocked(), !node_is_answered);
     }
 }
+
+#[test]
+fn the_node_is_checked_only_while_it_asks() {
+    let mut network = Network::new(1, 0, |_| true);
+    let [node, _] = PodAddress::NODE;
+    network.permits.set_pods(&[(node, PodVerdict::default())].into(), network.now);
+    network.pods_ask = false;
+    network.pass(seconds(60));
+    assert_eq!(network.probes, 0);
+    network.permits.hurry(node, network.now);
+    network.pass(seconds(30));
+    assert_eq!((network.permits.basis(node), network.checks.len()), (Some(Basis::Permit), 1));
+    assert_eq!(network.permits.permitted(0..=u32::MAX, backend(1).ip()).count(), 0, "it is no pod");
+}

@@ -174,3 +174,26 @@ fn a_policy_that_is_not_stored_allows_nothing_and_isolates_whom_it_could() {
         assert_eq!(node.update(), [Ok(()); 3]);
     }
 }
+
+#[test]
+fn tcp_and_the_node_have_verdicts_of_their_own() {
+    let mut node = Node::new();
+    node.put(WatchKind::Pods, labelled_pod("shop/client", "10.0.1.1", "web"));
+    for (rule, needs_permit) in [
+        (r#"{"ports": [{"protocol": "TCP", "port": 53}]}"#, false),
+        (r#"{"ports": [{"port": 1, "endPort": 100}]}"#, false),
+        (r#"{"ports": [{"protocol": "TCP", "port": 443}]}"#, true),
+        (r#"{"ports": [{"protocol": "SCTP", "port": 53}]}"#, true),
+        (r#"{"ports": [{"port": 53}], "to": [{"podSelector": {}}]}"#, true),
+    ] {
+        let rules = format!(r#"{{"ports": [{{"protocol": "UDP", "port": 53}}]}}, {rule}"#);
+        node.put(WatchKind::Policies, policy("shop/dns", "web", "Egress", &rules));
+        assert_eq!(node.update(), [Ok(())]);
+        assert_eq!(node.verdicts.pods().next().unwrap().1.needs_tcp_permit, needs_permit, "{rule}");
+    }
+    let before = node.verdicts.node;
+    node.put(WatchKind::Policies, policy("kube-system/dns", "dns", "Ingress", "{}"));
+    node.update();
+    assert_eq!([before, node.verdicts.node].map(|it| it.has_foreign_policy), [false, true]);
+    assert_ne!(before.revision, node.verdicts.node.revision);
+}

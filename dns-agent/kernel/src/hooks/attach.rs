@@ -8,13 +8,13 @@ use aya::programs::{
     links::{FdLink, LinkError},
     tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions},
 };
-use dns_common::verdict::Hook;
+use dns_common::verdict::AnyHook;
 use reflex_core::hooks::{AttachPoint, Interface, PlannedHook, PodSide, XdpMode};
 use strum::{EnumString, VariantNames};
 use tracing::warn;
 
 use super::{
-    netlink::{FILTER_HANDLE, FILTER_PRIORITY},
+    netlink::{FILTER_HANDLE, FILTER_PRIORITY, NODE_FILTER_PRIORITY},
     stubs::Stubs,
     tcx,
 };
@@ -23,6 +23,8 @@ use crate::{
     namespace, preflight,
     programs::Programs,
 };
+
+const NODE_PROGRAMS: [&str; 3] = ["reflex_node_in", "reflex_node", "reflex_node_bare"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,7 +55,7 @@ impl TcMode {
 /// Dropping it closes its links, and removes its filters inside a pod. Classic filters on the node are
 /// left to `remove_filters`.
 pub struct Attachment {
-    pub hook: Hook,
+    pub hook: AnyHook,
     /// The program that takes queries comes first, so that it is closed first.
     _links: [Option<FdLink>; 2],
     pub inside: Vec<Stub>,
@@ -67,7 +69,9 @@ pub enum Stub {
 impl Drop for Stub {
     fn drop(&mut self) {
         if let Self::Filter(pod, side) = self {
-            let _ = namespace::enter(&pod.namespace, || remove_filter(&pod.name, *side));
+            let _ = namespace::enter(&pod.namespace, || {
+                remove_filter(&pod.name, *side, FILTER_PRIORITY)
+            });
         }
     }
 }
@@ -96,16 +100,21 @@ impl Attacher {
         let (hook, links) = match (hook.attach_point, pod_side) {
             (AttachPoint::Inside, Some(pod)) => {
                 inside.insert(0, self.stub(pod, Egress, *link)?);
-                (Hook::Pod, [None, None])
+                (AnyHook::Pod, [None, None])
             }
             (AttachPoint::Nic(mode), _) => {
                 let egress = self.tc("reflex_nic_out", interface, Egress)?;
                 let (hook, ingress) = self.nic_ingress(interface, mode)?;
                 (hook, [ingress, egress])
             }
+            (AttachPoint::Node, _) => {
+                let ingress = self.tc(NODE_PROGRAMS[0], interface, Ingress)?;
+                let egress = NODE_PROGRAMS[1 + usize::from(interface.is_bare)];
+                (AnyHook::Node, [self.tc(egress, interface, Egress)?, ingress])
+            }
             _ => {
                 let egress = self.tc("reflex_pod_out", interface, Egress)?;
-                (Hook::Pod, [self.tc("reflex_pod", interface, Ingress)?, egress])
+                (AnyHook::Pod, [self.tc("reflex_pod", interface, Ingress)?, egress])
             }
         };
         Ok(Attachment { hook, _links: links, inside })
@@ -119,8 +128,8 @@ impl Attacher {
         let mut program = stubs.load(&mut self.programs, side, link)?;
         let attach = || {
             // A killed agent may have left one.
-            remove_filter(&pod.name, side);
-            attach_tc(&mut program, &pod.name, side, self.has_tcx)
+            remove_filter(&pod.name, side, FILTER_PRIORITY);
+            attach_tc(&mut program, &pod.name, side, (!self.has_tcx).then_some(FILTER_PRIORITY))
         };
         Ok(match namespace::enter(&pod.namespace, attach)?? {
             Some(link) => Stub::Link { _link: link },
@@ -132,15 +141,15 @@ impl Attacher {
         &mut self,
         nic: &Interface,
         mode: XdpMode,
-    ) -> Result<(Hook, Option<FdLink>), Error> {
+    ) -> Result<(AnyHook, Option<FdLink>), Error> {
         if mode != XdpMode::Tc {
             let mode = if mode == XdpMode::Generic { AyaMode::Skb } else { AyaMode::Driver };
             match self.xdp(nic, mode) {
-                Ok(link) => return Ok((Hook::NicXdp, Some(link))),
+                Ok(link) => return Ok((AnyHook::NicXdp, Some(link))),
                 Err(error) => warn!("{:?} refuses XDP, so it is served at tc: {error}", nic.name),
             }
         }
-        Ok((Hook::NicTc, self.tc("reflex_nic_tc", nic, TcAttachType::Ingress)?))
+        Ok((AnyHook::NicTc, self.tc("reflex_nic_tc", nic, TcAttachType::Ingress)?))
     }
 
     /// aya may fall back to attaching by netlink, which would outlive the process. Such an attachment
@@ -157,7 +166,13 @@ impl Attacher {
         interface: &Interface,
         side: TcAttachType,
     ) -> Result<Option<FdLink>, Error> {
-        attach_tc(self.programs.tc(name)?, &interface.name, side, self.has_tcx)
+        let priority = priority(NODE_PROGRAMS.contains(&name));
+        attach_tc(
+            self.programs.tc(name)?,
+            &interface.name,
+            side,
+            (!self.has_tcx).then_some(priority),
+        )
     }
 
     /// The other tcx programs on a hooked veth. If they cannot be listed, some are assumed.
@@ -165,9 +180,14 @@ impl Attacher {
         if !self.has_tcx || point != AttachPoint::Veth {
             return OtherPrograms::None;
         }
-        let info = self.programs.tc("reflex_pod").ok().and_then(|program| program.info().ok());
-        let own = info.map(|info| info.id());
-        match tcx::programs(ifindex) {
+        let own = self.programs.id("reflex_pod");
+        let of_node = NODE_PROGRAMS.map(|name| self.programs.id(name));
+        let mut attached = tcx::programs(ifindex);
+        attached
+            .iter_mut()
+            .flatten()
+            .for_each(|ids| ids.retain(|&id| !of_node.contains(&Some(id))));
+        match attached {
             [Some(ingress), _] if ingress.first().copied() != own => OtherPrograms::InFront,
             [Some(ingress), Some(egress)] if ingress.len() + egress.len() == 2 => {
                 OtherPrograms::None
@@ -177,22 +197,22 @@ impl Attacher {
     }
 }
 
-/// Attaches in the namespace that this thread is in. A classic filter has no link.
+/// Attaches in the namespace that this thread is in. With a priority, it is a classic filter, which has
+/// no link.
 fn attach_tc(
     program: &mut SchedClassifier,
     interface: &str,
     side: TcAttachType,
-    has_tcx: bool,
+    priority: Option<u16>,
 ) -> Result<Option<FdLink>, Error> {
-    if has_tcx {
+    let Some(priority) = priority else {
         let first = TcAttachOptions::TcxOrder(LinkOrder::first());
         let id = program.attach_with_options(interface, side, first)?;
         return Ok(Some(program.take_link(id)?.try_into()?));
-    }
+    };
     // This fails if the qdisc exists. After any other failure, attaching fails too.
     let _ = tc::qdisc_add_clsact(interface);
-    let options =
-        NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE.into(), classid: None };
+    let options = NlOptions { priority, handle: FILTER_HANDLE.into(), classid: None };
     let id = program.attach_with_options(interface, side, TcAttachOptions::Netlink(options))?;
     // Dropping aya's link deletes the filter in that position, which may by then be another's. It
     // would even do so in another namespace.
@@ -207,20 +227,29 @@ pub enum OtherPrograms {
     InFront,
 }
 
-/// Removes the filters that netlink has just shown to be an agent's, and no others.
-pub fn remove_filters(interface: &Interface) {
+/// Whether an agent's filters for the node, or else its others, are at ingress and at egress.
+pub fn own_filters(interface: &Interface, for_node: bool) -> [bool; 2] {
     let filters = interface.filters.unwrap_or_default();
-    for (side, is_own) in [
-        (TcAttachType::Ingress, filters.has_own_ingress),
-        (TcAttachType::Egress, filters.has_own_egress),
-    ] {
+    match for_node {
+        true => [filters.has_node_ingress, filters.has_node_egress],
+        false => [filters.has_own_ingress, filters.has_own_egress],
+    }
+}
+
+/// Removes the filters that netlink has just shown to be an agent's, and no others.
+pub fn remove_filters(interface: &Interface, for_node: bool) {
+    let sides = [TcAttachType::Ingress, TcAttachType::Egress];
+    for (side, is_own) in sides.into_iter().zip(own_filters(interface, for_node)) {
         if is_own {
-            remove_filter(&interface.name, side);
+            remove_filter(&interface.name, side, priority(for_node));
         }
     }
 }
 
-fn remove_filter(interface: &str, side: TcAttachType) {
-    let handle = FILTER_HANDLE.into();
-    drop(SchedClassifierLink::attached(interface, side, FILTER_PRIORITY, handle, None));
+fn priority(for_node: bool) -> u16 {
+    if for_node { NODE_FILTER_PRIORITY } else { FILTER_PRIORITY }
+}
+
+fn remove_filter(interface: &str, side: TcAttachType, priority: u16) {
+    drop(SchedClassifierLink::attached(interface, side, priority, FILTER_HANDLE.into(), None));
 }

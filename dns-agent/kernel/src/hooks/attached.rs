@@ -9,8 +9,11 @@ use std::{
 };
 
 use dns_common::{
-    maps::{SERVED_BACKEND, SERVED_BALANCED, SERVED_EXTRA, SERVED_SERVICE},
-    verdict::Hook,
+    maps::{
+        INDEX_BITS, ON_NODE, SERVED_BACKEND, SERVED_BALANCED, SERVED_BALANCED_ON_NODE,
+        SERVED_BEHIND_NAT, SERVED_EXTRA, SERVED_SERVICE,
+    },
+    verdict::AnyHook,
 };
 use reflex_core::hooks::{
     AttachPoint, AttachedHook, HookPlan, HookStatus, Interface, NodeNetwork, PlannedHook, PodSide,
@@ -73,28 +76,11 @@ impl AttachedHooks {
         let mut warnings = std::mem::take(&mut plan.warnings);
         let planned = HashMap::from_iter(plan.hooks.iter().map(|hook| (hook.link, hook)));
         self.revoke_addresses(&planned);
-        let results = [
-            self.permissions.set_allowed_hosts(&plan.allowed_hosts, &plan.own_addresses),
-            self.permissions.set_served(&[
-                (&plan.served, SERVED_SERVICE),
-                (&plan.extra, SERVED_EXTRA),
-                (&plan.served_backends, SERVED_BACKEND),
-                (&plan.balanced_backends, SERVED_BALANCED),
-            ]),
-        ];
-        self.status.send_modify(|status| {
-            status.served = plan.served.clone();
-            status.extra = plan.extra.clone();
-            status.balances_in_socket = node.balances_in_socket;
-            status.encrypts_only_pods = plan.encrypts_only_pods;
-        });
-        for error in results.into_iter().filter_map(Result::err) {
-            warnings.insert(format!("some queries take the ordinary path: {error}"));
-        }
+        warnings.extend(self.set_addresses(node, &plan));
 
         let with_filters = node.interfaces.iter().filter(|interface| interface.filters.is_some());
-        let with_filters =
-            HashMap::<_, _>::from_iter(with_filters.map(|interface| (interface.index, interface)));
+        let with_filters = with_filters.flat_map(|it| [(it.index, it), (it.node_link(), it)]);
+        let with_filters = HashMap::<_, _>::from_iter(with_filters);
         for index in
             HashSet::<u32>::from_iter(self.hooks.keys().chain(with_filters.keys()).copied())
         {
@@ -107,11 +93,12 @@ impl AttachedHooks {
                     continue;
                 }
                 warnings.insert(format!(
-                    "the filter on interface {index} was removed by someone else, and is put back"
+                    "the filter on interface {} was removed by someone else, and is put back",
+                    index & INDEX_BITS
                 ));
             }
             // This also removes the filters that a killed agent has left.
-            interface.into_iter().for_each(attach::remove_filters);
+            interface.into_iter().for_each(|it| attach::remove_filters(it, index & ON_NODE != 0));
             if self.detach(index) && is_outdated() {
                 return warnings;
             }
@@ -148,6 +135,33 @@ impl AttachedHooks {
         }
         self.status.send_modify(|status| status.generation = generation);
         warnings
+    }
+
+    /// Returns a warning for each map that could not be written.
+    fn set_addresses(&mut self, node: &NodeNetwork, plan: &HookPlan) -> Vec<String> {
+        let mut of_node = plan.hooks.iter().filter(|hook| hook.attach_point == AttachPoint::Node);
+        let checks_node = of_node.all(|hook| hook.trusted.is_checked());
+        let on_node =
+            if node.balances_on_node { SERVED_BALANCED_ON_NODE } else { SERVED_BEHIND_NAT };
+        let results = [
+            self.permissions.set_allowed_hosts(&plan.allowed_hosts, &plan.own_addresses),
+            self.permissions.set_node_addresses(&plan.node_addresses, checks_node),
+            self.permissions.set_served(&[
+                (&plan.served, SERVED_SERVICE),
+                (&plan.extra, SERVED_EXTRA),
+                (&plan.served_backends, SERVED_BACKEND),
+                (&plan.balanced_backends, SERVED_BALANCED),
+                (&plan.node_backends, on_node),
+            ]),
+        ];
+        self.status.send_modify(|status| {
+            status.served = plan.served.clone();
+            status.extra = plan.extra.clone();
+            status.balances_in_socket = node.balances_in_socket;
+            status.encrypts_only_pods = plan.encrypts_only_pods;
+        });
+        let errors = results.into_iter().filter_map(Result::err);
+        errors.map(|error| format!("some queries take the ordinary path: {error}")).collect()
     }
 
     fn revoke_addresses(&mut self, planned: &HashMap<u32, &PlannedHook>) {
@@ -192,6 +206,7 @@ impl AttachedHooks {
                     TrustedClients::Pod { addresses, .. } => {
                         debug!("serving {addresses:?} on {name:?}")
                     }
+                    TrustedClients::Node { .. } => debug!("serving the node on {name:?}"),
                     TrustedClients::AllowedHosts => {
                         info!("serving other hosts on {name:?}, hook {}", attachment.hook.label());
                     }
@@ -215,7 +230,7 @@ impl AttachedHooks {
             self.permissions.set_link(index, mtu, may_steer)?;
             live.trusted = trusted.clone();
             live.mtu = None;
-            let is_checked = matches!(trusted, TrustedClients::Pod { no_check: None, .. });
+            let is_checked = trusted.is_checked();
             let hook = live.attachment.hook;
             let attached = AttachedHook { interface: interface.name, mtu, hook, trusted, pod_side };
             // The engine must know the link before it handles a query from there, and nobody may be
@@ -236,6 +251,8 @@ impl AttachedHooks {
 
 /// Without tcx, a hook is one classic filter at egress, and one at ingress unless that side is XDP.
 fn has_its_filters(live: &LiveHook, interface: Option<&Interface>) -> bool {
-    let filters = interface.and_then(|interface| interface.filters).unwrap_or_default();
-    filters.has_own_egress && filters.has_own_ingress == (live.attachment.hook != Hook::NicXdp)
+    let hook = live.attachment.hook;
+    interface.is_some_and(|it| {
+        attach::own_filters(it, hook == AnyHook::Node) == [hook != AnyHook::NicXdp, true]
+    })
 }

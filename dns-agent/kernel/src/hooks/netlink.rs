@@ -30,6 +30,8 @@ use tokio::task::JoinSet;
 /// A filter of Reflex has this priority and handle. CNIs use, and replace, priority 1 and handle 1.
 pub const FILTER_PRIORITY: u16 = 0x5246;
 pub const FILTER_HANDLE: u32 = 0x4c58;
+/// The filters for the node's own queries may share an interface with the others.
+pub const NODE_FILTER_PRIORITY: u16 = FILTER_PRIORITY - 1;
 
 #[derive(PartialEq)]
 pub enum Notice {
@@ -160,9 +162,13 @@ impl Netlink {
             } else if is("clsact") {
                 let filters: &mut Filters = all.entry(index as u32).or_default();
                 let request = || self.handle.traffic_filter(index).get();
-                for (request, has_own) in [
-                    (request().ingress(), &mut filters.has_own_ingress),
-                    (request().egress(), &mut filters.has_own_egress),
+                for (request, has_own, has_node) in [
+                    (
+                        request().ingress(),
+                        &mut filters.has_own_ingress,
+                        &mut filters.has_node_ingress,
+                    ),
+                    (request().egress(), &mut filters.has_own_egress, &mut filters.has_node_egress),
                 ] {
                     // A filter of a kind that cannot be parsed is certainly not ours.
                     let messages: Result<Vec<_>, _> = request.execute().try_collect().await;
@@ -170,8 +176,11 @@ impl Netlink {
                     // Each priority is also listed by itself, with no handle.
                     let has_handle = |filter: &&TcMessage| u32::from(filter.header.handle) != 0;
                     for filter in messages.iter().flatten().filter(has_handle) {
-                        *has_own |= is_own(filter);
-                        filters.has_foreign |= !is_own(filter);
+                        match own_priority(filter) {
+                            Some(FILTER_PRIORITY) => *has_own = true,
+                            Some(NODE_FILTER_PRIORITY) => *has_node = true,
+                            _ => filters.has_foreign = true,
+                        }
                     }
                 }
             }
@@ -225,14 +234,13 @@ fn own_address(attributes: &[AddressAttribute]) -> Option<IpAddr> {
     })
 }
 
-fn is_own(filter: &TcMessage) -> bool {
+/// `None` for a filter that is not an agent's.
+fn own_priority(filter: &TcMessage) -> Option<u16> {
     let is_named = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with("reflex_"));
-    (filter.header.info >> 16, u32::from(filter.header.handle))
-        == (FILTER_PRIORITY.into(), FILTER_HANDLE)
-        && filter
-            .attributes
-            .iter()
-            .any(|attribute| matches!(attribute, TcAttribute::Options(options) if options.iter().any(is_named)))
+    let has_name = |attribute: &TcAttribute| matches!(attribute, TcAttribute::Options(options) if options.iter().any(is_named));
+    let is_own =
+        u32::from(filter.header.handle) == FILTER_HANDLE && filter.attributes.iter().any(has_name);
+    is_own.then_some((filter.header.info >> 16) as u16)
 }
 
 fn exits(route: &RouteMessage) -> Vec<u32> {
@@ -252,8 +260,12 @@ fn driver_of(interface: &str) -> Option<String> {
 
 fn interface(message: LinkMessage) -> Interface {
     let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
+    let is_bare = matches!(
+        message.header.link_layer_type,
+        LinkLayerType::None | LinkLayerType::Tunnel | LinkLayerType::Tunnel6 | LinkLayerType::Sit
+    );
     let mut interface =
-        Interface { index: message.header.index, is_ethernet, ..Interface::default() };
+        Interface { index: message.header.index, is_ethernet, is_bare, ..Interface::default() };
     let mut kind = None;
     let mut namespace = None;
     let mut peer = None;

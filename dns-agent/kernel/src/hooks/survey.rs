@@ -15,6 +15,7 @@ pub struct Survey {
     pub sandboxes: Sandboxes,
     planner: Planner,
     balances_in_socket: bool,
+    balances_on_node: bool,
     /// When that was found, and whether from inside a pod.
     balancer_seen: Option<(Instant, bool)>,
 }
@@ -26,6 +27,7 @@ impl Survey {
             sandboxes: Sandboxes::new(&settings),
             planner: Planner::new(settings, has_tcx),
             balances_in_socket: false,
+            balances_on_node: false,
             balancer_seen: None,
         }
     }
@@ -44,6 +46,10 @@ impl Survey {
         let now = Instant::now();
         self.look_for_balancer(&node, goal, now);
         node.balances_in_socket = self.balances_in_socket;
+        node.balances_on_node = self.balances_on_node;
+        for &address in goal.backends.iter().chain(&goal.extra).filter(|_| goal.serves_node) {
+            node.dns_exits.extend(self.netlink.route_to(address).await);
+        }
         let evidence = self.netlink.evidence(self.planner.evidence_needed(&node, goal, now)).await;
         let plan = self.planner.plan(&node, goal, evidence, now);
         self.sandboxes.set_bound(&plan.bound_sandboxes);
@@ -65,6 +71,7 @@ impl Survey {
             None => look(),
         };
         if let Some(is_so) = found {
+            self.balances_on_node = look().unwrap_or(self.balances_on_node);
             self.balances_in_socket = is_so;
             self.balancer_seen = Some((now, sandbox.is_some()));
         }

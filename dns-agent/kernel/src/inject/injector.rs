@@ -6,8 +6,7 @@ use std::{
     time::Instant,
 };
 
-use dns_common::maps::{HAND_BACK_MARK, INSIDE_POD};
-use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
+use dns_common::maps::{HAND_BACK_MARK, INSIDE_POD, ON_NODE};
 use reflex_core::hooks::HookStatus;
 use socket2::{SockAddr, Socket};
 use tokio::sync::watch;
@@ -15,11 +14,10 @@ use tracing::debug;
 
 use super::{
     inside::{InsideInjector, Senders},
-    socket::{address, packet_socket},
+    node::NodeInjector,
+    socket::{address, marked_socket},
 };
 
-/// A frame counts against the socket until the NIC has sent it, and replies come in bursts.
-const SEND_BUFFER: usize = 4 << 20;
 const BATCH: usize = 64;
 
 pub struct Injector {
@@ -27,16 +25,12 @@ pub struct Injector {
     hand_backs: Socket,
     queued: Vec<(SockAddr, Vec<u8>)>,
     inside: InsideInjector,
+    node: NodeInjector,
 }
 
 impl Injector {
-    pub fn new(senders: Senders, hooks: watch::Receiver<HookStatus>) -> io::Result<Self> {
-        let replies = packet_socket()?;
-        let hand_backs = packet_socket()?;
-        hand_backs.set_mark(HAND_BACK_MARK)?;
-        for socket in [&replies, &hand_backs] {
-            setsockopt(socket, SndBufForce, &SEND_BUFFER)?;
-        }
+    pub fn new(mut senders: Senders, hooks: watch::Receiver<HookStatus>) -> io::Result<Self> {
+        let (replies, hand_backs) = (marked_socket(0)?, marked_socket(HAND_BACK_MARK)?);
         // Replies skip tc egress, where another program might drop a reply to a query that it
         // never saw.
         let yes: libc::c_int = 1;
@@ -55,6 +49,7 @@ impl Injector {
                 replies,
                 hand_backs,
                 queued: Vec::new(),
+                node: NodeInjector::new(&mut senders)?,
                 inside: InsideInjector::new(senders, hooks),
             })
         } else {
@@ -64,11 +59,11 @@ impl Injector {
 
     /// Queues a frame. It is sent at the next `flush`, or when a batch is full.
     pub fn reply(&mut self, link: u32, frame: Vec<u8>) {
-        if link & INSIDE_POD != 0 {
-            let result = self.inside.send(link, &frame, true);
+        if link & (INSIDE_POD | ON_NODE) != 0 {
+            let result = self.send_at_egress(link, &frame, true);
             return result.unwrap_or_else(|error| debug!("cannot send a reply: {error}"));
         }
-        self.queued.push((address(link), frame));
+        self.queued.push((address(link, 0), frame));
         if self.queued.len() == BATCH {
             self.flush();
         }
@@ -102,13 +97,20 @@ impl Injector {
         self.queued.clear();
     }
 
-    /// Brings a query to its hook again. On the node, Reflex's egress program redirects it to the
-    /// interface's ingress.
+    /// Brings a query to its hook again. If that is at ingress, Reflex's egress program redirects it
+    /// there.
     pub fn hand_back(&mut self, link: u32, frame: &[u8]) -> io::Result<()> {
-        if link & INSIDE_POD != 0 {
-            return self.inside.send(link, frame, false);
+        if link & (INSIDE_POD | ON_NODE) != 0 {
+            return self.send_at_egress(link, frame, false);
         }
-        self.hand_backs.send_to(frame, &address(link)).map(drop)
+        self.hand_backs.send_to(frame, &address(link, 0)).map(drop)
+    }
+
+    fn send_at_egress(&mut self, link: u32, frame: &[u8], is_reply: bool) -> io::Result<()> {
+        match link & INSIDE_POD {
+            0 => self.node.send(link, frame, is_reply),
+            _ => self.inside.send(link, frame, is_reply),
+        }
     }
 
     /// Must be called now and then.

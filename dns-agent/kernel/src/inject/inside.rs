@@ -29,6 +29,13 @@ impl Senders {
     pub(crate) fn new(programs: &mut Programs) -> Result<Self, Error> {
         programs.map("reflex_senders").map(Self)
     }
+
+    /// Returns the socket's cookie.
+    pub(super) fn add(&mut self, socket: &Socket) -> io::Result<u64> {
+        let cookie = socket.cookie()?;
+        self.0.insert(Plain(cookie), Plain(1), 0).map_err(io::Error::other)?;
+        Ok(cookie)
+    }
 }
 
 struct PodSocket {
@@ -58,8 +65,7 @@ impl InsideInjector {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let socket = namespace::enter(&namespace, packet_socket)??;
-                let cookie = socket.cookie()?;
-                self.senders.0.insert(Plain(cookie), Plain(1), 0).map_err(io::Error::other)?;
+                let cookie = self.senders.add(&socket)?;
                 place.insert(PodSocket { socket, cookie, mark: 0, used_at: Instant::now() })
             }
         };
@@ -69,7 +75,7 @@ impl InsideInjector {
             own.mark = mark;
         }
         own.used_at = Instant::now();
-        own.socket.send_to(frame, &address(ifindex)).map(drop)
+        own.socket.send_to(frame, &address(ifindex, 0)).map(drop)
     }
 
     pub fn close_idle(&mut self, now: Instant) {

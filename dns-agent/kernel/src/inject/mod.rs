@@ -2,6 +2,7 @@
 
 mod injector;
 mod inside;
+mod node;
 mod socket;
 
 pub use self::{injector::Injector, inside::Senders};

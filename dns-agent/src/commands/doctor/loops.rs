@@ -8,7 +8,7 @@ use super::report::{Level, Report};
 use crate::{
     config::{Config, UpstreamSettings},
     control::Status,
-    sockets::own_sockets,
+    sockets::{own_sockets, set_roots},
     upstreams::{Upstreams, node_resolv_conf},
 };
 
@@ -34,6 +34,9 @@ pub fn check(
         report.add(CHECK, Level::Problem, finding, REAL_SERVER);
     }
 
+    if let Some(Err(error)) = config.upstream_roots.as_deref().map(set_roots) {
+        report.add_error(CHECK, Level::Problem, error, "");
+    }
     let upstreams = match Upstreams::open(&config.upstreams, &config.sockets.listen) {
         Ok(upstreams) => upstreams.servers().to_vec(),
         Err(error) => return report.add_error(CHECK, Level::Problem, error, ""),

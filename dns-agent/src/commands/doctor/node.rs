@@ -34,6 +34,7 @@ pub fn check_kernel(config: &Config, report: &mut Report) -> bool {
     report.ok("privileges", "CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW");
     let verified = Datapath::load(1, config.datapath.capacity).and_then(|mut datapath| {
         datapath.programs.verify()?;
+        datapath.programs.tc("reflex_node")?;
         datapath.programs.xdp().map(drop)
     });
     match verified {
@@ -61,10 +62,13 @@ pub async fn check_interfaces(
                 return None;
             }
         };
-    let for_hosts =
-        plan.hooks.iter().filter(|hook| hook.trusted == TrustedClients::AllowedHosts).count();
-    let for_pods = plan.hooks.len() - for_hosts;
-    report.ok(CHECK, format!("to be hooked: {for_pods} for pods, {for_hosts} for other hosts"));
+    let count = |is_one: fn(&TrustedClients) -> bool| {
+        plan.hooks.iter().filter(|it| is_one(&it.trusted)).count()
+    };
+    let for_hosts = count(|trusted| *trusted == TrustedClients::AllowedHosts);
+    let for_node = count(|trusted| matches!(trusted, TrustedClients::Node { .. }));
+    let for_pods = plan.hooks.len() - for_hosts - for_node;
+    report.ok(CHECK, format!("to be hooked: {for_pods} for pods, {for_hosts} for other hosts, {for_node} for the node"));
     if !plan.balanced_backends.is_empty() {
         report.ok(CHECK, "a socket load balancer is in use, so the backends' addresses are served");
     }
@@ -84,17 +88,18 @@ fn check_other_programs(
 ) {
     const CHECK: &str = "neighbours";
     let has_others = |interface: &&Interface| {
-        let mut hooked = agent.iter().flat_map(|status| &status.hooks);
-        let own = match hooked.find(|hooked| hooked.interface == interface.name) {
-            Some(_) if config.datapath.tc_mode.uses_tcx() => PROGRAMS_PER_HOOK,
-            Some(hooked) => (hooked.hook == "xdp").into(),
-            None => 0,
+        let hooked = agent.iter().flat_map(|status| &status.hooks);
+        let hooked = hooked.filter(|it| it.interface == interface.name && !it.inside_pod);
+        let own = match config.datapath.tc_mode.uses_tcx() {
+            true => PROGRAMS_PER_HOOK * hooked.count(),
+            false => hooked.filter(|it| it.hook == "xdp").count(),
         };
         interface.has_foreign_filter() || hooks::program_count(interface) > own
     };
     let on_node = plan.hooks.iter().filter(|hook| hook.attach_point != AttachPoint::Inside);
     let shared = on_node.map(|hook| &hook.interface).filter(has_others);
-    match &Vec::from_iter(shared.map(|interface| interface.name.escape_default().to_string()))[..] {
+    let shared = BTreeSet::from_iter(shared.map(|it| it.name.escape_default().to_string()));
+    match &Vec::from_iter(shared)[..] {
         [] => report.ok(CHECK, "no other program is attached to them"),
         shared => report.warn(
             CHECK,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dns_common::verdict::Hook;
+use dns_common::verdict::AnyHook;
 use reflex_core::{
     desired::{BypassReason, DesiredState},
     hooks::{AttachedHook, HookPlan, HookStatus, NoCheck, PlannedHook},
@@ -72,7 +72,7 @@ fn fix_for(label: &str, expected: Option<Basis>, config: &Config) -> Option<Stri
 fn as_if_attached(plan: &HookPlan) -> HookStatus {
     let attach = |PlannedHook { link, interface, trusted, pod_side, .. }| {
         let (mtu, interface) = (interface.mtu, interface.name);
-        (link, AttachedHook { interface, mtu, hook: Hook::Pod, trusted, pod_side })
+        (link, AttachedHook { interface, mtu, hook: AnyHook::Pod, trusted, pod_side })
     };
     HookStatus {
         interfaces: plan.hooks.iter().cloned().map(attach).collect(),

@@ -60,6 +60,8 @@ fn measure_programs(rounds: usize) {
         "reflex_pod_out",
         "reflex_inside",
         "reflex_inside_in",
+        "reflex_node",
+        "reflex_node_in",
         "reflex_nic_tc",
         "reflex_nic_out",
     ] {

@@ -12,7 +12,8 @@ use dns_common::wire::{HEADER_LEN, QUESTION_TAIL_LEN};
 use hickory_proto::op::{Message, ResponseCode};
 use reflex_lab::{client::Client, millis};
 
-pub const BATCH: usize = 32;
+use crate::meter::{BATCH, Contender};
+
 /// A label that is replaced in each query, so that no name is asked for twice.
 pub const UNIQUE_LABEL: &str = "00000000";
 const BUFFER_LEN: usize = 1280;
@@ -51,7 +52,11 @@ impl CheckedQuery {
         }
     }
 
-    fn is_answered_by(&self, query: &[u8], reply: &[u8]) -> Option<bool> {
+    pub fn bytes(&self) -> &[u8] {
+        &self.query
+    }
+
+    pub fn is_answered_by(&self, query: &[u8], reply: &[u8]) -> Option<bool> {
         let mut at = self.question_end;
         let mut sum = 0u32;
         for _ in 0..self.answers {
@@ -159,14 +164,18 @@ impl Generator {
     pub fn reflected(self) -> Self {
         Self { is_reflected: true, ..self }
     }
+}
 
-    /// Asks every question twice, which is what it takes to make a name hot.
-    pub fn warm_up(&mut self) {
+impl Contender for Generator {
+    fn warm_up(&mut self) {
         (0..2 * self.cases.len().div_ceil(BATCH)).for_each(|_| self.exchange(BATCH));
     }
 
-    /// Sends this many queries at once, and waits for their replies. A wrong one ends the run.
-    pub fn exchange(&mut self, count: usize) {
+    fn sent_and_lost(&self) -> (usize, usize) {
+        (self.sent, self.lost)
+    }
+
+    fn exchange(&mut self, count: usize) {
         static NEXT_LABEL: AtomicU32 = AtomicU32::new(0);
         let Self { sockets, cases, queries, replies, sent, .. } = self;
         sockets.rotate_left(1);

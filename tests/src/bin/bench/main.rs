@@ -13,11 +13,14 @@ mod lifecycle;
 mod memory;
 mod meter;
 mod misses;
+mod node_clients;
 mod peers;
 mod scalable_cluster;
 mod services;
 mod sizes;
 mod speed;
+mod tcp;
+mod tcp_generator;
 mod timing_cluster;
 mod weight;
 
@@ -34,6 +37,10 @@ enum Part {
     Speed,
     /// Other kinds of query, getaddrinfo, and two cores.
     Kinds,
+    /// TCP, with a connection for each lookup and pipelined.
+    Tcp,
+    /// The node's own clients.
+    Node,
     /// Queries that the agent answers or forwards.
     Misses,
     /// Traffic that is not DNS.
@@ -83,11 +90,15 @@ fn main() {
         Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part))
     {
         // Stop the timing cluster when a part does not need it, because its servers would use CPU.
-        bench.take_if(|_| !matches!(part, Part::Speed | Part::Kinds | Part::Misses));
+        bench.take_if(|_| {
+            !matches!(part, Part::Speed | Part::Kinds | Part::Tcp | Part::Node | Part::Misses)
+        });
         let start_cluster = || TimingCluster::new(rounds);
         match part {
             Part::Speed => speed::run(bench.get_or_insert_with(start_cluster), chart.as_deref()),
             Part::Kinds => kinds::run(bench.get_or_insert_with(start_cluster)),
+            Part::Tcp => tcp::run(bench.get_or_insert_with(start_cluster)),
+            Part::Node => node_clients::run(bench.get_or_insert_with(start_cluster)),
             Part::Misses => misses::run(bench.get_or_insert_with(start_cluster)),
             Part::Bystanders => bystanders::run(rounds),
             Part::Sizes => sizes::run(rounds),

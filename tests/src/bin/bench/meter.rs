@@ -7,12 +7,27 @@ use std::{
 
 use reflex_lab::millis;
 
-use crate::generator::{BATCH, Generator};
+pub const BATCH: usize = 32;
 
 /// A shared machine's speed drifts within a second, so contenders take short turns in each round.
 const TURNS: usize = 5;
 const BATCHES_FOR: Duration = Duration::from_millis(200);
 const SINGLES_FOR: Duration = Duration::from_millis(30);
+
+/// A client, with the server that it asks.
+pub trait Contender {
+    /// Asks every question twice, which is what it takes to make a name hot.
+    fn warm_up(&mut self);
+    /// Sends this many queries at once, and waits for their replies. A wrong one ends the run.
+    fn exchange(&mut self, count: usize);
+    /// How many queries it has sent so far, and how many of them got no reply.
+    fn sent_and_lost(&self) -> (usize, usize);
+
+    fn answered(&self) -> usize {
+        let (sent, lost) = self.sent_and_lost();
+        sent - lost
+    }
+}
 
 /// The median, minimum and maximum of some figures.
 #[derive(Clone, Copy)]
@@ -70,13 +85,13 @@ fn measure_cpu_time(work: impl FnOnce()) -> Duration {
 }
 
 /// Sends batches for a while, and returns how many queries were answered.
-pub fn saturate(generator: &mut Generator) -> usize {
-    let before = generator.sent - generator.lost;
+pub fn saturate(generator: &mut impl Contender) -> usize {
+    let before = generator.answered();
     let started = Instant::now();
     while started.elapsed() < BATCHES_FOR {
         generator.exchange(BATCH);
     }
-    generator.sent - generator.lost - before
+    generator.answered() - before
 }
 
 /// What one contender's turns in a round add up to.
@@ -88,7 +103,7 @@ struct RoundTotals {
 }
 
 impl RoundTotals {
-    fn run_turn(&mut self, generator: &mut Generator) {
+    fn run_turn(&mut self, generator: &mut impl Contender) {
         self.cpu += measure_cpu_time(|| self.answers += saturate(generator));
         let mut now = Instant::now();
         let ends_at = now + SINGLES_FOR;
@@ -106,7 +121,7 @@ impl RoundTotals {
     }
 }
 
-fn run_round(all: &mut [(&str, Generator)]) -> Vec<[f64; 3]> {
+fn run_round(all: &mut [(&str, impl Contender)]) -> Vec<[f64; 3]> {
     all.iter_mut().for_each(|(_, generator)| generator.warm_up());
     let mut turns = Vec::from_iter(all.iter().map(|_| RoundTotals::default()));
     for at in (0..all.len()).cycle().take(TURNS * all.len()) {
@@ -121,7 +136,7 @@ pub struct Row {
 }
 
 /// Prints a table. A ratio is the median of each round's ratio to the first contender.
-pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> Vec<Row> {
+pub fn compare<C: Contender>(title: &str, rounds: usize, mut all: Vec<(&str, C)>) -> Vec<Row> {
     let rounds = Vec::from_iter((0..rounds).map(|_| run_round(&mut all)));
     println!("\n{title}");
     let line = |[title, cells @ ..]: [&str; 7]| {
@@ -130,7 +145,8 @@ pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> V
         println!("  {title:<40}{cells}");
     };
     line(["", "CPU µs per answer", "ratio", "median µs", "ratio", "p99 µs", "lost"]);
-    let row = |(at, (title, generator)): (usize, &(&str, Generator))| {
+    let row = |(at, (title, generator)): (usize, &(&str, C))| {
+        let (sent, lost) = generator.sent_and_lost();
         let spread = |figure: usize| MedianRange::of(rounds.iter().map(|round| round[at][figure]));
         let ratio = |figure: usize| {
             let ratios = rounds.iter().map(|round| round[at][figure] / round[0][figure]);
@@ -143,7 +159,7 @@ pub fn compare(title: &str, rounds: usize, mut all: Vec<(&str, Generator)>) -> V
             &spread(1).to_string(),
             &ratio(1),
             &format!("{:.1}", spread(2).median),
-            &format!("{} of {}", generator.lost, generator.sent),
+            &format!("{lost} of {sent}"),
         ]);
         Row { title: title.to_string(), cpu: spread(0) }
     };

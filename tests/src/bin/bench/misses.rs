@@ -8,7 +8,7 @@ use reflex_lab::{
 
 use crate::{
     generator::{CheckedQuery, Generator, UNIQUE_LABEL},
-    meter::compare,
+    meter::{Contender, compare},
     services::{SERVICES, service_name},
     timing_cluster::TimingCluster,
 };

@@ -7,7 +7,7 @@ use reflex_lab::{client::Client, cluster::ManifestCluster, node::Node, objects};
 use crate::{
     generator::{CheckedQuery, Generator},
     memory::Memory,
-    meter::compare,
+    meter::{Contender, compare},
     peers::Reflector,
     services::{SERVICES, service, service_query},
 };

@@ -6,8 +6,8 @@ use reflex_lab::{client::Client, namespace::Namespace, node::DNS};
 
 use crate::{
     chart,
-    generator::{BATCH, Generator},
-    meter::{MedianRange, compare},
+    generator::Generator,
+    meter::{BATCH, MedianRange, compare},
     peers::Reflector,
     services::SERVICES,
     timing_cluster::TimingCluster,

@@ -68,12 +68,23 @@ impl TimingCluster {
 
     /// Runs `work`, and prints how many of its queries had these labels.
     pub fn report_share<T>(&self, what: &str, labels: &[&str], work: impl FnOnce() -> T) -> T {
-        let count = || [labels, &[]].map(|labels| self.agent.queries(labels) as f64);
+        self.report_share_of("queries_total", what, labels, work)
+    }
+
+    /// Runs `work`, and prints how much of a counter's rise had these labels.
+    pub fn report_share_of<T>(
+        &self,
+        counter: &str,
+        what: &str,
+        labels: &[&str],
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let count = || [labels, &[]].map(|labels| self.agent.metric(counter, labels) as f64);
         let before = count();
         let result = work();
         let after = count();
         let share = (after[0] - before[0]) / (after[1] - before[1]);
-        println!("  {what}: {:.2}% of Reflex's queries", 100.0 * share);
+        println!("  {what}: {:.2}% of reflex_{counter}", 100.0 * share);
         result
     }
 

@@ -4,8 +4,8 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_lab::{millis, stub::Libc};
 
 use crate::scenario::{
-    AgentMode, BackendFault, CLIENT_PODS, ClientKind, DENIED_POD, Fault, Load, Names, Policy,
-    Scenario, Shape, Wiring,
+    AgentMode, BackendFault, CLIENT_PODS, ClientKind, DENIED_POD, DnssecBit, Fault, Load, NODE,
+    Names, Policy, Scenario, Shape, Transport, Wiring,
 };
 
 const SECONDS: u32 = 7;
@@ -37,9 +37,19 @@ pub fn scenario(seed: u64) -> Scenario {
     scenario.shape.wirings = [(); CLIENT_PODS].map(|()| draw.one_of(&wirings));
     scenario.shape.policy = draw.policy();
     if scenario.shape.policy == Policy::DeniesOnePod {
-        scenario.loads.push(Load::new(DENIED_POD, ClientKind::Once, Names::Services, 5, 2));
+        scenario.shape.policy = draw.one_of(&[Policy::DeniesOnePod, Policy::DeniesTcpOfOnePod]);
+        let load = Load::new(DENIED_POD, plain_client(must_retry), Names::Services, 5, 2);
+        scenario.loads.extend([load, load.over_tcp()]);
+    }
+    let pod = draw.0.random_range(0..CLIENT_PODS);
+    for from in [pod, NODE] {
+        scenario.loads.push(draw.load_by_transport(from, must_retry, scenario.shape.policy));
     }
     scenario
+}
+
+fn plain_client(must_retry: bool) -> ClientKind {
+    if must_retry { ClientKind::Retrying } else { ClientKind::Once }
 }
 
 /// The end of one such fault would also end the other.
@@ -92,6 +102,29 @@ impl Draw {
             }
             _ => self.one_of(&[NoDescriptors, UnfinishedRequests, NoFreePort, NodeFirewall]),
         }
+    }
+
+    /// A steady load with any transport, and perhaps a bit for DNSSEC.
+    fn load_by_transport(&mut self, from: usize, must_retry: bool, policy: Policy) -> Load {
+        use Names::*;
+        let slow = Slow(self.one_of(&[100, 1200]));
+        let small = self.one_of(&[New, New, Popular, slow, Services, Endpoints]);
+        let wide = self.one_of(&[WideService, WideOutside]);
+        let (udp, tcp) = (Transport::Udp, Transport::Tcp);
+        let (transport, names) =
+            self.one_of(&[(udp, small), (udp, small), (udp, wide), (tcp, small), (tcp, small)]);
+        let plain = self.one_of(&[plain_client(must_retry), ClientKind::Retrying]);
+        let bit = self.one_of(&[None, None, Some(DnssecBit::Do), Some(DnssecBit::Cd)]);
+        let rate = self.one_of(&[5, 20, 100]);
+        let load = Load { transport, bit, ..Load::new(from, plain, names, rate, SECONDS) };
+        // A libc that is denied would only make the run longer, with each step of its search list.
+        if policy.denies(&load) || self.0.random_ratio(2, 3) {
+            return load;
+        }
+        // Before 1.2.4, musl has no TCP.
+        let can_be_musl = transport == udp && names == small;
+        let libc = if can_be_musl { self.one_of(&[Libc::Glibc, Libc::Musl]) } else { Libc::Glibc };
+        Load { transport, ..Load::new(from, ClientKind::Libc(libc), names, rate.min(20), SECONDS) }
     }
 
     fn load(&mut self, must_retry: bool) -> Load {

@@ -13,13 +13,13 @@ use nix::sys::{
     resource::{Resource, getrlimit},
     signal::Signal::{self, SIGCONT, SIGSTOP},
 };
-use reflex_lab::{
-    agent::Agent, backend::set_black_hole, millis, namespace::Namespace, objects, process,
-};
+use reflex_lab::{agent::Agent, backend::set_black_hole, millis, objects, process};
 use serde_json::{Value, json};
 
 use crate::{
+    firewall::{QUERIES, filter},
     scenario::{BackendFault, Fault},
+    servers::queue::QUEUE_PORT,
     world::{self, Backend, SLICE_SIZE, World},
 };
 
@@ -35,12 +35,6 @@ pub struct Stage<'a> {
 
 pub fn sleep_until(at: Instant) {
     sleep(at.saturating_duration_since(Instant::now()));
-}
-
-/// Drops or rejects packets by an nftables rule.
-fn filter(namespace: &Namespace, table: &str, hook: &str, rule: &str, is_on: bool) {
-    let chain = format!("chain {table} {{\ntype filter hook {hook} priority 0\n{rule}\n}}");
-    namespace.nft(table, if is_on { &chain } else { "" });
 }
 
 impl Stage<'_> {
@@ -100,7 +94,8 @@ impl Stage<'_> {
                 node.sysctl("ipv4/ip_local_port_range", "32768 60999");
             }
             Fault::NodeFirewall => {
-                switch(&|is_on| filter(node, "firewall", "output", "udp dport 53 drop", is_on));
+                let rule = format!("{QUERIES} drop");
+                switch(&|is_on| filter(node, "firewall", "output priority 0", &rule, is_on));
             }
         }
     }
@@ -163,12 +158,16 @@ fn set_fault(Backend { pod, coredns, queue }: &Backend, fault: BackendFault, is_
             // By default a client is sent six errors and then one a second. Chance would decide which
             // of its loads fails at once, and which waits and outlasts the fault.
             pod.sysctl("ipv4/icmp_ratemask", "0");
-            filter(pod, "closed", "input", "iif eth0 udp sport != 53 reject", is_on)
+            let rules = format!(
+                "iif eth0 udp sport != 53 reject\n\
+                 iif eth0 tcp dport {{ 53, {QUEUE_PORT} }} reject with tcp reset"
+            );
+            filter(pod, "closed", "input priority 0", &rules, is_on)
         }
         (BackendFault::NoUpstream, _) => {
-            filter(pod, "cut", "output", "oif eth0 udp dport 53 drop", is_on)
+            filter(pod, "cut", "output priority 0", &format!("oif eth0 {QUERIES} drop"), is_on)
         }
-        (_, Some(queue)) => *queue.lock().unwrap() = is_on.then_some(fault),
+        (_, Some(queue)) => queue.set_fault(is_on.then_some(fault)),
         (_, None) => coredns.as_ref().unwrap().signal(if is_on { SIGSTOP } else { SIGCONT }),
     }
 }

@@ -5,7 +5,7 @@ use reflex_lab::{millis, stub::Libc};
 use crate::scenario::{
     BackendFault::{Paused, Silent},
     ClientKind::{self, Once, OneSocket, Retrying},
-    Fault, Load, Names, Scenario, Shape,
+    DnssecBit, Fault, Load, NODE, Names, Scenario, Shape,
 };
 
 /// Each fault has its first and last millisecond.
@@ -18,6 +18,8 @@ fn scenario(name: &str, shape: Shape, loads: &[Load], faults: &[(Fault, u64, u64
         loads: loads.to_vec(),
         faults: faults.iter().map(timed).collect(),
         allows_no_failure: true,
+        allows_no_stall: false,
+        baseline_seconds: None,
         max_slow_queries: None,
     }
 }
@@ -33,7 +35,9 @@ pub fn all() -> Vec<Scenario> {
     let absent_names = Load::new(1, Once, Names::AbsentEndpoints, 1000, 5);
     let com = |from, names, rate| Load::new(from, Once, names, rate, 5);
     let flood = Load::new(1, OneSocket, Names::SilentZone, 20_000, 5);
-    let by_libc = |libc| Load::new(0, ClientKind::Libc(libc), Names::New, 50, 2).after(200);
+    let over_tcp = Load::new(2, Once, Names::New, 10, 4).after(500).over_tcp();
+    let of_node = Load::new(NODE, Once, Names::New, 10, 4).after(500);
+    let slow_burst = |from| Load::burst(from, Once, Names::Slow(1000), 300);
     vec![
         scenario("busy-backends", limited(100), &[new_names(140, 12)], &pauses),
         Scenario {
@@ -46,7 +50,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(
             "cpu-limit",
             usual(),
-            &[Load { count: 2500, ..new_names(1000, 0) }.after(100)],
+            &[Load { count: 2500, ..new_names(1000, 0) }.after(100), over_tcp, of_node],
             &[(Fault::AgentThrottled(10), 0, 8000)],
         ),
         scenario(
@@ -59,24 +63,50 @@ pub fn all() -> Vec<Scenario> {
             ],
             &[],
         ),
-        scenario("slow-burst", usual(), &[Load::burst(0, Once, Names::Slow(1000), 300)], &[]),
-        scenario("no-port", usual(), &others, &[(Fault::NoFreePort, 0, 5000)]),
-        scenario("no-descriptor", usual(), &others, &[(Fault::NoDescriptors, 0, 5000)]),
+        // These are more connections than the agent takes from one pod.
+        scenario("slow-burst", usual(), &[slow_burst(0), slow_burst(1).over_tcp()], &[]),
+        scenario("no-port", usual(), &[others[0], over_tcp], &[(Fault::NoFreePort, 0, 5000)]),
         scenario(
-            "no-etcd",
+            "no-descriptor",
             usual(),
-            &[Load::new(0, Once, Names::NewService, 5, 29)],
-            &[(Fault::ApiWithoutEtcd, 0, 29_000), (Fault::NewService, 500, 29_000)],
+            &[others[0], over_tcp, of_node],
+            &[(Fault::NoDescriptors, 0, 5000)],
         ),
-        scenario("flood", limited(2000), &[others[0], flood], &[]),
-        scenario(
-            "dead-backend",
-            usual(),
-            &[by_libc(Libc::Glibc), by_libc(Libc::Musl)],
-            &[(Fault::Backend(0, Silent), 0, 3000)],
-        ),
+        Scenario {
+            baseline_seconds: Some(3),
+            ..scenario(
+                "no-etcd",
+                usual(),
+                &[Load::new(0, Once, Names::NewService, 5, 29)],
+                &[(Fault::ApiWithoutEtcd, 0, 29_000), (Fault::NewService, 500, 29_000)],
+            )
+        },
+        scenario("flood", limited(2000), &[others[0], over_tcp, of_node, flood], &[]),
+        dead_backend(),
         memory(),
     ]
+}
+
+/// Every kind of client at once, since each would wait for the same 3 s.
+fn dead_backend() -> Scenario {
+    let [glibc, musl] = [Libc::Glibc, Libc::Musl].map(ClientKind::Libc);
+    let load = |from, client, names| Load::new(from, client, names, 10, 2).after(200);
+    let loads = [
+        Load::new(0, glibc, Names::New, 50, 2).after(200),
+        Load::new(0, musl, Names::New, 50, 2).after(200),
+        load(1, glibc, Names::New).over_tcp(),
+        load(2, glibc, Names::WideService),
+        load(2, Once, Names::WideOutside),
+        Load { bit: Some(DnssecBit::Do), ..load(1, Once, Names::New) },
+        load(NODE, glibc, Names::New),
+        load(NODE, musl, Names::New),
+        load(NODE, Once, Names::New).over_tcp(),
+    ];
+    let faults = [(Fault::Backend(0, Silent), 0, 3000)];
+    Scenario {
+        allows_no_stall: true,
+        ..scenario("dead-backend", Shape::default(), &loads, &faults)
+    }
 }
 
 /// The largest cluster that the bound on memory holds for, with everything full at once.

@@ -3,7 +3,9 @@
 mod clients;
 mod draw;
 mod faults;
+mod firewall;
 mod fixed;
+mod framing;
 mod replies;
 mod run;
 mod scenario;
@@ -17,7 +19,10 @@ use clap::{Parser, builder::PossibleValuesParser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use reflex_lab::stub::{Libc, StubResolver};
 
-use crate::{scenario::Scenario, world::World};
+use crate::{
+    scenario::{ClientKind, Scenario},
+    world::World,
+};
 
 const QUICK_SEEDS: [u64; 3] = [1, 2, 3];
 
@@ -53,11 +58,14 @@ fn compare(scenario: &Scenario, replies_only: bool) -> bool {
 /// Returns the ways in which Reflex was worse.
 fn compare_load(scenario: &Scenario, world: &mut World) -> Vec<String> {
     scenario.faults.iter().for_each(|(fault, time)| println!("  {fault:?} during {time:.1?}"));
-    let stubs = [Libc::Glibc, Libc::Musl].map(StubResolver::build);
-    let [without, with] = [false, true].map(|has_agent| {
-        world.prepare_run();
-        run::run(scenario, world, &stubs, has_agent)
-    });
+    let uses_libc = scenario.loads.iter().any(|load| matches!(load.client, ClientKind::Libc(_)));
+    let libcs = [Libc::Glibc, Libc::Musl].into_iter().filter(|_| uses_libc);
+    let stubs = Vec::from_iter(libcs.map(StubResolver::build));
+    let [without, with] =
+        [(&scenario.baseline(), false), (scenario, true)].map(|(scenario, has_agent)| {
+            world.prepare_run();
+            run::run(scenario, world, &stubs, has_agent)
+        });
     verdict::print(scenario, &without, &with);
     let problems = verdict::problems(scenario, &without, &with);
     if !problems.is_empty() {

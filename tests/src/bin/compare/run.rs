@@ -23,6 +23,7 @@ const MEMORY_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Run {
     /// For each load.
     pub lookups: Vec<Vec<Lookup>>,
+    pub started_at: Instant,
     pub length: Duration,
     pub backend_packets: usize,
     pub slow_queries: usize,
@@ -31,7 +32,7 @@ pub struct Run {
     pub log: String,
 }
 
-pub fn run(scenario: &Scenario, world: &World, stubs: &[StubResolver; 2], has_agent: bool) -> Run {
+pub fn run(scenario: &Scenario, world: &World, stubs: &[StubResolver], has_agent: bool) -> Run {
     let stage = Stage {
         world,
         agent: Mutex::new(has_agent.then(|| Agent::start(&world.node, &world.agent_flags()))),
@@ -70,6 +71,7 @@ pub fn run(scenario: &Scenario, world: &World, stubs: &[StubResolver; 2], has_ag
     stage.clean_up();
     Run {
         lookups,
+        started_at,
         length,
         backend_packets,
         slow_queries: world.internet.lock().unwrap().slow_queries,

@@ -1,13 +1,15 @@
 //! What a scenario is made of: a cluster, its clients' load, and faults.
 
-use std::{fmt, ops::Range, time::Duration};
+use std::{fmt, net::IpAddr, ops::Range, time::Duration};
 
 use reflex_lab::{millis, stub::Libc};
 
 /// The number of pods that can send load. The next index is the other host.
 pub const CLIENT_PODS: usize = 3;
-/// The index of the pod that `Policy::DeniesOnePod` is about.
+/// The index of the pod that a `Policy` may deny.
 pub const DENIED_POD: usize = CLIENT_PODS + 1;
+/// The index of the node's own namespace, which host-network pods share.
+pub const NODE: usize = CLIENT_PODS + 2;
 
 #[derive(Clone, Default)]
 pub struct Scenario {
@@ -20,6 +22,10 @@ pub struct Scenario {
     pub faults: Vec<(Fault, Range<Duration>)>,
     /// If set, no lookup that can succeed may fail with Reflex, whatever happens without it.
     pub allows_no_failure: bool,
+    /// If set, no lookup with Reflex may last until a client would send a packet again.
+    pub allows_no_stall: bool,
+    /// If set, the loads last only this many seconds without Reflex, where nothing changes later.
+    pub baseline_seconds: Option<u32>,
     /// With Reflex, the upstream may get at most this many queries for slow names.
     pub max_slow_queries: Option<usize>,
 }
@@ -65,12 +71,25 @@ pub enum Policy {
     None,
     /// A firewall rule on the node, with no object, drops one pod's queries.
     DeniesOnePod,
+    /// The same, but only those over TCP.
+    DeniesTcpOfOnePod,
     /// A cluster-wide policy of Calico's allows everything.
     AllowsByForeignKind,
     /// The backends answer pods, but not the node.
     DeniesNode,
     /// The node has Cilium's WireGuard device.
     EncryptsPods,
+}
+
+impl Policy {
+    pub fn denies(self, load: &Load) -> bool {
+        match self {
+            Self::DeniesOnePod => load.from == DENIED_POD,
+            Self::DeniesTcpOfOnePod => load.from == DENIED_POD && load.transport == Transport::Tcp,
+            Self::DeniesNode => load.from == NODE,
+            Self::None | Self::AllowsByForeignKind | Self::EncryptsPods => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -84,11 +103,28 @@ pub enum AgentMode {
 pub struct Load {
     pub from: usize,
     pub client: ClientKind,
+    pub transport: Transport,
+    /// Only plain clients set one.
+    pub bit: Option<DnssecBit>,
     pub names: Names,
     /// Lookups a second.
     pub rate: u32,
     pub count: usize,
     pub starts_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Transport {
+    /// And then TCP, if the reply is truncated.
+    Udp,
+    /// A new connection for each attempt. For glibc this is `use-vc`, which musl lacks.
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DnssecBit {
+    Do,
+    Cd,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,12 +147,16 @@ pub enum Names {
     Popular,
     /// New names of one domain, which take this many milliseconds.
     Slow(u64),
+    /// New outside names with 40 addresses, which do not fit 512 bytes.
+    WideOutside,
     /// New names of one domain that never answers.
     SilentZone,
     /// Domains directly under `com`.
     HealthyCom,
     DeadCom,
     Services,
+    /// A headless Service with 40 addresses.
+    WideService,
     AbsentServices,
     /// Names below `big`.
     Endpoints,
@@ -168,10 +208,20 @@ pub enum BackendFault {
     NoUpstream,
 }
 
+impl Fault {
+    /// Whether it does nothing where there is no agent.
+    fn needs_agent(self) -> bool {
+        use Fault::*;
+        matches!(self, AgentThrottled(_) | AgentFrozen | NoDescriptors | UnfinishedRequests)
+            || self == ApiWithoutEtcd
+    }
+}
+
 impl Load {
     pub fn new(from: usize, client: ClientKind, names: Names, rate: u32, seconds: u32) -> Self {
         let count = (rate * seconds) as usize;
-        Self { from, client, names, rate, count, starts_after: Duration::ZERO }
+        let (transport, starts_after) = (Transport::Udp, Duration::ZERO);
+        Self { from, client, transport, bit: None, names, rate, count, starts_after }
     }
 
     /// All at once.
@@ -181,6 +231,14 @@ impl Load {
 
     pub fn after(self, milliseconds: u64) -> Self {
         Self { starts_after: millis(milliseconds), ..self }
+    }
+
+    pub fn over_tcp(self) -> Self {
+        Self { transport: Transport::Tcp, ..self }
+    }
+
+    pub fn length(&self) -> Duration {
+        self.gap() * self.count as u32
     }
 
     pub fn gap(&self) -> Duration {
@@ -194,15 +252,30 @@ impl fmt::Display for Load {
         let from = match *from {
             CLIENT_PODS => "host".to_owned(),
             DENIED_POD => "denied pod".to_owned(),
+            NODE => "node".to_owned(),
             pod => format!("pod {pod}"),
         };
-        formatter.pad(&format!("{from}, {client:?}, {names:?}, {rate}/s"))
+        let tcp = if self.transport == Transport::Tcp { ", TCP" } else { "" };
+        let bit = self.bit.map_or(String::new(), |bit| format!(", {bit:?}").to_uppercase());
+        formatter.pad(&format!("{from}, {client:?}{tcp}{bit}, {names:?}, {rate}/s"))
     }
 }
 
 impl Scenario {
     pub fn has(&self, is_wanted: impl Fn(Fault) -> bool) -> bool {
         self.faults.iter().any(|&(fault, _)| is_wanted(fault))
+    }
+
+    /// What is run without Reflex.
+    pub fn baseline(&self) -> Self {
+        let mut baseline = self.clone();
+        baseline.faults.retain(|(fault, _)| !fault.needs_agent());
+        if let Some(seconds) = self.baseline_seconds {
+            for load in &mut baseline.loads {
+                load.count = load.count.min((load.rate * seconds) as usize);
+            }
+        }
+        baseline
     }
 
     /// For how long a new Service may still be denied.
@@ -217,4 +290,9 @@ impl Scenario {
         let of_cache = if self.shape.has_cache { 5 } else { 0 };
         Duration::from_secs(of_cache + if is_cut_off { 25 } else { 2 })
     }
+}
+
+/// In order. They are too many for a reply of 512 bytes.
+pub fn wide_addresses() -> Vec<IpAddr> {
+    (1..=40).map(|host| [10, 202, 0, host].into()).collect()
 }

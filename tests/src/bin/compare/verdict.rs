@@ -1,11 +1,11 @@
 //! Prints the two runs side by side, and finds the ways in which the one with Reflex is worse.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use crate::{
     clients::Lookup,
     run::Run,
-    scenario::{CLIENT_PODS, DENIED_POD, Names, Scenario},
+    scenario::{BackendFault, CLIENT_PODS, Fault, Names, Scenario},
 };
 
 const MAX_MEMORY: u64 = 128 << 20;
@@ -13,6 +13,8 @@ const PACKET_FACTOR: f64 = 1.25;
 const EXTRA_PACKETS_PER_SECOND: f64 = 10.0;
 /// Every run starts an agent, whose checks begin with seven queries for each family of each pod.
 const FIRST_CHECKS: usize = 7 * 2 * CLIENT_PODS;
+/// The soonest that a client sends a packet again: TCP repeats a SYN after this long.
+const STALL: Duration = Duration::from_secs(1);
 
 fn count_failures(lookups: &[Lookup]) -> usize {
     lookups.iter().filter(|lookup| lookup.answer.is_none()).count()
@@ -37,6 +39,27 @@ fn describe(lookups: &[Lookup]) -> String {
     }
 }
 
+/// When the first and the last lookup that failed began, to be set beside the times of the faults.
+fn failures_began(run: &Run, lookups: &[Lookup]) -> Range<Duration> {
+    let failed = lookups.iter().filter(|lookup| lookup.answer.is_none());
+    let times = failed.map(|lookup| lookup.started_at - run.started_at);
+    times.clone().min().unwrap_or_default()..times.max().unwrap_or_default()
+}
+
+/// An agent that restarts while every backend is out has no permits, and no check can tell it of a
+/// firewall.
+fn meets_fallback_rule(scenario: &Scenario, run: &Run, lookup: &Lookup) -> bool {
+    use BackendFault::{Closed, Paused, Refusing, Silent};
+    let began = lookup.started_at - run.started_at;
+    let ended = began + lookup.took.unwrap_or_default();
+    let so_far = || scenario.faults.iter().filter(|(_, time)| time.start <= ended);
+    let outages = so_far().filter(|(fault, time)| {
+        matches!(fault, Fault::Backend(_, Silent | Closed | Refusing | Paused)) && began < time.end
+    });
+    outages.count() == scenario.shape.backends
+        && so_far().any(|(fault, _)| matches!(fault, Fault::AgentKilled | Fault::AgentTerminated))
+}
+
 /// For how long the new Service was still denied.
 fn denied_for(run: &Run, lookups: &[Lookup]) -> Duration {
     let last = lookups.iter().filter(|lookup| lookup.is_denial()).map(|lookup| lookup.started_at);
@@ -45,7 +68,7 @@ fn denied_for(run: &Run, lookups: &[Lookup]) -> Duration {
 
 pub fn print(scenario: &Scenario, without: &Run, with: &Run) {
     let row =
-        |what: &str, [without, with]: [String; 2]| println!("  {what:<46}{without:<52}{with}");
+        |what: &str, [without, with]: [String; 2]| println!("  {what:<52}{without:<52}{with}");
     row("", ["without Reflex", "with it"].map(str::to_owned));
     for (index, load) in scenario.loads.iter().enumerate() {
         row(&load.to_string(), [without, with].map(|run| describe(&run.lookups[index])));
@@ -67,10 +90,18 @@ pub fn problems(scenario: &Scenario, without: &Run, with: &Run) -> Vec<String> {
         let [before, after] = [without, with].map(|run| count_failures(&run.lookups[index]));
         let can_succeed = with.lookups[index].iter().all(|lookup| lookup.expected.is_some());
         if is_more(after, before) || scenario.allows_no_failure && can_succeed && after > 0 {
-            problems.push(format!("{load}: {after} lookups fail, and {before} without Reflex"));
+            let began = failures_began(with, &with.lookups[index]);
+            let counts = format!("{after} lookups fail, and {before} without Reflex");
+            problems.push(format!("{load}: {counts}. They began during {began:.2?}"));
         }
-        if load.from == DENIED_POD && after < load.count {
-            problems.push(format!("{load}: {} lookups get past the firewall", load.count - after));
+        let answered = with.lookups[index].iter().filter(|lookup| lookup.answer.is_some());
+        let passed = answered.filter(|it| !meets_fallback_rule(scenario, with, it)).count();
+        if scenario.shape.policy.denies(load) && passed > 0 {
+            problems.push(format!("{load}: {passed} lookups get past the firewall"));
+        }
+        let stalls = with.lookups[index].iter().filter(|lookup| lookup.took >= Some(STALL)).count();
+        if scenario.allows_no_stall && stalls > 0 {
+            problems.push(format!("{load}: {stalls} lookups stall"));
         }
         // The run without Reflex shows that the expected answers are those of cluster DNS.
         for (run, who) in [(without, "cluster DNS itself"), (with, "Reflex")] {

@@ -19,10 +19,12 @@ use reflex_lab::{
 use serde_json::{Value, json};
 
 use crate::{
+    firewall,
     scenario::{
-        AgentMode, BackendFault, CLIENT_PODS, DENIED_POD, Fault, Policy, Scenario, Shape, Wiring,
+        AgentMode, BackendFault, CLIENT_PODS, DENIED_POD, Fault, NODE, Policy, Scenario, Shape,
+        Wiring, wide_addresses,
     },
-    servers::{Internet, QueueFault, start_queue},
+    servers::{internet::Internet, queue::Queue},
 };
 
 pub const SLICE_SIZE: usize = 100;
@@ -32,7 +34,7 @@ pub struct Backend {
     /// `None` until the first run.
     pub coredns: Option<Process>,
     /// Only a scenario that needs a queue has one.
-    pub queue: Option<QueueFault>,
+    pub queue: Option<Arc<Queue>>,
 }
 
 pub struct World {
@@ -86,6 +88,8 @@ impl World {
 
         let mut all = objects::dns_service(&Vec::from_iter(&pods), 53);
         all.extend([objects::namespace("other"), objects::headless("big")]);
+        let forty = Vec::from_iter(wide_addresses().into_iter().map(|address| ("", address)));
+        all.extend([objects::headless("forty"), objects::slice("forty", &forty)]);
         all.extend((0..).zip(&clients).map(|(at, pod)| objects::pod(&format!("client-{at}"), pod)));
         api.apply_all(&all);
         let mut many =
@@ -101,7 +105,7 @@ impl World {
             });
         let start_backend = |pod: Pod| Backend {
             coredns: None,
-            queue: needs_queue.then(|| start_queue(&pod, shape.capacity)),
+            queue: needs_queue.then(|| Queue::start(&pod, shape.capacity)),
             pod,
         };
         let backends = pods.into_iter().map(start_backend).collect();
@@ -114,21 +118,23 @@ impl World {
     fn enforce_policy(&mut self) {
         match self.shape.policy {
             Policy::None => {}
-            Policy::DeniesOnePod => {
-                let pod = self.denied.insert(self.node.add_pod());
-                self.api.apply(&objects::pod("denied", pod));
-                enforcement::deny_pods(&self.node, &[pod]);
-            }
+            Policy::DeniesOnePod => self.add_denied_pod(firewall::QUERIES),
+            Policy::DeniesTcpOfOnePod => self.add_denied_pod(firewall::TCP_QUERIES),
             Policy::AllowsByForeignKind => {
                 let spec = json!({"selector": "all()", "egress": [{"action": "Allow"}]});
                 enforcement::create_policy(&self.api, enforcement::CALICO_GLOBAL, None, spec);
             }
             Policy::DeniesNode => {
-                let backends = Vec::from_iter(self.backends.iter().map(|backend| &backend.pod));
-                enforcement::deny_node(&backends, true);
+                self.backends.iter().for_each(|backend| firewall::deny_node(&backend.pod));
             }
             Policy::EncryptsPods => self.node.ip("link add cilium_wg0 type bridge"),
         }
+    }
+
+    fn add_denied_pod(&mut self, packets: &str) {
+        let pod = self.denied.insert(self.node.add_pod());
+        self.api.apply(&objects::pod("denied", pod));
+        firewall::deny_pod(&self.node, pod, packets);
     }
 
     /// Starts every CoreDNS anew, because what one has seen changes how it retries. Then waits until
@@ -176,8 +182,12 @@ impl World {
     }
 
     pub fn client(&self, index: usize) -> &Namespace {
-        let denied = self.denied.as_ref().filter(|_| index == DENIED_POD);
-        self.clients.get(index).or(denied).map_or(&self.node.host, |pod| pod)
+        match index {
+            CLIENT_PODS => &self.node.host,
+            DENIED_POD => self.denied.as_ref().expect("the policy denies a pod"),
+            NODE => &self.node,
+            pod => &self.clients[pod],
+        }
     }
 
     pub fn agent_flags(&self) -> String {

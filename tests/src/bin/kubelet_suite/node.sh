@@ -47,6 +47,7 @@ table ip witness {
     chain prerouting {
         type filter hook prerouting priority raw
         ip saddr 10.244.0.0/24 udp dport 53 ip ttl != 255 add @ordinary { ip saddr }
+        ip saddr 10.244.0.0/24 tcp dport 53 tcp flags syn ip ttl != 255 add @ordinary { ip saddr }
     }
 }
 END

@@ -60,11 +60,16 @@ impl EgressRule {
 }
 
 impl Rule {
-    /// `None` for a rule that selects nodes.
+    /// `None` for a rule that selects nodes, unless it reads their names.
     pub fn scope(&self, is_namespaced: bool) -> Option<Scope> {
         let pods = match &self.endpoint_selector {
             Some(selector) => selector.to_predicate(|key, test| has(key, test, is_namespaced)),
-            None if self.node_selector.is_some() => return None,
+            None if self.node_selector.is_some() => self
+                .egress
+                .iter()
+                .flatten()
+                .any(EgressRule::reads_names)
+                .then_some(Predicate::NEVER)?,
             None => Predicate::Unknown,
         };
         let isolates = self.enable_default_deny.unwrap_or_default();

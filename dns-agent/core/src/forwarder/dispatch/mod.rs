@@ -1,6 +1,7 @@
 //! The open questions. Clients that ask the same question by the same route wait for one answer.
 
 mod admission;
+mod routes;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,7 +26,7 @@ use super::{
     shares::{Origin, Shares},
 };
 use crate::{
-    routes::{Route, RouteServers},
+    routes::Route,
     upstream::Upstream,
     wire::{Question, Sections},
 };
@@ -79,6 +80,8 @@ pub struct Forwarder<W> {
     open: HashMap<QuestionId, OpenQuestion<W>>,
     /// The open questions that may still be joined.
     ids: HashMap<RoutedQuestion, QuestionId>,
+    /// How many are open for each `name_key`, on the routes whose servers are tried in order.
+    open_names: HashMap<RoutedQuestion, usize>,
     timers: BTreeSet<(Instant, QuestionId)>,
     floods: Floods<Request<W>>,
     history: History,
@@ -96,6 +99,7 @@ impl<W> Forwarder<W> {
             pools: Vec::new(),
             open: HashMap::new(),
             ids: HashMap::new(),
+            open_names: HashMap::new(),
             timers: BTreeSet::new(),
             floods: Floods::new(),
             history: History::new(),
@@ -115,6 +119,11 @@ impl<W> Forwarder<W> {
         self.pools.iter().find(|pool| pool.route() == route)
     }
 
+    /// Whether this name and type are being asked by this route, for anybody and with any flags.
+    pub fn has_asked(&self, key: &RoutedQuestion) -> bool {
+        self.open_names.contains_key(&key.name_key())
+    }
+
     pub fn waiting(&self) -> usize {
         self.waiter_shares.holdings()
     }
@@ -124,31 +133,6 @@ impl<W> Forwarder<W> {
         let first_timer = self.timers.first().map(|&(at, _)| at);
         let of_pools = self.pools.iter().filter_map(Pool::wakes_at);
         of_pools.chain(first_timer).chain(self.floods.wakes_at()).min()
-    }
-
-    /// A route that stays keeps its budget, and a server that stays keeps its health.
-    pub fn set_routes(&mut self, routes: Vec<RouteServers>, now: Instant, events: &mut Events<W>) {
-        let mut old = std::mem::take(&mut self.pools);
-        for servers in routes {
-            let known = old.extract_if(.., |pool| *pool.route() == servers.route).next();
-            let mut pool = known.unwrap_or_else(|| Pool::new(servers.route.clone(), now));
-            pool.configure(servers);
-            self.pools.push(pool);
-        }
-        self.advance_where(|_| true, now, events);
-        self.poll(now, events);
-    }
-
-    /// Starts anew with a route whose servers are now reached in another way. Their health is
-    /// forgotten, and what was asked under the node's address is routed again.
-    pub fn restart(&mut self, route: &Route, now: Instant, events: &mut Events<W>) {
-        find_pool(&mut self.pools, route).into_iter().for_each(|pool| pool.reset_health(now));
-        let as_node = |key: &RoutedQuestion| key.route == *route && key.as_pod.is_none();
-        let ids = self.timers.iter().map(|&(_, id)| id).filter(|id| as_node(&self.open[id].key));
-        for id in Vec::from_iter(ids) {
-            events.push(ForwarderEvent::RouteRemoved(self.close(id, false, now).1));
-        }
-        self.poll(now, events);
     }
 
     /// Asks with nobody waiting, if the route's budget allows.
@@ -195,6 +179,7 @@ impl<W> Forwarder<W> {
             && let Some(open) = self.open.get_mut(&id)
         {
             let (origin, server) = (open.origin, attempt.server);
+            let result = open.screen(attempt, result, pool.as_deref());
             if let Some(reply) = open.schedule.record(attempt, result, now) {
                 for (loser, has_failed) in open.schedule.losers(server) {
                     pool.iter_mut().for_each(|pool| pool.note_lost_race(loser, has_failed, now));
@@ -343,6 +328,9 @@ impl<W> Forwarder<W> {
         self.last_id += 1;
         self.open.insert(self.last_id, open);
         self.ids.insert(key.clone(), self.last_id);
+        if !key.route.has_equal_servers() {
+            *self.open_names.entry(key.name_key()).or_default() += 1;
+        }
         Some(self.last_id)
     }
 
@@ -360,7 +348,9 @@ impl<W> Forwarder<W> {
                 return self.fail(id, Failure::Flood, now, events);
             }
             Some(Timeout::Deadline) => {
-                self.ids.remove(&open.key);
+                if self.ids.get(&open.key) == Some(&id) {
+                    self.ids.remove(&open.key);
+                }
                 let leaving = open.waiters.extract_if(.., |waiter| !waiter.is_patient);
                 let waiters = release(&mut self.waiter_shares, &open.key, leaving);
                 let key = open.key.clone();
@@ -383,11 +373,21 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        needs_whole_reply: open.waiters.iter().any(|it| !it.has_other_path),
+                        needs_whole_reply: open.needs_whole_reply(),
                     }));
                 }
                 NextStep::Wait(until) => break until,
-                NextStep::Fail(failure) => return self.fail(id, failure, now, events),
+                NextStep::Fail(failure) => {
+                    // Servers that can no longer be sent to may still reply, and these clients
+                    // cannot simply be handed back.
+                    let is_worth_waiting =
+                        failure == Failure::Unreachable && open.needs_whole_reply();
+                    let due_at = open.schedule.reply_due_at(self.history.get(open.parent));
+                    match due_at.filter(|&at| is_worth_waiting && now < at) {
+                        Some(at) => break Some(at),
+                        None => return self.fail(id, failure, now, events),
+                    }
+                }
             }
         };
         open.wakes_at = next_step_at.into_iter().fold(open.timers.wakes_at(), Instant::min);
@@ -410,6 +410,11 @@ impl<W> Forwarder<W> {
             self.ids.remove(&open.key);
         }
         self.timers.remove(&(open.wakes_at, id));
+        if !open.key.route.has_equal_servers()
+            && let Some((key, count @ 2..)) = self.open_names.remove_entry(&open.key.name_key())
+        {
+            self.open_names.insert(key, count - 1);
+        }
         self.question_shares.give_back(open.origin, 1);
         self.floods.note_closed(&open.domains, was_answered, now);
         let waiters = release(&mut self.waiter_shares, &open.key, open.waiters);

@@ -29,8 +29,18 @@ const GARBLED_MEMORY: Duration = Duration::from_secs(5);
 
 impl<C> Resolver<C> {
     pub(super) fn forward(&mut self, client: Client<C>, forward: Forward, now: Instant) {
+        // The kernel cannot steer a query out of a connection.
+        let is_steered = client.query.is_over_tcp && self.routes.steers_all_misses();
+        if is_steered && self.ordinary_path(&client, &forward).is_usable() {
+            return self.effects.push_back(Effect::HandBack(client));
+        }
+        let is_node_unfit = match self.sender {
+            Sender::Node => false,
+            Sender::PodForSecrecy => client.origin != Origin::Node,
+            Sender::PodForReach => true,
+        };
         let needs_pod = forward.route == Route::ClusterDns
-            && (self.sender != Sender::Node || self.routes.needs_client(&forward.question));
+            && (is_node_unfit || self.routes.needs_client(&forward.question));
         self.forward_as(client, forward, needs_pod, now);
     }
 
@@ -45,6 +55,11 @@ impl<C> Resolver<C> {
         let path = self.ordinary_path(&client, &forward);
         // The agent always asks for recursion, and a server may treat such a query differently.
         if client.query.flags & flag::RECURSION_DESIRED == 0 && path == OrdinaryPath::SameServers {
+            return self.effects.push_back(Effect::HandBack(client));
+        }
+        // An upstream on the node may be forwarding the agent's own question to cluster DNS.
+        let may_be_echo = client.origin == Origin::Node && path == OrdinaryPath::OtherServers;
+        if may_be_echo && self.forwarder.has_asked(&key) {
             return self.effects.push_back(Effect::HandBack(client));
         }
         if let (true, Arrival::PermittedPod, Origin::Pod(link)) =
@@ -66,7 +81,7 @@ impl<C> Resolver<C> {
         {
             return self.fail(client, &forward, &Failure::Unreachable, now);
         }
-        let query_id = client.query.id;
+        let (query_id, is_over_tcp) = (client.query.id, client.query.is_over_tcp);
         let origin = client.origin;
         if !self.routes.shares_replies(&key.route, &key.question) {
             key.asker = Some((origin, query_id));
@@ -80,7 +95,7 @@ impl<C> Resolver<C> {
         };
         // SERVFAIL at the deadline would end a lookup that the ordinary path might still answer.
         let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
-        let has_other_path = path.is_usable();
+        let has_other_path = path.is_usable() && !is_over_tcp;
         let waiter = forwarder::Waiter { origin, is_patient, has_other_path, client };
         let may_be_declined = self.is_behind && has_other_path;
         let request = Request { key, query_id, waiter, may_be_declined };
@@ -213,10 +228,11 @@ impl<C> Resolver<C> {
     }
 
     /// A reply is still truncated if the retry over TCP has failed. A client that offers more room
-    /// than the agent does may get all of it over UDP.
+    /// than the agent does may get all of it by the ordinary path.
     fn is_better_handed_back(&self, client: &Client<C>, forward: &Forward, reply: &Answer) -> bool {
         let is_costly = !forward.aliases.is_empty() && reply.body().len() > MAX_ALIASED_BYTES;
-        let is_cut = reply.flags() & flag::TRUNCATED != 0 && client.query.udp_limit() > MAX_REPLY;
+        let has_more_room = client.query.is_over_tcp || client.query.udp_limit() > MAX_REPLY;
+        let is_cut = reply.flags() & flag::TRUNCATED != 0 && has_more_room;
         (is_costly || is_cut) && self.ordinary_path(client, forward).is_usable()
     }
 

@@ -19,8 +19,12 @@ use super::{
     effect::{Client, Effect, HotReply, Reply, ReplySource},
 };
 use crate::{
-    forwarder::{Attempt, AttemptResult, Forwarder, Health, Origin, Pool, Purpose, RoutedQuestion},
+    forwarder::{
+        Attempt, AttemptResult, Forwarder, Health, Origin, Pool, Purpose, RoutedQuestion,
+        is_loop_probe,
+    },
     model::Change,
+    permits::is_like_check,
     routes::{
         Action, Arrival, ClusterDns, Forward, Freshness, LocalAnswer, Retention, Route,
         RouteSettings, RouteTable,
@@ -217,6 +221,9 @@ impl<C> Resolver<C> {
 
     pub fn ask(&mut self, client: Client<C>, now: Instant) {
         let question = &client.query.question;
+        if client.arrival != Arrival::Direct && self.is_for_cluster_dns(&client) {
+            return self.effects.push_back(Effect::HandBack(client));
+        }
         if self.forwarder.catch_loop(question, now) {
             self.reply(client, Reply::servfail(ReplySource::Failed));
             return self.poll(now);
@@ -271,6 +278,11 @@ impl<C> Resolver<C> {
         }
     }
 
+    /// Returns whether cluster DNS may be sent a query that no client has paid for.
+    pub fn spend_budget(&mut self, now: Instant) -> bool {
+        self.forwarder.spend_budget(&Route::ClusterDns, now)
+    }
+
     pub fn poll(&mut self, now: Instant) {
         self.with_forwarder(now, |forwarder, events| forwarder.poll(now, events));
     }
@@ -283,6 +295,15 @@ impl<C> Resolver<C> {
         let attempt = self.audit.next_attempt(&self.routes, backends, zone_answers, now);
         let attempt = attempt.filter(|attempt| self.forwarder.spend_budget(&attempt.route, now));
         self.effects.extend(attempt.map(Effect::Send));
+    }
+
+    /// Whether a query must take the ordinary path, whatever the agent knows of its name.
+    fn is_for_cluster_dns(&self, Client { query, origin, .. }: &Client<C>) -> bool {
+        let question = &query.question;
+        // With a reply from here, a pod could pass its own check.
+        let is_check = is_like_check(question, self.routes.zone().domain());
+        let may_be_looping = *origin == Origin::Node && is_loop_probe(question);
+        (query.is_unusual || is_check || may_be_looping) && !self.routes.is_private(question)
     }
 
     fn answer_locally(&mut self, client: Client<C>, local: LocalAnswer) {

@@ -1,11 +1,13 @@
 //! Hedging, suspicion, probes and recovery among equals.
 
+use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode::{NoError, Refused, ServFail};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reflex_core::{
     forwarder::{AttemptResult, Health},
     resolver::ReplySource,
-    routes::{Backends, ClusterDns},
+    routes::{Arrival, Backends, ClusterDns},
+    wire::Sections,
 };
 
 use super::simulation::{Behaviour, Received, Simulation, error, found, healthy, ms, silent};
@@ -173,4 +175,33 @@ fn distant_backends_are_asked_only_while_the_nearer_ones_fail() {
     simulation.set(1, healthy);
     simulation.pass(ms(3000));
     assert_eq!(asked(&mut simulation), ([100, 0, 0], vec![server(1).address]));
+}
+
+#[test]
+fn a_client_with_no_other_path_gets_the_whole_reply_from_another_backend() {
+    let mut simulation = Simulation::with_backends(&[1, 2]);
+    simulation.arrival = Arrival::Direct;
+    let truncated = Sections { flags: flag::TRUNCATED, ..Sections::default() };
+    simulation.set(1, move |_| Some((ms(1), AttemptResult::Reply(truncated.clone()))));
+    for number in 0..20 {
+        assert_eq!(simulation.ask(&format!("n{number}.example")).server, Some(server(2)));
+    }
+    assert!(simulation.queries_to(1) > 0);
+}
+
+#[test]
+fn such_a_client_waits_for_a_slow_reply_although_no_more_can_be_sent() {
+    let mut simulation = Simulation::with_backends(&[1]);
+    simulation.arrival = Arrival::Direct;
+    simulation.set(1, |question| {
+        let is_slow = question.name.as_str().ends_with("slow.example.");
+        Some((ms(if is_slow { 1200 } else { 1 }), found(question, 30)))
+    });
+    simulation.ask("first.slow.example");
+    simulation.send(1, "second.slow.example");
+    simulation.pass(ms(100));
+    simulation.set(1, |_| Some((ms(0), AttemptResult::Unreachable)));
+    assert_eq!(simulation.ask("other.example").source, Some(ReplySource::Failed));
+    simulation.pass(ms(2000));
+    assert_eq!(simulation.replies.last().unwrap().1.source, Some(ReplySource::Backend));
 }

@@ -87,6 +87,7 @@ pub struct Case {
     pub qtype: RecordType,
     pub edns_size: Option<u16>,
     pub flag: Option<Flag>,
+    pub is_tcp: bool,
 }
 
 impl Case {
@@ -157,6 +158,7 @@ impl Draw {
         let edns_size = self.one_of(&[None, None, Some(512), Some(1232), Some(4096), Some(8192)]);
         let flag =
             self.one_of(&[AuthenticData, AuthenticData, CheckingDisabled, DnssecOk, NoRecursion]);
-        Case { name, qtype, edns_size, flag: self.0.random_ratio(1, 3).then_some(flag) }
+        let flag = self.0.random_ratio(1, 3).then_some(flag);
+        Case { name, qtype, edns_size, flag, is_tcp: self.0.random_ratio(1, 5) }
     }
 }

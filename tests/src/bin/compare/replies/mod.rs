@@ -84,6 +84,9 @@ pub fn compare(seed: u64, world: &mut World) -> Vec<String> {
 /// The reply may be about another question, as after `rewrite` in old versions.
 fn exchange(client: &Client, case: &Case, side: usize) -> Option<Message> {
     let query = case.query(side);
+    if case.is_tcp {
+        return Some(client.exchange_over_tcp(&query));
+    }
     client.send(&query);
     std::iter::from_fn(|| client.receive()).find(|reply| reply.metadata.id == query.metadata.id)
 }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Runs a script on the node when it is dropped, so that a step that fails leaves no fault behind.
-struct Repair<'a>(&'a Cluster, &'a str);
+pub struct Repair<'a>(pub &'a Cluster, pub &'a str);
 
 impl Drop for Repair<'_> {
     fn drop(&mut self) {

@@ -1,6 +1,7 @@
 //! The steps. Each installs the release that it needs, so any can run alone.
 
 mod chart;
+mod clients;
 mod commands;
 mod faults;
 mod kube_proxy;
@@ -11,7 +12,7 @@ use crate::cluster::Cluster;
 pub type Step = (&'static str, fn(&Cluster));
 
 /// In an order that restarts the agent seldom.
-pub const ALL: [Step; 17] = [
+pub const ALL: [Step; 19] = [
     ("observe-then-serve", chart::observe_then_serve),
     ("commands", commands::each_runs_under_kubectl_exec),
     ("init-container", pods::first_lookup_of_an_init_container),
@@ -20,6 +21,8 @@ pub const ALL: [Step; 17] = [
     ("stateful-set", pods::names_follow_a_stateful_set),
     ("sandbox-restart", pods::served_again_after_a_sandbox_restart),
     ("deleted-pod", pods::nothing_of_a_deleted_pod_lingers),
+    ("tcp", clients::a_pod_asks_over_tcp),
+    ("host-network", clients::a_host_network_pod_asks),
     ("firewall", faults::a_rule_on_the_node_denies_one_pod),
     ("frozen-coredns", faults::coredns_freezes),
     ("virtual-nodes", chart::not_scheduled_on_virtual_nodes),
