@@ -13,7 +13,7 @@ use reflex_core::{
     rules::DnsRules,
 };
 use reflex_kernel::{
-    Datapath, Sentinel,
+    Conntrack, Datapath, Sentinel,
     hooks::{HookManager, HookRequest},
     preflight, relay_log,
 };
@@ -131,7 +131,8 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
     resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
     let maps = EngineMaps { records, controls, lease, permits, exchanges, senders, streams };
-    let engine = Engine::new(resolver, maps, telemetry.clone())?;
+    let conntrack = if config.cluster.skips_node { None } else { Conntrack::open() };
+    let engine = Engine::new(resolver, maps, conntrack, telemetry.clone())?;
     let mut engine =
         threads::spawn("engine", move || engine.run(punts, sockets.dns, engine_commands))?;
 

@@ -16,6 +16,7 @@ use reflex_lab::{
     objects,
     process::Process,
     scripted::{ScriptedServer, address_of},
+    seccomp::fail_call,
     tunnel::add_tunnelled_pod,
 };
 
@@ -91,6 +92,28 @@ fn the_node_is_served_on_any_device_and_a_query_for_one_backend_reaches_it() {
         agent.terminate();
         assert!(!node.run("bpftool net show").contains("reflex"));
     }
+}
+
+#[test]
+fn where_conntrack_cannot_be_read_only_unconnected_sockets_take_the_ordinary_path() {
+    const WHY: &str = "conntrack cannot be read";
+    let cluster = ManifestCluster::default();
+    let (node, web) = (&cluster.node, shop_fqdn("web"));
+    let start = |flags| {
+        let mut command = agent::command(node, &format!("run {}", cluster.agent_flags(flags)));
+        let for_netfilter = [(0, libc::AF_NETLINK), (2, libc::NETLINK_NETFILTER)];
+        fail_call(&mut command, libc::SYS_socket, &for_netfilter, libc::EPROTONOSUPPORT);
+        Agent::from_command(node, &mut command).wait_until_ok("/readyz")
+    };
+    let agent = start("");
+    agent.await_log(WHY);
+    agent.await_lookup(&["node", "record"], &Client::new(node), &web, WEB);
+    assert_eq!(look_up_unconnected(node, DNS, &web), "NXDOMAIN");
+    agent.terminate();
+
+    let skipping = start("--skip-node");
+    skipping.await_log("ready, with");
+    assert!(!skipping.log().contains(WHY));
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! The agent's process: starting, stopping, being killed, and bad configuration.
 
-use std::{io, os::unix::process::CommandExt};
-
 use hickory_proto::{op::ResponseCode, rr::RecordType::A};
 use nix::sys::{ptrace, signal::Signal};
 use reflex_lab::{
@@ -12,6 +10,7 @@ use reflex_lab::{
     load::stream_with_event,
     millis, objects,
     scripted::{ScriptedServer, address_of},
+    seccomp::fail_call,
     text::contains_whole,
 };
 
@@ -154,23 +153,8 @@ fn the_version_that_the_kernel_states_decides_nothing() {
 
 /// Under a seccomp filter that makes every bpf(2) fail with this error.
 fn launch_without_bpf(cluster: &ManifestCluster, errno: i32, flags: &str) -> Agent {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_bpf as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let install = move || {
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-        // SAFETY: `program` points to `len` instructions, which outlive the call.
-        let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) };
-        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-    };
     let mut command = agent::command(&cluster.node, &format!("run {}", cluster.agent_flags(flags)));
-    // SAFETY: between fork and exec it makes one system call, and allocates nothing.
-    unsafe { command.pre_exec(install) };
+    fail_call(&mut command, libc::SYS_bpf, &[], errno);
     Agent::from_command(&cluster.node, &mut command)
 }
 

@@ -23,6 +23,7 @@ pub mod real_clients;
 mod sandbox;
 pub mod scratch;
 pub mod scripted;
+pub mod seccomp;
 pub mod stub;
 pub mod text;
 pub mod tunnel;

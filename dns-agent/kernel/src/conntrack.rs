@@ -14,26 +14,25 @@ use socket2::{Domain, Socket, Type};
 
 pub struct Conntrack {
     socket: Option<Socket>,
-    is_available: bool,
 }
 
 impl Conntrack {
     /// A request waits for `modprobe` if the kernel's module is not loaded. So the first is made
-    /// before any query waits, and if there is no such module, it is also the last.
-    pub fn open() -> Self {
-        let mut conntrack = Self { socket: None, is_available: false };
+    /// before any query waits. `None` if there is no such module.
+    pub fn open() -> Option<Self> {
+        let mut conntrack = Self { socket: None };
         let nowhere = SocketAddr::from(([0; 4], 0));
-        conntrack.is_available = matches!(
+        let is_available = matches!(
             conntrack.find_flow(nowhere, nowhere),
             Ok(NetlinkPayload::Error(error)) if error.raw_code() == -libc::ENOENT
         );
-        if !conntrack.is_available {
+        if !is_available {
             tracing::info!(
                 "conntrack cannot be read, so the node's unconnected sockets take the ordinary \
                  path; to serve them, load nf_conntrack_netlink and restart the agent"
             );
         }
-        conntrack
+        is_available.then_some(conntrack)
     }
 
     /// `None` if the flow is not tracked, or the kernel does not say.
@@ -41,7 +40,7 @@ impl Conntrack {
         let NetlinkPayload::InnerMessage(NetfilterMessage {
             inner: NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)),
             ..
-        }) = self.is_available.then(|| self.find_flow(from, to))?.ok()?
+        }) = self.find_flow(from, to).ok()?
         else {
             return None;
         };

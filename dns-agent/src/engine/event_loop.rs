@@ -80,7 +80,7 @@ pub struct Engine {
     exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
     waiting_for_sync: Vec<oneshot::Sender<()>>,
     waiting_for_checks: Vec<oneshot::Sender<()>>,
-    pub(super) conntrack: Conntrack,
+    pub(super) conntrack: Option<Conntrack>,
     /// By link, those that wait for a check.
     pub(super) held_syns: HashMap<u32, Vec<Segment>>,
     pub(super) is_stopping: bool,
@@ -91,6 +91,7 @@ impl Engine {
     pub fn new(
         resolver: Resolver<ReplyPath>,
         EngineMaps { records, controls, lease, permits, exchanges, senders, streams }: EngineMaps,
+        conntrack: Option<Conntrack>,
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
         let question = check_question(resolver.routes().zone().domain());
@@ -108,7 +109,7 @@ impl Engine {
             exchanges: JoinSet::new(),
             waiting_for_sync: Vec::new(),
             waiting_for_checks: Vec::new(),
-            conntrack: Conntrack::open(),
+            conntrack,
             held_syns: HashMap::new(),
             is_stopping: false,
             telemetry,

@@ -65,7 +65,8 @@ impl Engine {
     }
 
     fn was_sent_to_service(&mut self, Datagram { from, to, .. }: &Datagram) -> bool {
-        let asked = self.conntrack.original_destination(from.socket, to.socket);
+        let conntrack = self.conntrack.as_mut();
+        let asked = conntrack.and_then(|it| it.original_destination(from.socket, to.socket));
         asked.is_some_and(|asked| self.telemetry.hooks.borrow().served.contains(&asked))
     }
 
