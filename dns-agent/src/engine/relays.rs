@@ -24,8 +24,15 @@ struct Ended {
     id: StreamId,
     origin: Origin,
     weight: usize,
-    /// `None` if its reply has ended its query.
-    was_answered: Option<bool>,
+    outcome: Outcome,
+}
+
+enum Outcome {
+    /// The one reply has been passed on, and that has ended the query.
+    Replied,
+    /// The last message of a transfer has been passed on.
+    Transferred,
+    Failed,
 }
 
 /// A relay goes on once the engine has sent on the channel.
@@ -66,8 +73,8 @@ impl Relays {
         if has_room {
             let sender = self.sender.clone();
             self.tasks.spawn(async move {
-                let was_answered = relay(id, &path, &message, &sender).await;
-                Ended { id, origin, weight, was_answered }
+                let outcome = relay(id, &path, &message, &sender).await;
+                Ended { id, origin, weight, outcome }
             });
         }
         has_room
@@ -84,9 +91,13 @@ impl Relays {
                 }
                 Relayed::Overdue(resume) => _ = spend().then(|| resume.send(())),
             },
-            Some(Ok(Ended { id, origin, weight, was_answered })) = self.tasks.join_next() => {
+            Some(Ok(Ended { id, origin, weight, outcome })) = self.tasks.join_next() => {
                 self.shares.give_back(origin, weight);
-                was_answered.into_iter().for_each(|it| streams.end_query(id, it, Instant::now()));
+                match outcome {
+                    Outcome::Replied => {}
+                    Outcome::Transferred => streams.end_query(id, true, Instant::now()),
+                    Outcome::Failed => streams.end_query(id, false, Instant::now()),
+                }
             }
         }
     }
@@ -103,32 +114,31 @@ impl Relays {
     }
 }
 
-/// Returns `Ended::was_answered`.
 async fn relay(
     id: StreamId,
     path: &RelayPath,
     message: &Bytes,
     engine: &mpsc::Sender<Relayed>,
-) -> Option<bool> {
+) -> Outcome {
     let spend = || async {
         let (resume, resumed) = oneshot::channel();
         engine.send(Relayed::Overdue(resume)).await.is_ok() && resumed.await.is_ok()
     };
     let Ok((mut relay, first)) = Relay::start(path, message, spend).await else {
-        return Some(false);
+        return Outcome::Failed;
     };
     if !relay.is_transfer() {
         let _ = engine.send(Relayed::Reply(id, first)).await;
-        return None;
+        return Outcome::Replied;
     }
     let mut next = Some(first);
     while let Some(reply) = next {
         let (resume, resumed) = oneshot::channel();
         let _ = engine.send(Relayed::PartOfTransfer(id, reply, resume)).await;
         if !matches!(timeout(READ_TIMEOUT, resumed).await, Ok(Ok(()))) {
-            return Some(false);
+            return Outcome::Failed;
         }
         next = relay.next_reply().await;
     }
-    Some(true)
+    Outcome::Transferred
 }
