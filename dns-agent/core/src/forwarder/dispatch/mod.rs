@@ -348,9 +348,7 @@ impl<W> Forwarder<W> {
                 return self.fail(id, Failure::Flood, now, events);
             }
             Some(Timeout::Deadline) => {
-                if self.ids.get(&open.key) == Some(&id) {
-                    self.ids.remove(&open.key);
-                }
+                end_joining(&mut self.ids, &open.key, id);
                 let leaving = open.waiters.extract_if(.., |waiter| !waiter.is_patient);
                 let waiters = release(&mut self.waiter_shares, &open.key, leaving);
                 let key = open.key.clone();
@@ -406,9 +404,7 @@ impl<W> Forwarder<W> {
         now: Instant,
     ) -> (RoutedQuestion, Vec<W>) {
         let open = self.open.remove(&id).expect("only an open question is closed");
-        if self.ids.get(&open.key) == Some(&id) {
-            self.ids.remove(&open.key);
-        }
+        end_joining(&mut self.ids, &open.key, id);
         self.timers.remove(&(open.wakes_at, id));
         if !open.key.route.has_equal_servers()
             && let Some((key, count @ 2..)) = self.open_names.remove_entry(&open.key.name_key())
@@ -425,6 +421,17 @@ impl<W> Forwarder<W> {
 impl<W> Request<W> {
     fn into_failure(self, failure: Failure) -> ForwarderEvent<W> {
         ForwarderEvent::Failed { key: self.key, failure, waiters: vec![self.waiter.client] }
+    }
+}
+
+/// Lets no more clients join a question. Its key may already belong to a newer one, which stays.
+fn end_joining(
+    ids: &mut HashMap<RoutedQuestion, QuestionId>,
+    key: &RoutedQuestion,
+    id: QuestionId,
+) {
+    if ids.get(key) == Some(&id) {
+        ids.remove(key);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Events, Forwarder, ForwarderEvent, find_pool};
+use super::{Events, Forwarder, ForwarderEvent, end_joining, find_pool};
 use crate::{
     forwarder::{attempt::RoutedQuestion, pool::Pool, shares::Origin},
     routes::{Route, RouteServers},
@@ -33,9 +33,7 @@ impl<W> Forwarder<W> {
             // The node has no other address, so a reply that is on its way is its clients' best hope.
             if open.needs_whole_reply() && open.waiters.iter().all(|it| it.origin == Origin::Node) {
                 open.schedule.is_stopped = true;
-                if self.ids.get(&open.key) == Some(&id) {
-                    self.ids.remove(&open.key);
-                }
+                end_joining(&mut self.ids, &open.key, id);
                 self.advance(id, now, events);
             } else {
                 events.push(ForwarderEvent::RouteRemoved(self.close(id, false, now).1));

@@ -8,7 +8,7 @@ use reflex_core::{
     routes::Arrival,
 };
 
-use super::simulation::{Simulation, healthy, ms, silent};
+use super::simulation::{Behaviour, Simulation, healthy, ms, silent};
 
 fn senders(simulation: &Simulation) -> Vec<Option<u32>> {
     simulation.sent.iter().map(|attempt| attempt.as_pod).collect()
@@ -40,6 +40,26 @@ fn what_the_node_had_asked_in_vain_is_asked_again_as_the_pod() {
     simulation.resolver.set_sender(Sender::PodForReach, simulation.now);
     simulation.pass(ms(2));
     assert_eq!((senders(&simulation), simulation.replies.len()), (vec![None, Some(7)], 1));
+}
+
+#[test]
+fn once_the_node_is_blocked_its_connection_waits_only_for_a_reply_that_is_on_its_way() {
+    let ask_and_block = |behaviour: Behaviour| {
+        let mut simulation = Simulation::with_backends(&[1]);
+        simulation.ask("first.slow");
+        simulation.is_over_tcp = true;
+        simulation.set(1, behaviour);
+        simulation.send_from_node("second.slow");
+        simulation.pass(ms(100));
+        simulation.resolver.set_sender(Sender::PodForReach, simulation.now);
+        simulation.pass(ms(10_000));
+        assert_eq!((simulation.queries_to(1), simulation.replies.len()), (2, 2));
+        simulation.replies[1].1
+    };
+    let answered = ask_and_block(Box::new(healthy));
+    assert_eq!((answered.source, answered.took), (Some(Backend), ms(300)));
+    let handed_back = ask_and_block(Box::new(silent));
+    assert!(handed_back.source.is_none() && handed_back.took < ms(1500), "{handed_back:?}");
 }
 
 #[test]

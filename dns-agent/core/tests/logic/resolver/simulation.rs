@@ -84,6 +84,7 @@ pub struct Simulation {
     pub clock: Rc<Cell<Instant>>,
     /// How the next queries reach the agent.
     pub arrival: Arrival,
+    pub is_over_tcp: bool,
     pub resolver: Resolver<Instant>,
     pub sent: Vec<Attempt>,
     pub replies: Vec<(Origin, Received)>,
@@ -107,6 +108,7 @@ impl Simulation {
             now,
             clock: Rc::new(now.into()),
             arrival: Arrival::Hook,
+            is_over_tcp: false,
             resolver,
             sent: Vec::new(),
             replies: Vec::new(),
@@ -172,10 +174,16 @@ impl Simulation {
         self.pass(Duration::ZERO);
     }
 
+    pub fn send_from_node(&mut self, name: &str) {
+        self.send_question(Origin::Node, &Question::new(name.parse().unwrap(), RecordType::A));
+        self.pass(Duration::ZERO);
+    }
+
     fn send_question(&mut self, origin: Origin, question: &Question) {
         self.asked = self.asked.wrapping_add(1);
+        let message = question.to_message(self.asked, false).to_vec().unwrap();
         let query =
-            Query::parse(&question.to_message(self.asked, false).to_vec().unwrap().into()).unwrap();
+            Query { is_over_tcp: self.is_over_tcp, ..Query::parse(&message.into()).unwrap() };
         self.resolver
             .ask(Client { query, origin, arrival: self.arrival, channel: self.now }, self.now);
     }
