@@ -125,9 +125,7 @@ impl Controller {
             self.send(Command::ApplyChanges(batch)).await;
             self.bytes_in_flight += bytes;
             if self.bytes_in_flight >= BYTES_IN_FLIGHT {
-                let (notify, maps_synced) = oneshot::channel();
-                self.send(Command::NotifyWhenSynced(notify)).await;
-                let _ = maps_synced.await;
+                self.wait_for_engine(Command::NotifyWhenSynced).await;
                 self.bytes_in_flight = 0;
             }
         }
@@ -138,7 +136,12 @@ impl Controller {
         let _ = self.engine.send(command).await;
     }
 
-    /// The engine is told before the hooks, so that a new hook never runs under old rules.
+    async fn wait_for_engine(&self, command: fn(oneshot::Sender<()>) -> Command) {
+        let (notify, notified) = oneshot::channel();
+        self.send(command(notify)).await;
+        let _ = notified.await;
+    }
+
     async fn reconcile(&mut self, store: &Store) {
         let started_at = Instant::now();
         let old = self.desired.borrow().clone();
@@ -164,6 +167,12 @@ impl Controller {
         }
         if new.mode != old.mode {
             self.send(Command::SetObserving(new.mode != Mode::Serve)).await;
+        }
+        // The engine reads queries between commands, so a new hook's could meet old rules, or no
+        // backend. Other changes do not wait, so that they take effect even if the engine has stalled.
+        let gains_servers = new.cluster_dns != old.cluster_dns && !old.cluster_dns.is_ready();
+        if gains_servers || *rules != old.dns_config.rules {
+            self.wait_for_engine(Command::NotifyWhenApplied).await;
         }
         let goal = (new.hooks != old.hooks).then(|| new.hooks.clone());
         self.desired.send_replace(new.into());

@@ -1,7 +1,11 @@
 //! The agent's process: starting, stopping, being killed, and bad configuration.
 
 use hickory_proto::{op::ResponseCode, rr::RecordType::A};
-use nix::sys::{ptrace, signal::Signal};
+use nix::sys::{
+    ptrace,
+    signal::Signal,
+    wait::{WaitPidFlag, waitpid},
+};
 use reflex_lab::{
     agent::{self, Agent, CommandOutput},
     client::{Client, ReplyExt, query, shop_fqdn},
@@ -105,6 +109,36 @@ fn a_stalled_engine_fails_its_health_check_and_leaves_queries_and_metrics_workin
     agent.await_zone("live");
     agent.await_lookup(&["record"], &client, &shop_fqdn("web"), WEB);
     assert_eq!(agent.http_status("/healthz"), Some(200));
+}
+
+/// An engine with no backend would answer SERVFAIL, where the ordinary path has the answer.
+#[test]
+fn no_hook_takes_a_query_before_the_engine_knows_the_backends() {
+    let cluster = ManifestCluster::default();
+    cluster.write_manifest("dns", &[]);
+    let agent = cluster.start_agent("");
+    let client = Client::new(&cluster.pod);
+    let engine = agent.thread("engine");
+    ptrace::seize(engine, ptrace::Options::PTRACE_O_TRACESYSGOOD).unwrap();
+    ptrace::interrupt(engine).unwrap();
+    // It stops at its next wait for events, so that it will find queries and commands ready together.
+    waitpid(engine, Some(WaitPidFlag::__WALL)).unwrap();
+    ptrace::syscall(engine, None).unwrap();
+    waitpid(engine, Some(WaitPidFlag::__WALL)).unwrap();
+    // As after a restart, the backends are queued for the engine behind many Services.
+    let service = |number| objects::service(&format!("s{number}"), &[WEB]);
+    let mut arriving = Vec::from_iter((0..1000).map(service));
+    arriving.extend(objects::dns_service(&cluster.backends.each_ref(), 53));
+    cluster.write_manifest("dns", &arriving);
+    agent.await_log("the addresses of kube-system/kube-dns");
+    let outside = |number| format!("n{number}.example");
+    let (results, _) = stream_with_event(&client, 200, millis(900), outside, || {
+        ptrace::detach(engine, None).unwrap();
+    });
+    let codes = results.iter().map(|result| result.code);
+    let failures = Vec::from_iter(codes.filter(|&code| code != Some(ResponseCode::NoError)));
+    assert_eq!(failures, []);
+    agent.await_lookup(&["record"], &client, &shop_fqdn("web"), WEB);
 }
 
 fn launch_under(cluster: &ManifestCluster, wrapper: &str, flags: &str) -> Agent {

@@ -23,6 +23,8 @@ pub enum Command {
     SetRules(Arc<DnsRules>, ZoneSettings),
     SetObserving(bool),
     SetUpstreams(Vec<Upstream>),
+    /// The engine replies once its own answers follow all earlier commands.
+    NotifyWhenApplied(oneshot::Sender<()>),
     /// The engine replies once the effects of all earlier commands are in the maps.
     NotifyWhenSynced(oneshot::Sender<()>),
     /// The engine replies once every hooked pod has had its first check.

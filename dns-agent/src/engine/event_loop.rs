@@ -251,6 +251,7 @@ impl Engine {
             }
             Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,
             Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
+            Command::NotifyWhenApplied(notify) => _ = notify.send(()),
             Command::NotifyWhenSynced(notify) => self.waiting_for_sync.push(notify),
             Command::NotifyWhenChecked(notify) => {
                 self.checker.poll(&mut self.responder.injector, now);
