@@ -20,6 +20,10 @@ use crate::shell;
 const MODULES: &str = "crc32c_generic virtio_pci 9pnet_virtio 9p overlay veth bridge nf_conntrack";
 const PASSED: &str = "all tests have passed";
 const SECONDS: &str = "900";
+/// The console shows only a panic. The check of the timer fails if this machine is busy. Without
+/// address randomisation, QEMU can reuse the code that it has translated.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off norandmaps";
 
 pub struct Binaries<'a> {
     pub agent: &'a Path,
@@ -83,7 +87,7 @@ mount -t overlay -o lowerdir=/host/tmp,upperdir=/new/files,workdir=/new/work tmp
 mkdir /host/dev/shm && ln -s /proc/self/fd/0 /host/dev/stdin
 echo '{}' > /proc/sys/kernel/modprobe
 exec switch_root /host /usr/bin/env 'PATH={}' 'LAB_AGENT={agent}' LAB_EMULATED=1 GOGC=400 /bin/sh -c \
-    '"{packets}" {} && "{scenarios}" {} && echo {PASSED}; sleep 1'
+    '"{packets}" {} && "{scenarios}" {} && echo {PASSED}; sleep 1; echo b > /proc/sysrq-trigger'
 "#,
         kernel.module_loader()?.display(),
         path.display(),
@@ -97,6 +101,31 @@ fn reports_a_test(line: &str) -> bool {
     line.contains("test result:") && !line.contains(". 0 passed;")
 }
 
+/// Whether this is the first line that libtest prints.
+fn begins_tests(line: &str) -> bool {
+    line.starts_with("running ")
+}
+
+/// Prints the lines of the guest's console as they come, and returns them.
+fn run_guest(kernel: &Kernel, initramfs: &Path) -> Result<Vec<String>> {
+    let mut qemu = shell::tool("timeout");
+    qemu.arg(SECONDS).arg(qemu::launcher()?);
+    qemu.args(["-smp", "2", "-m", "3072", "-nic", "none", "-serial", "stdio"]);
+    qemu.args(["-append", KERNEL_OPTIONS]);
+    qemu.arg("-virtfs");
+    qemu.arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap");
+    qemu.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
+    let mut machine = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut console = Vec::new();
+    for line in BufReader::new(machine.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        println!("{line}");
+        console.push(line);
+    }
+    machine.wait()?;
+    Ok(console)
+}
+
 fn test(
     series: Series,
     binaries: &Binaries,
@@ -107,24 +136,17 @@ fn test(
     let initramfs = kernel.folder.join("initramfs.cpio");
     let commands = boot_commands(&kernel, binaries, selection, more_programs)?;
     kernel.write_initramfs(MODULES, &commands, &initramfs)?;
-    let mut qemu = shell::tool("timeout");
-    qemu.arg(SECONDS).arg(qemu::launcher()?);
-    qemu.args(["-smp", "2", "-m", "3072", "-nic", "none", "-serial", "stdio"]);
-    // Without address randomisation, QEMU can reuse the code that it has translated.
-    qemu.args(["-append", "console=ttyS0 loglevel=0 panic=-1 mitigations=off norandmaps"]);
-    qemu.arg("-virtfs");
-    qemu.arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap");
-    qemu.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(initramfs);
-    let mut machine = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
-    let mut has_passed = false;
-    let mut matched = 0;
-    for line in BufReader::new(machine.stdout.take().context("QEMU has no output")?).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        has_passed |= line.ends_with(PASSED);
-        matched += usize::from(reports_a_test(&line));
-        println!("{line}");
+    let mut console = run_guest(&kernel, &initramfs)?;
+    // An emulated kernel now and then dies while it boots, which says nothing about Reflex.
+    if !console.iter().any(|line| begins_tests(line)) {
+        println!(
+            "Linux {} ended before any test began, so it is booted once more.",
+            series.version
+        );
+        console = run_guest(&kernel, &initramfs)?;
     }
-    machine.wait()?;
+    let has_passed = console.iter().any(|line| line.ends_with(PASSED));
+    let matched = console.iter().filter(|line| reports_a_test(line)).count();
     ensure!(has_passed, "the tests failed on Linux {}", series.version);
     ensure!(
         matched >= selection.binaries_to_match,
