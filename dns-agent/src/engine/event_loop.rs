@@ -166,8 +166,7 @@ impl Engine {
                 () = &mut timer => {}
             }
             let now = Instant::now();
-            self.serve_streams(now);
-            self.responder.flush();
+            self.send_replies(now);
             if now >= tick_at {
                 self.tick(tick_at, now).map_err(io::Error::other)?;
                 tick_at = now + self.promptness.tick_interval(now);
@@ -185,8 +184,7 @@ impl Engine {
             }
         }
         self.responder.tcp.streams.reset_all();
-        self.serve_streams(Instant::now());
-        self.responder.flush();
+        self.send_replies(Instant::now());
         Ok(())
     }
 
@@ -223,8 +221,7 @@ impl Engine {
         self.resolver.report(attempt, exchanged.result, now);
         self.apply_effects(now);
         // Closing a socket takes time, so the client gets its reply first.
-        self.serve_streams(now);
-        self.responder.flush();
+        self.send_replies(now);
         drop(exchanged.socket);
     }
 
@@ -340,9 +337,14 @@ impl Engine {
         self.resolver.poll(now);
         self.apply_effects(now);
         self.release_syns(now);
+        self.send_replies(now);
+        Ok(())
+    }
+
+    /// Connections are served first, because their frames join the batch.
+    fn send_replies(&mut self, now: Instant) {
         self.serve_streams(now);
         self.responder.flush();
-        Ok(())
     }
 
     pub(super) fn apply_effects(&mut self, now: Instant) {

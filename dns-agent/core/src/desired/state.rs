@@ -109,22 +109,16 @@ impl DesiredState {
         });
         let checked = PodAddress::NODE.iter().filter_map(|own| bases.get(own).copied());
         let checked = checked.min_by_key(|&basis| (basis == Basis::Idle, basis));
-        let foreign =
-            verdict.has_foreign_policy.then_some(BypassReason::Policy(PolicyObstacle::ForeignKind));
+        let foreign = verdict.has_foreign_policy.then_some(PolicyObstacle::ForeignKind);
         let basis = no_check.map(|it| it.map(Basis::Fallback).or(checked).unwrap_or(Basis::Idle));
         let reason = match basis {
-            Some(Basis::Permit | Basis::Idle) => None,
-            Some(Basis::Fallback(_)) => foreign,
-            Some(Basis::Pending) => Some(BypassReason::AwaitsCheck),
-            Some(Basis::Denied) => Some(BypassReason::CheckFailed),
+            Some(basis) => bypass_reason(basis, verdict.has_foreign_policy),
             None if self.mode == Mode::Off => Some(BypassReason::ModeOff),
             None if self.hooks.serves_node => Some(BypassReason::NotHooked),
             None if self.skips_node => return "passed: --skip-node is set".to_owned(),
-            None => verdict
-                .obstacle
-                .map(BypassReason::Policy)
-                .or(foreign)
-                .or(Some(BypassReason::Policy(PolicyObstacle::Unread))),
+            None => Some(BypassReason::Policy(
+                verdict.obstacle.or(foreign).unwrap_or(PolicyObstacle::Unread),
+            )),
         };
         let word = if reason.is_some() { "passed" } else { "served" };
         format!("{word}: {}", PodStanding { reason, basis }.meaning())
@@ -157,12 +151,9 @@ impl DesiredState {
         let standing = |pod: &Pod, has_foreign_policy: bool| {
             let basis = best.get(&pod.key).copied();
             let reason = match (self.pods[&pod.key], basis) {
-                (Some(BypassReason::NoAddress) | None, Some(basis)) => match basis {
-                    Basis::Permit | Basis::Idle => None,
-                    Basis::Fallback(_) => has_foreign_policy.then_some(foreign),
-                    Basis::Pending => Some(BypassReason::AwaitsCheck),
-                    Basis::Denied => Some(BypassReason::CheckFailed),
-                },
+                (Some(BypassReason::NoAddress) | None, Some(basis)) => {
+                    bypass_reason(basis, has_foreign_policy)
+                }
                 (Some(reason), _) => return PodStanding { reason: Some(reason), basis: None },
                 (None, None) if self.mode == Mode::Off => Some(BypassReason::ModeOff),
                 (None, None) if has_foreign_policy => Some(foreign),
@@ -172,6 +163,18 @@ impl DesiredState {
         };
         let pods = self.verdicts.pods();
         pods.map(|(pod, it)| (pod.key.clone(), standing(pod, it.has_foreign_policy))).collect()
+    }
+}
+
+/// Why a client that is hooked is not served, if it is not.
+fn bypass_reason(basis: Basis, has_foreign_policy: bool) -> Option<BypassReason> {
+    match basis {
+        Basis::Permit | Basis::Idle => None,
+        Basis::Fallback(_) => {
+            has_foreign_policy.then_some(BypassReason::Policy(PolicyObstacle::ForeignKind))
+        }
+        Basis::Pending => Some(BypassReason::AwaitsCheck),
+        Basis::Denied => Some(BypassReason::CheckFailed),
     }
 }
 
