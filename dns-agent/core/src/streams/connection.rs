@@ -26,9 +26,14 @@ const IDLE: Duration = Duration::from_secs(8);
 const GRACE: Duration = Duration::from_millis(500);
 /// It ends sooner if it has been answered, and then been quiet for this long.
 const QUIET: Duration = Duration::from_millis(50);
+/// No honest segment is this far from the next byte to read. smoltcp panics on some that are half
+/// the sequence space away, so it is shown none.
+const MAX_SEQUENCE_DISTANCE: u32 = 1 << 20;
 
 pub struct Connection {
     stack: Stack,
+    /// The sequence number of the next byte to read.
+    read_at: u32,
     link_header: [u8; Ethernet2Header::LEN],
     /// The part of the next query that has come, with its length in front.
     partial: Vec<u8>,
@@ -50,6 +55,7 @@ impl Connection {
     pub fn new(syn: &Segment, mtu: usize, seed: u64, now: Instant) -> Self {
         Self {
             stack: Stack::listen(syn.to.socket, mtu, seed, now),
+            read_at: syn.sequence_number.wrapping_add(1),
             link_header: syn.reply_header(),
             partial: Vec::new(),
             unsent: VecDeque::new(),
@@ -80,6 +86,10 @@ impl Connection {
     }
 
     pub fn receive(&mut self, segment: &Segment, now: Instant) {
+        let distance = segment.sequence_number.wrapping_sub(self.read_at).cast_signed();
+        if distance.unsigned_abs() > MAX_SEQUENCE_DISTANCE {
+            return;
+        }
         let queues = |it: &Self| (it.stack.socket().recv_queue(), it.stack.socket().send_queue());
         let (was_opening, (unread, unacknowledged)) = (self.is_opening(), queues(self));
         let sent = self.stack.sent.len();
@@ -112,7 +122,7 @@ impl Connection {
                 self.partial.extend(&bytes[..len]);
                 (len, len)
             });
-            read.ok().filter(|&len| len > 0)?;
+            self.read_at = self.read_at.wrapping_add(read.ok().filter(|&len| len > 0)? as u32);
         }
         self.unanswered += 1;
         self.acknowledges_at_once |= self.unanswered > STUB_QUERIES;

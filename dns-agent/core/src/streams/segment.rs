@@ -14,6 +14,7 @@ pub struct Segment {
     pub to: FrameAddress,
     /// Whether it asks for a new connection.
     pub is_syn: bool,
+    pub(super) sequence_number: u32,
     frame: Vec<u8>,
 }
 
@@ -38,6 +39,7 @@ impl Segment {
             from: FrameAddress { mac: link.source, socket: (from, tcp.src_port()).into() },
             to: FrameAddress { mac: link.destination, socket: (to, tcp.dst_port()).into() },
             is_syn: tcp.syn() && !tcp.ack(),
+            sequence_number: tcp.seq_number().0.cast_unsigned(),
             frame: frame.to_vec(),
         })
     }

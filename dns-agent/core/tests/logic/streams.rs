@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use dns_common::limits::STREAM_WINDOW;
 use etherparse::{PacketBuilder, SlicedPacket, TcpHeader, TcpOptionElement, TransportSlice};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_core::{
@@ -179,11 +180,39 @@ fn a_client_with_many_queries_is_read_in_turn_with_the_others() {
     assert!(ports[..20].contains(&21));
 }
 
+/// The FIN puts the window's start beyond its end, until the agent next sends.
+#[test]
+fn a_far_segment_after_a_full_window_is_ignored() {
+    for offset in -3..=3 {
+        let mut client = Client::connect();
+        let last = TcpHeader { fin: true, ..client.header() };
+        let end = client.sent + STREAM_WINDOW as u32 + 1;
+        let sequence_number = (end + (1 << 31)).wrapping_add_signed(offset);
+        let far = TcpHeader { sequence_number, ..client.header() };
+        for frame in [frame(false, last, &[0xff; STREAM_WINDOW]), frame(false, far, &[])] {
+            client.streams.receive(LINK, &Segment::parse(&frame).unwrap(), client.now);
+        }
+        assert_eq!(client.acks().last(), Some(&end));
+    }
+}
+
+#[test]
+fn a_connection_may_carry_any_number_of_bytes() {
+    let mut client = Client::connect();
+    let query = [&1000_u16.to_be_bytes()[..], &[1; 1000]].concat();
+    for _ in 0..3000 {
+        let ids = client.write(&query);
+        client.answer(ids[0], 10);
+        assert_eq!(client.acks().last(), Some(&client.sent));
+    }
+}
+
 fn odd_header(client: &Client, random: &mut StdRng) -> TcpHeader {
     let mut near = |number: u32| match random.random_range(0..12) {
         0 => random.random(),
         1 => number.wrapping_add(1 << 31).wrapping_add_signed(random.random_range(-2000..2000)),
         2 => number.wrapping_add_signed(random.random_range(-9000..9000)),
+        5 => number.wrapping_add(1 << 31).wrapping_add_signed(random.random_range(-3..4)),
         3 | 4 => number.wrapping_add_signed(random.random_range(-3..4)),
         _ => number,
     };
@@ -214,7 +243,8 @@ fn any_segments_leave_no_connection_behind() {
         let mut unanswered = Vec::new();
         for _ in 0..60 {
             let header = odd_header(&client, &mut random);
-            let payload = QUERY.repeat(*[0, 0, 1, 2, 40, 380].choose(&mut random).unwrap());
+            let len = *[0, 0, 5, 10, 200, STREAM_WINDOW, 1900].choose(&mut random).unwrap();
+            let payload = Vec::from_iter(QUERY.into_iter().cycle().take(len));
             let mut frame = frame(random.random_ratio(1, 30), header.clone(), &payload);
             if random.random_ratio(1, 10) {
                 let at = random.random_range(0..frame.len().min(80));
@@ -226,6 +256,11 @@ fn any_segments_leave_no_connection_behind() {
                 client.streams.accept(LINK, &segment, Origin::Node, 1500, client.now).unwrap();
             } else {
                 client.streams.receive(LINK, &segment, client.now);
+            }
+            // The agent reads a batch of segments before it does anything else.
+            if random.random_ratio(1, 4) {
+                client.sent = client.sent.wrapping_add(len as u32);
+                continue;
             }
             while let Some((id, ..)) = client.streams.next_query(client.now) {
                 unanswered.push(id);
