@@ -3,8 +3,12 @@
 use hickory_proto::{
     op::{Message, ResponseCode},
     rr::{
-        RecordType::{A, AXFR},
-        rdata::opt::{ClientSubnet, EdnsCode, EdnsOption},
+        Name, RData, Record,
+        RecordType::{A, AXFR, RRSIG},
+        rdata::{
+            NULL,
+            opt::{ClientSubnet, EdnsCode, EdnsOption},
+        },
     },
 };
 use reflex_lab::{
@@ -12,7 +16,7 @@ use reflex_lab::{
     client::{Client, ReplyExt, query, with_edns},
     cluster::ManifestCluster,
     connection::Connection,
-    scripted::{ScriptedServer, answer},
+    scripted::{ScriptedServer, answer, answer_as_internet},
     stub::{Libc, StubResolver},
 };
 
@@ -93,6 +97,29 @@ fn each_is_forwarded_with_its_bits_and_never_gets_anothers_reply() {
         assert_eq!(cluster.count_backend_queries(&format!("{name}.")), KINDS.len());
     }
     assert_eq!(agent.queries(&["hot"]), 2, "the plain query's third time");
+}
+
+/// The proof of a wildcard is there, and a validator rejects an answer without it.
+#[test]
+fn with_do_the_authority_section_is_never_left_out_without_tc() {
+    let cluster = ManifestCluster::default();
+    for server in &cluster.servers {
+        server.set_script(|received| {
+            let mut reply = answer_as_internet(received).remove(0);
+            let data = RData::Unknown { code: RRSIG, rdata: NULL::with(vec![1; 600]) };
+            reply.authorities.push(Record::from_rdata(Name::root(), 60, data));
+            vec![reply]
+        });
+    }
+    let _agent = cluster.start_agent("");
+    let ask = |size, dnssec_ok| {
+        let mut query = with_edns(query("wildcard.example", A), size);
+        query.edns.as_mut().unwrap().set_dnssec_ok(dnssec_ok);
+        let reply = Client::new(&cluster.pod).exchange(&query).unwrap();
+        (reply.metadata.truncation, reply.authorities.len())
+    };
+    assert_eq!([ask(512, true), ask(1232, true)], [(true, 0), (false, 1)]);
+    assert_eq!(ask(512, false), (false, 0));
 }
 
 #[test]

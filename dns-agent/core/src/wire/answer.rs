@@ -85,9 +85,11 @@ impl Answer {
             (answer, _) = Self::encode(question, sections, Echo::Suffixes);
         }
         // The agent offers a server more room than many clients do, and may get optional records
-        // for that. Leaving those out is no truncation (RFC 2181 9).
+        // for that. Leaving those out is no truncation (RFC 2181 9). But with DO, the proof of a
+        // wildcard is in the authority section (RFC 4035 3.1.3.3).
         let [answers, authorities, _] = answer.counts.map(usize::from);
-        answer.required = if answer.is_positive { answers } else { answers + authorities };
+        let needs_authority = !answer.is_positive || question.dnssec_ok;
+        answer.required = if needs_authority { answers + authorities } else { answers };
         answer
     }
 
