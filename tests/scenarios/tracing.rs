@@ -9,8 +9,9 @@ use nix::{
 };
 use reflex_lab::{
     agent,
-    client::{Client, query, shop_fqdn},
+    client::{Client, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
+    connection::Connection,
     eventually,
     node::DNS,
     process::{self, Process},
@@ -88,6 +89,34 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     assert_contains(&denied, &["shop/client answer proof NXDOMAIN"]);
     assert_contains(&from_host, &["192.168.50.2 answer record NOERROR"]);
     eventually("tracing is off", || !is_tracing());
+}
+
+#[test]
+fn trace_and_top_show_tcp_the_nodes_queries_and_those_with_do() {
+    const NAMES: [&str; 4] = ["pod-tcp", "node-tcp", "node-udp", "pod-do"];
+    let cluster = ManifestCluster::default();
+    let (node, pod) = (&cluster.node, &cluster.pod);
+    let agent = cluster.start_agent("");
+    agent.await_lookup(&["node", "record"], &Client::new(node), &shop_fqdn("web"), WEB);
+    let [mut trace, top] = ["trace --count 4", "top --json"]
+        .map(|words| Process::start(&mut agent::command(node, words)));
+    trace.await_log("\n");
+    top.await_log("\n");
+
+    let [pod_tcp, node_tcp, node_udp, pod_do] = NAMES.map(shop_fqdn);
+    let mut with_do = with_edns(query(&pod_do, RecordType::A), 1232);
+    with_do.edns.as_mut().unwrap().set_dnssec_ok(true);
+    Connection::new(pod).lookup(&pod_tcp);
+    Connection::new(node).lookup(&node_tcp);
+    Client::new(node).lookup(&node_udp);
+    Client::new(pod).exchange(&with_do).unwrap();
+
+    assert!(trace.wait().success());
+    for name in NAMES {
+        let mark = if name.ends_with("tcp") { " (tcp)" } else { "" };
+        assert!(trace.log().contains(&format!("{}{mark}\n", shop_fqdn(name))), "{name}");
+        top.await_log(&shop_fqdn(name));
+    }
 }
 
 #[test]
