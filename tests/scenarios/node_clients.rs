@@ -6,7 +6,7 @@ use hickory_proto::{op::Message, rr::RecordType::A};
 use reflex_lab::{
     agent::{self, Agent, run_command},
     backend::{set_black_hole, start_dnsmasq},
-    client::{Client, ReplyExt, query, shop_fqdn},
+    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
     enforcement::deny_node,
@@ -193,13 +193,24 @@ fn the_node_is_served_only_as_far_as_its_firewall_and_its_checks_allow() {
 #[test]
 fn an_upstream_on_the_node_may_forward_to_cluster_dns() {
     let cluster = ManifestCluster::default();
-    let _forwarder = start_dnsmasq(&cluster.node, [127, 0, 0, 53].into(), DNS);
-    let agent = cluster.start_agent("--upstream 127.0.0.53");
-    for client in [&*cluster.pod, &cluster.node] {
-        (0..5).for_each(|_| assert_resolves(&Client::new(client), &new_name()));
+    let (on_loopback, on_nic) = ([127, 0, 0, 53].into(), [192, 168, 50, 1].into());
+    let _forwarders = [on_loopback, on_nic].map(|at| start_dnsmasq(&cluster.node, at, DNS));
+    for (upstream, answered) in [(on_nic, 10), (on_loopback, 5)] {
+        let agent = cluster.start_agent(&format!("--upstream {upstream}"));
+        for client in [&*cluster.pod, &cluster.node] {
+            (0..5).for_each(|_| assert_resolves(&Client::new(client), &new_name()));
+        }
+        assert_eq!(agent.metric("resolver_replies_total", &["backend"]), answered);
+        assert!(!agent.log().contains("forwarding loop"));
+        agent.terminate();
     }
-    assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 10);
-    assert!(!agent.log().contains("forwarding loop"));
+
+    // dnsmasq would merge the agent's question with this one, which has the same flags.
+    let _agent = cluster.start_agent(&format!("--upstream {on_loopback}"));
+    let mut like_dig = with_edns(query(&new_name(), A), 1232);
+    like_dig.metadata.authentic_data = true;
+    let client = Client::connect(&cluster.node, (on_loopback, 53)).with_timeout(millis(4000));
+    assert_eq!(client.exchange(&like_dig).expect("it does not stall").answers.len(), 1);
 }
 
 /// Such a query waits for the neighbour, ahead of any hook.

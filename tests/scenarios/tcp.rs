@@ -9,7 +9,7 @@ use hickory_proto::{
 use reflex_lab::{
     agent::{self, Agent},
     backend::set_black_hole,
-    client::{ReplyExt, query, shop_fqdn, with_edns},
+    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
     eventually, millis,
@@ -254,6 +254,49 @@ fn what_the_agent_does_not_serve_is_relayed_under_the_clients_address() {
     set_black_hole(&cluster.backends[0], false);
     assert_eq!([observe(&cluster.pod), observe(&stranger)], without);
     assert_eq!(agent.metric("tcp_syns_total", &["accepted"]), 0);
+}
+
+#[test]
+fn a_query_that_came_over_tcp_leaves_the_cluster_over_tcp() {
+    let cluster = Cluster::start("");
+    cluster.internet.set_script(|received| match received.is_tcp {
+        true => answer_as_internet(received),
+        false => Vec::new(),
+    });
+    let agent = cluster.start_agent("");
+    for client in [&*cluster.pod, &cluster.node] {
+        assert_served_over_tcp(&agent, client);
+    }
+    assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 4);
+}
+
+#[test]
+fn backends_that_take_no_connection_from_the_agent_are_asked_over_udp() {
+    let cluster = ManifestCluster::default();
+    let agent = cluster.start_agent("");
+    for verdict in ["drop", "reject with tcp reset"] {
+        let chain = format!(
+            "chain fault {{\ntype filter hook input priority 0\ntcp dport 53 {verdict}\n}}"
+        );
+        cluster.backends.iter().for_each(|backend| backend.nft("fault", &chain));
+        assert_served_over_tcp(&agent, &cluster.pod);
+    }
+}
+
+#[test]
+fn names_that_hang_over_tcp_keep_no_neighbour_from_its_large_answer() {
+    let cluster = ManifestCluster::default();
+    let neighbour = cluster.node.add_pod();
+    let agent = cluster.start_agent("");
+    let _hanging = Vec::from_iter((0..100).map(|number| {
+        let mut connection = Connection::new(&cluster.pod);
+        connection.send(&query(&format!("n{number}.hang.example"), A));
+        connection
+    }));
+    eventually("they are all asked", || cluster.count_backend_queries("hang.example.") >= 100);
+    let reply = Client::new(&neighbour).exchange(&with_edns(query("many-200.example", A), 4096));
+    assert_eq!(reply.unwrap().answers.len(), 200);
+    assert_eq!(agent.metric("resolver_waiting", &[]), 100);
 }
 
 #[test]

@@ -2,7 +2,14 @@
 
 use std::{collections::HashSet, path::PathBuf};
 
-use hickory_proto::{op::ResponseCode, rr::RecordType::A};
+use hickory_proto::{
+    op::ResponseCode,
+    rr::{
+        RData, Record,
+        RecordType::{A, CAA},
+        rdata::NULL,
+    },
+};
 use nix::sys::signal::Signal;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reflex_lab::{
@@ -14,7 +21,7 @@ use reflex_lab::{
     node::Pod,
     objects,
     process::Process,
-    scripted::{ScriptedServer, address_of},
+    scripted::{ScriptedServer, address_of, answer_as_internet, reply_to},
 };
 
 use crate::checks::{assert_contains, assert_resolves, new_name};
@@ -218,6 +225,27 @@ fn slow_names_hold_up_no_other() {
 }
 
 #[test]
+fn a_pod_whose_names_hang_holds_up_no_neighbour() {
+    let lab = Lab::new();
+    let (server, neighbour) = (lab.start_tls_server(), lab.cluster.node.add_pod());
+    server.internet.set_script(|received| match received.name.starts_with("slow") {
+        true => Vec::new(),
+        false => answer_as_internet(received),
+    });
+    let _agent = lab.start_agent(&format!("--upstream {}", server.url()));
+    let waiting = lab.client().with_timeout(millis(1));
+    for number in 0..100 {
+        waiting.send(&query(&format!("slow{number}.shared.example"), A));
+        waiting.send(&query(&format!("slow.domain{number}.example"), A));
+    }
+    eventually("the slow names are asked", || server.internet.received("").len() >= 32);
+    for name in ["quick.shared.example", "quick.domain0.example", "quick.other.example"] {
+        assert_resolves(&Client::new(&neighbour), name);
+    }
+    assert!(waiting.receive().is_none(), "the neighbour waited for them");
+}
+
+#[test]
 fn a_burst_shares_the_connections() {
     let lab = Lab::new();
     let server = lab.start_tls_server();
@@ -229,6 +257,39 @@ fn a_burst_shares_the_connections() {
     assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
     let connections = server.count_connections("burst.example");
     assert!((2..=results.len() / 4).contains(&connections), "{connections} connections");
+}
+
+/// They keep 60 connections busy.
+#[test]
+fn a_steady_load_of_slow_names_gets_its_connections_and_keeps_them() {
+    let lab = Lab::new();
+    let server = lab.start_tls_server();
+    server.internet.set_delay(millis(300));
+    let _agent = lab.start_agent(&format!("--upstream {}", server.url()));
+    let results =
+        load::stream(&lab.client(), 200, millis(3000), |number| format!("n{number}.load.example"));
+    assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
+    let connections = server.count_connections("load.example");
+    assert!(connections <= results.len() / 3, "{connections} connections");
+}
+
+#[test]
+fn a_reply_that_cannot_be_parsed_is_handed_back_without_waiting_for_the_deadline() {
+    let lab = Lab::new();
+    let server = lab.start_server(Transport::Tcp, 53);
+    server.internet.set_script(|received| {
+        let mut reply = reply_to(&received.query, ResponseCode::NoError);
+        // CoreDNS passes on a CAA record whose tag has a hyphen, and hickory refuses it.
+        let rdata = NULL::with(b"\x00\x03a-bvalue".to_vec());
+        let name = received.query.queries[0].name.clone();
+        reply.answers.push(Record::from_rdata(name, 60, RData::Unknown { code: CAA, rdata }));
+        vec![reply]
+    });
+    let agent = lab.start_agent(&format!("--upstream {}", server.url()));
+    let client = lab.client().with_timeout(millis(4000));
+    assert!(client.exchange(&query("odd.example", CAA)).is_some());
+    assert_eq!(agent.metric("resolver_replies_total", &["handed_back"]), 1);
+    assert_eq!(agent.metric("backend_up", &["upstream"]), 1);
 }
 
 #[test]

@@ -4,14 +4,14 @@ use std::{cell::RefCell, io, net::SocketAddr};
 
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
-    forwarder::{Attempt, AttemptResult},
+    forwarder::{Attempt, AttemptResult, Delivery},
     upstream::{Transport, Upstream},
     wire::{OutgoingQuery, Question, Sections, UnusableReply},
 };
 use socket2::Socket;
 use tokio::{
-    io::Interest,
-    net::UdpSocket,
+    io::{AsyncReadExt, Interest},
+    net::{TcpStream, UdpSocket},
     sync::{Semaphore, SemaphorePermit},
     time::{Duration, Instant, sleep_until, timeout, timeout_at},
 };
@@ -30,8 +30,9 @@ const TCP_RETRY_GRACE: Duration = Duration::from_millis(50);
 const MISMATCH_GRACE: Duration = Duration::from_millis(20);
 const ASK_ONCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Each may have to hold a reply of 64 KiB.
-static TCP_EXCHANGES: Semaphore = Semaphore::const_new(32);
+/// The bytes of the replies that are being read over TCP. Until its reply begins a query holds
+/// none, so names that hang keep no other waiting.
+static TCP_BYTES: Semaphore = Semaphore::const_new(2 << 20);
 /// The bytes of the replies that are parsed and not yet dealt with. Parsed, a reply is many times
 /// its size.
 static PARSED_BYTES: Semaphore = Semaphore::const_new(1 << 16);
@@ -53,6 +54,10 @@ pub struct Exchanged {
 }
 
 impl Exchanged {
+    fn without_reply(result: AttemptResult) -> Self {
+        Self { result, socket: None, is_mismatch: false, _room: None }
+    }
+
     pub fn is_success(&self) -> bool {
         self.has_reply(|reply| reply.rcode() == ResponseCode::NoError)
     }
@@ -70,7 +75,7 @@ pub async fn exchange(attempt: &Attempt, pod: Option<PodSender>) -> Option<Excha
     let asking = async {
         match &pod {
             Some(pod) => Box::pin(ask_as_pod(pod, attempt)).await,
-            None => ask(attempt.server, &attempt.question, attempt.needs_whole_reply).await,
+            None => ask(attempt.server, &attempt.question, attempt.delivery).await,
         }
     };
     let exchanged = timeout_at(attempt.expires_at.into(), asking).await.ok()?;
@@ -84,13 +89,13 @@ pub async fn exchange(attempt: &Attempt, pod: Option<PodSender>) -> Option<Excha
             Some(libc::EAGAIN | libc::EADDRINUSE) => AttemptResult::NotSent,
             _ => AttemptResult::Unreachable,
         };
-        Exchanged { result, socket: None, is_mismatch: false, _room: None }
+        Exchanged::without_reply(result)
     }))
 }
 
 /// Asks for `explain` or `doctor`. It changes no server's health, and spends no budget.
 pub async fn ask_once(server: Upstream, question: &Question) -> Option<Sections> {
-    match timeout(ASK_ONCE_TIMEOUT, ask(server, question, true)).await {
+    match timeout(ASK_ONCE_TIMEOUT, ask(server, question, Delivery::OWN_WHOLE)).await {
         Ok(Ok(Exchanged { result: AttemptResult::Reply(reply), .. })) => Some(reply),
         _ => None,
     }
@@ -99,9 +104,7 @@ pub async fn ask_once(server: Upstream, question: &Question) -> Option<Sections>
 /// The same, on a connection of its own.
 pub async fn ask_once_over_tcp(server: SocketAddr, question: &Question) -> Option<Sections> {
     let query = encode(question, true).ok()?;
-    let asking = async {
-        tcp::exchange(&mut open_brief_stream(server)?.connect(server).await?, query.bytes()).await
-    };
+    let asking = async { tcp::exchange(&mut connect(server).await?, query.bytes()).await };
     query.read_reply(&timeout(ASK_ONCE_TIMEOUT, asking).await.ok()?.ok()?)?.ok()
 }
 
@@ -119,13 +122,20 @@ async fn ask_as_pod(pod: &PodSender, attempt: &Attempt) -> io::Result<Exchanged>
     Ok(exchanged.filter(is_asked_for).ok_or(io::ErrorKind::InvalidData)?)
 }
 
-async fn ask(server: Upstream, question: &Question, needs_whole: bool) -> io::Result<Exchanged> {
+async fn ask(server: Upstream, question: &Question, delivery: Delivery) -> io::Result<Exchanged> {
     let mut query = encode(question, true)?;
     // The futures for TCP are boxed, because they are large and seldom needed.
     let Transport::Udp { tcp_port } = server.transport else {
-        let reply = Box::pin(pool::ask(server, &query)).await?;
-        return Ok(parse(&query, &reply).await.ok_or(io::ErrorKind::InvalidData)?);
+        let reply = Box::pin(pool::ask(server, delivery.origin, &query)).await?;
+        let exchanged = parse(&query, &reply).await;
+        return Ok(exchanged.unwrap_or(Exchanged::without_reply(AttemptResult::Garbled)));
     };
+    let tcp_address = SocketAddr::new(server.address.ip(), tcp_port);
+    if delivery.prefers_tcp
+        && let Some(exchanged) = Box::pin(try_tcp_first(tcp_address, &query)).await
+    {
+        return Ok(exchanged);
+    }
     let sent_at = Instant::now();
     let socket = send_over_udp(server.address, &query)?;
     let (mut message, mut exchanged) = receive(&socket, &query).await?;
@@ -139,9 +149,9 @@ async fn ask(server: Upstream, question: &Question, needs_whole: bool) -> io::Re
     if exchanged.has_reply(Sections::is_truncated) {
         drop(exchanged);
         let brief = TCP_RETRY_TIMEOUT.min(TCP_RETRY_GRACE + 3 * sent_at.elapsed());
-        let patience = if needs_whole { TCP_RETRY_TIMEOUT } else { brief };
-        let server = SocketAddr::new(server.address.ip(), tcp_port);
-        let retry = timeout(patience, Box::pin(ask_over_tcp(server, &query)));
+        let patience = if delivery.needs_whole_reply { TCP_RETRY_TIMEOUT } else { brief };
+        let asking = async { ask_over_tcp(connect(tcp_address).await?, &query).await };
+        let retry = timeout(patience, Box::pin(asking));
         exchanged = match retry.await {
             Ok(Ok(whole)) => whole,
             // The client gets the truncated reply, which still has TC set.
@@ -198,9 +208,22 @@ async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u
     Ok((message, first))
 }
 
-async fn ask_over_tcp(server: SocketAddr, query: &OutgoingQuery) -> io::Result<Exchanged> {
-    let _slot = TCP_EXCHANGES.acquire().await;
-    let mut connection = open_brief_stream(server)?.connect(server).await?;
-    let reply = tcp::exchange(&mut connection, query.bytes()).await?;
+/// `None` if UDP has the better chance.
+async fn try_tcp_first(server: SocketAddr, query: &OutgoingQuery) -> Option<Exchanged> {
+    let connection = timeout(TCP_RETRY_GRACE, connect(server)).await.ok()?.ok()?;
+    let exchanged = ask_over_tcp(connection, query).await.ok();
+    exchanged.filter(|it| !it.has_reply(|reply| reply.rcode() == ResponseCode::FormErr))
+}
+
+async fn connect(server: SocketAddr) -> io::Result<TcpStream> {
+    open_brief_stream(server)?.connect(server).await
+}
+
+async fn ask_over_tcp(mut connection: TcpStream, query: &OutgoingQuery) -> io::Result<Exchanged> {
+    tcp::write_message(&mut connection, query.bytes()).await?;
+    let len = connection.read_u16().await?;
+    let _room = TCP_BYTES.acquire_many(len.into()).await;
+    let mut reply = vec![0; len.into()];
+    connection.read_exact(&mut reply).await?;
     Ok(parse(query, &reply).await.ok_or(io::ErrorKind::InvalidData)?)
 }

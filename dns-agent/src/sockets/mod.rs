@@ -6,6 +6,7 @@ mod channel;
 mod connections;
 mod exchange;
 mod listener;
+mod multiplex;
 mod outgoing;
 mod pool;
 mod relay;

@@ -51,8 +51,25 @@ pub struct Attempt {
     /// This is in the future if the server's packet rate holds the packet back.
     pub sent_at: Instant,
     pub expires_at: Instant,
+    pub delivery: Delivery,
+}
+
+/// What the clients that wait for an attempt need of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery {
+    /// Whose share of the connections it counts against.
+    pub origin: Origin,
     /// Whether the rest of a truncated reply is worth a long wait.
     pub needs_whole_reply: bool,
+    /// CoreDNS forwards a query as it came, and a client may use TCP because UDP fails out there.
+    pub prefers_tcp: bool,
+}
+
+impl Delivery {
+    /// For the agent's own questions.
+    pub const OWN: Self =
+        Self { origin: Origin::Agent, needs_whole_reply: false, prefers_tcp: false };
+    pub const OWN_WHOLE: Self = Self { needs_whole_reply: true, ..Self::OWN };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -16,7 +16,8 @@ mod shares;
 
 pub use self::{
     attempt::{
-        Attempt, AttemptKind, AttemptResult, DEADLINE, Failure, Purpose, QuestionId, RoutedQuestion,
+        Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, Failure, Purpose, QuestionId,
+        RoutedQuestion,
     },
     dispatch::{Forwarder, ForwarderEvent, Request},
     loops::is_loop_probe,

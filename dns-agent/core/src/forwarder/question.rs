@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    attempt::{Attempt, AttemptResult, DEADLINE, RoutedQuestion},
+    attempt::{Attempt, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
     floods::Domains,
     pool::Pool,
     schedule::Schedule,
@@ -24,6 +24,8 @@ pub struct Waiter<W> {
     pub is_patient: bool,
     /// Whether it can get a large reply without the agent.
     pub has_other_path: bool,
+    /// As in `Delivery`.
+    pub prefers_tcp: bool,
     pub client: W,
 }
 
@@ -43,6 +45,14 @@ pub struct OpenQuestion<W> {
 impl<W> OpenQuestion<W> {
     pub fn needs_whole_reply(&self) -> bool {
         self.waiters.iter().any(|waiter| !waiter.has_other_path)
+    }
+
+    pub fn delivery(&self) -> Delivery {
+        Delivery {
+            origin: self.origin,
+            needs_whole_reply: self.needs_whole_reply(),
+            prefers_tcp: self.waiters.iter().any(|waiter| waiter.prefers_tcp),
+        }
     }
 
     /// A reply that is still truncated shows that the server's TCP has failed, and another's may work.

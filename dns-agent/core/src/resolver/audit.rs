@@ -6,7 +6,7 @@ use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode;
 
 use crate::{
-    forwarder::{Attempt, AttemptResult, Purpose},
+    forwarder::{Attempt, AttemptResult, Delivery, Purpose},
     routes::{Freshness, Route, RouteTable},
     upstream::Upstream,
     wire::Question,
@@ -103,7 +103,7 @@ impl Audit {
         self.sent += 1;
         let backends = backends();
         Some(Attempt {
-            needs_whole_reply: true,
+            delivery: Delivery::OWN_WHOLE,
             route: Route::ClusterDns,
             server: *backends.get(self.sent.checked_rem(backends.len())?)?,
             question,

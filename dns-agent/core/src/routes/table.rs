@@ -141,6 +141,10 @@ impl RouteTable {
         self.inputs.upstreams.iter().any(Upstream::is_encrypted)
     }
 
+    pub fn has_loopback_upstream(&self) -> bool {
+        self.inputs.upstreams.iter().any(|server| server.address.ip().is_loopback())
+    }
+
     pub fn cluster_dns(&self) -> &ClusterDns {
         &self.inputs.cluster_dns
     }

@@ -14,7 +14,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
     attempt::{
-        Attempt, AttemptKind, AttemptResult, DEADLINE, Failure, Purpose, QuestionId, RoutedQuestion,
+        Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, Failure, Purpose, QuestionId,
+        RoutedQuestion,
     },
     budget::Priority,
     floods::{Domains, FLOOD_QUERIES, Floods, Verdict},
@@ -247,7 +248,7 @@ impl<W> Forwarder<W> {
                     as_pod: None,
                     sent_at: now,
                     expires_at,
-                    needs_whole_reply: false,
+                    delivery: Delivery::OWN,
                 };
                 events.push(ForwarderEvent::Send(probe));
             }
@@ -371,7 +372,7 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        needs_whole_reply: open.needs_whole_reply(),
+                        delivery: open.delivery(),
                     }));
                 }
                 NextStep::Wait(until) => break until,

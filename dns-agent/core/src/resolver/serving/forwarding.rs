@@ -57,9 +57,10 @@ impl<C> Resolver<C> {
         if client.query.flags & flag::RECURSION_DESIRED == 0 && path == OrdinaryPath::SameServers {
             return self.effects.push_back(Effect::HandBack(client));
         }
-        // An upstream on the node may be forwarding the agent's own question to cluster DNS.
+        // An upstream on the node may be forwarding the agent's own question to cluster DNS. Or it
+        // may be the one that asks, and would then have the agent wait for the agent's own reply.
         let may_be_echo = client.origin == Origin::Node && path == OrdinaryPath::OtherServers;
-        if may_be_echo && self.forwarder.has_asked(&key) {
+        if may_be_echo && (self.routes.has_loopback_upstream() || self.forwarder.has_asked(&key)) {
             return self.effects.push_back(Effect::HandBack(client));
         }
         if let (true, Arrival::PermittedPod, Origin::Pod(link)) =
@@ -96,7 +97,8 @@ impl<C> Resolver<C> {
         // SERVFAIL at the deadline would end a lookup that the ordinary path might still answer.
         let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
         let has_other_path = path.is_usable() && !is_over_tcp;
-        let waiter = forwarder::Waiter { origin, is_patient, has_other_path, client };
+        let prefers_tcp = is_over_tcp && key.route == Route::ClusterDns;
+        let waiter = forwarder::Waiter { origin, is_patient, has_other_path, prefers_tcp, client };
         let may_be_declined = self.is_behind && has_other_path;
         let request = Request { key, query_id, waiter, may_be_declined };
         self.with_forwarder(now, |forwarder, events| forwarder.ask(request, now, events));
