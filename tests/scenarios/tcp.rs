@@ -1,6 +1,11 @@
 //! TCP to a served address ends in the agent.
 
-use std::{io::Write, net::Shutdown, thread};
+use std::{
+    io::Write,
+    net::Shutdown,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use hickory_proto::{
     op::{OpCode, ResponseCode},
@@ -9,7 +14,7 @@ use hickory_proto::{
 use reflex_lab::{
     agent::{self, Agent},
     backend::set_black_hole,
-    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
+    client::{ReplyExt, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
     eventually, millis,
@@ -257,29 +262,40 @@ fn what_the_agent_does_not_serve_is_relayed_under_the_clients_address() {
 }
 
 #[test]
-fn a_query_that_came_over_tcp_leaves_the_cluster_over_tcp() {
+fn a_tcp_client_is_answered_whichever_transport_is_lost_beyond_cluster_dns() {
     let cluster = Cluster::start("");
-    cluster.internet.set_script(|received| match received.is_tcp {
-        true => answer_as_internet(received),
-        false => Vec::new(),
-    });
-    let agent = cluster.start_agent("");
-    for client in [&*cluster.pod, &cluster.node] {
-        assert_served_over_tcp(&agent, client);
+    for loses_tcp in [false, true] {
+        cluster.internet.set_script(move |received| match received.is_tcp == loses_tcp {
+            true => Vec::new(),
+            false => answer_as_internet(received),
+        });
+        let agent = cluster.start_agent("");
+        for client in [&*cluster.pod, &cluster.node] {
+            assert_served_over_tcp(&agent, client);
+        }
+        assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 4);
+        agent.terminate();
     }
-    assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 4);
 }
 
 #[test]
-fn backends_that_take_no_connection_from_the_agent_are_asked_over_udp() {
+fn a_hedge_goes_over_udp_if_its_backend_takes_no_connection() {
+    static ASKED: AtomicBool = AtomicBool::new(false);
     let cluster = ManifestCluster::default();
-    let agent = cluster.start_agent("");
+    for server in &cluster.servers {
+        server.set_script(|received| match received.name.starts_with("lost") {
+            true if !ASKED.swap(true, Relaxed) => Vec::new(),
+            _ => answer_as_internet(received),
+        });
+    }
+    let _agent = cluster.start_agent("");
     for verdict in ["drop", "reject with tcp reset"] {
-        let chain = format!(
-            "chain fault {{\ntype filter hook input priority 0\ntcp dport 53 {verdict}\n}}"
-        );
+        let rule = format!("tcp dport 53 {verdict}");
+        let chain = format!("chain fault {{\ntype filter hook input priority 0\n{rule}\n}}");
         cluster.backends.iter().for_each(|backend| backend.nft("fault", &chain));
-        assert_served_over_tcp(&agent, &cluster.pod);
+        let name = format!("lost{}.example", verdict.len());
+        ASKED.store(false, Relaxed);
+        assert_eq!(Connection::new(&cluster.pod).lookup(&name), address_of(&name).to_string());
     }
 }
 
@@ -287,16 +303,26 @@ fn backends_that_take_no_connection_from_the_agent_are_asked_over_udp() {
 fn names_that_hang_over_tcp_keep_no_neighbour_from_its_large_answer() {
     let cluster = ManifestCluster::default();
     let neighbour = cluster.node.add_pod();
-    let agent = cluster.start_agent("");
-    let _hanging = Vec::from_iter((0..100).map(|number| {
+    for server in &cluster.servers {
+        server.set_script(|received| match received.is_tcp && received.name.contains("stuck") {
+            true => Vec::new(),
+            false => answer_as_internet(received),
+        });
+    }
+    let _agent = cluster.start_agent("");
+    let _stuck = Vec::from_iter((0..100).map(|number| {
         let mut connection = Connection::new(&cluster.pod);
-        connection.send(&query(&format!("n{number}.hang.example"), A));
+        connection.send(&query(&format!("many-200.n{number}.stuck.example"), A));
         connection
     }));
-    eventually("they are all asked", || cluster.count_backend_queries("hang.example.") >= 100);
-    let reply = Client::new(&neighbour).exchange(&with_edns(query("many-200.example", A), 4096));
+    let over_tcp = |ending: &str| {
+        let received = cluster.servers.iter().flat_map(|server| server.received(ending));
+        received.filter(|query| query.is_tcp).count()
+    };
+    eventually("the pod has its share of connections", || over_tcp("stuck.example.") >= 32);
+    let reply = Connection::new(&neighbour).exchange(&query("many-200.example", A));
     assert_eq!(reply.unwrap().answers.len(), 200);
-    assert_eq!(agent.metric("resolver_waiting", &[]), 100);
+    assert_eq!(over_tcp("stuck.example."), 32, "it waited until the first had been given up");
 }
 
 #[test]

@@ -1,28 +1,32 @@
 //! Upstreams and stub servers over TCP and TLS, with a real CoreDNS at the other end.
 
-use std::{collections::HashSet, path::PathBuf};
+use std::{collections::HashSet, net::TcpListener, path::PathBuf};
 
 use hickory_proto::{
-    op::ResponseCode,
+    op::{Message, ResponseCode},
     rr::{
         RData, Record,
         RecordType::{A, CAA},
         rdata::NULL,
     },
 };
-use nix::sys::signal::Signal;
+use nix::sys::{
+    signal::Signal,
+    socket::{setsockopt, sockopt::SndBufForce},
+};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reflex_lab::{
     agent::Agent,
     backend::{run_corefile, set_black_hole},
-    client::{Client, ReplyExt, query, with_edns},
+    client::{Client, ReplyExt, query, read_framed, with_edns, write_framed},
     cluster::ManifestCluster,
     eventually, load, millis,
     node::Pod,
     objects,
     process::Process,
-    scripted::{ScriptedServer, address_of, answer_as_internet, reply_to},
+    scripted::{ScriptedServer, address_of, answer, answer_as_internet, reply_to},
 };
+use socket2::SockRef;
 
 use crate::checks::{assert_contains, assert_resolves, new_name};
 
@@ -271,6 +275,47 @@ fn a_steady_load_of_slow_names_gets_its_connections_and_keeps_them() {
     assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
     let connections = server.count_connections("load.example");
     assert!(connections <= results.len() / 3, "{connections} connections");
+}
+
+#[test]
+fn huge_replies_that_come_together_take_bounded_memory() {
+    let lab = Lab::new();
+    let pod = lab.cluster.node.add_pod();
+    let listener = pod.enter(|| TcpListener::bind(pod.port(53))).unwrap();
+    SockRef::from(&listener).set_read_timeout(Some(millis(8000))).unwrap();
+    // A whole reply has to fit, since the agent is stopped while they are written.
+    setsockopt(&listener, SndBufForce, &(1 << 20)).unwrap();
+    let agent = lab.start_agent(&format!("--upstream tcp://{}", pod.address));
+    let (client, before) = (lab.client(), agent.memory("VmHWM"));
+    let next_query = || loop {
+        let (mut stream, _) = listener.accept().unwrap();
+        let query = Message::from_vec(&read_framed(&mut stream).unwrap()).unwrap();
+        if query.queries[0].name.to_ascii().starts_with("huge") {
+            return (stream, query);
+        }
+        write_framed(
+            &mut stream,
+            &answer(&query, ResponseCode::NoError, &[], 60).to_vec().unwrap(),
+        );
+    };
+    let mut asked = Vec::from_iter((0..120).map(|number| {
+        client.send(&query(&format!("huge.n{number}.example"), A));
+        next_query()
+    }));
+    agent.signal(Signal::SIGSTOP);
+    let addresses = Vec::from_iter((0..4000).map(|it: u32| it.to_be_bytes().into()));
+    for (stream, query) in &mut asked {
+        write_framed(
+            stream,
+            &answer(query, ResponseCode::NoError, &addresses, 60).to_vec().unwrap(),
+        );
+    }
+    agent.signal(Signal::SIGCONT);
+    agent.await_metric("resolver_waiting", &[], 0);
+    assert!(agent.metric("resolver_replies_total", &["backend"]) > 0);
+    // Parsed, each takes about 1 MiB.
+    let growth = agent.memory("VmHWM") - before;
+    assert!(growth < 32 << 10, "it grew by {growth} KiB");
 }
 
 #[test]

@@ -195,6 +195,8 @@ fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<ServerState>>) {
     socket2::SockRef::from(listener).set_read_timeout(Some(millis(200))).unwrap();
     while state.strong_count() > 0 {
         let Ok((mut stream, source)) = listener.accept() else { continue };
+        // It has inherited the listener's timeout, which would end a query that is meant to hang.
+        stream.set_read_timeout(Some(millis(20_000))).unwrap();
         let state = state.clone();
         thread::spawn(move || {
             while let Some((replies, _)) =

@@ -4,13 +4,13 @@ use std::{cell::RefCell, io, net::SocketAddr};
 
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
-    forwarder::{Attempt, AttemptResult, Delivery},
+    forwarder::{Attempt, AttemptResult, Delivery, Origin},
     upstream::{Transport, Upstream},
     wire::{OutgoingQuery, Question, Sections, UnusableReply},
 };
 use socket2::Socket;
 use tokio::{
-    io::{AsyncReadExt, Interest},
+    io::Interest,
     net::{TcpStream, UdpSocket},
     sync::{Semaphore, SemaphorePermit},
     time::{Duration, Instant, sleep_until, timeout, timeout_at},
@@ -19,7 +19,9 @@ use tokio::{
 use super::{
     as_pod::{PodReply, PodSender},
     outgoing::{encode, open, open_brief_stream},
-    pool, tcp,
+    pool,
+    slots::Slot,
+    tcp,
 };
 
 const TCP_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,9 +32,6 @@ const TCP_RETRY_GRACE: Duration = Duration::from_millis(50);
 const MISMATCH_GRACE: Duration = Duration::from_millis(20);
 const ASK_ONCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The bytes of the replies that are being read over TCP. Until its reply begins a query holds
-/// none, so names that hang keep no other waiting.
-static TCP_BYTES: Semaphore = Semaphore::const_new(2 << 20);
 /// The bytes of the replies that are parsed and not yet dealt with. Parsed, a reply is many times
 /// its size.
 static PARSED_BYTES: Semaphore = Semaphore::const_new(1 << 16);
@@ -54,10 +53,6 @@ pub struct Exchanged {
 }
 
 impl Exchanged {
-    fn without_reply(result: AttemptResult) -> Self {
-        Self { result, socket: None, is_mismatch: false, _room: None }
-    }
-
     pub fn is_success(&self) -> bool {
         self.has_reply(|reply| reply.rcode() == ResponseCode::NoError)
     }
@@ -89,7 +84,7 @@ pub async fn exchange(attempt: &Attempt, pod: Option<PodSender>) -> Option<Excha
             Some(libc::EAGAIN | libc::EADDRINUSE) => AttemptResult::NotSent,
             _ => AttemptResult::Unreachable,
         };
-        Exchanged::without_reply(result)
+        Exchanged { result, socket: None, is_mismatch: false, _room: None }
     }))
 }
 
@@ -127,12 +122,11 @@ async fn ask(server: Upstream, question: &Question, delivery: Delivery) -> io::R
     // The futures for TCP are boxed, because they are large and seldom needed.
     let Transport::Udp { tcp_port } = server.transport else {
         let reply = Box::pin(pool::ask(server, delivery.origin, &query)).await?;
-        let exchanged = parse(&query, &reply).await;
-        return Ok(exchanged.unwrap_or(Exchanged::without_reply(AttemptResult::Garbled)));
+        return Ok(parse(&query, &reply.message).await.ok_or(io::ErrorKind::InvalidData)?);
     };
     let tcp_address = SocketAddr::new(server.address.ip(), tcp_port);
     if delivery.prefers_tcp
-        && let Some(exchanged) = Box::pin(try_tcp_first(tcp_address, &query)).await
+        && let Some(exchanged) = Box::pin(try_tcp(tcp_address, delivery.origin, &query)).await
     {
         return Ok(exchanged);
     }
@@ -150,7 +144,10 @@ async fn ask(server: Upstream, question: &Question, delivery: Delivery) -> io::R
         drop(exchanged);
         let brief = TCP_RETRY_TIMEOUT.min(TCP_RETRY_GRACE + 3 * sent_at.elapsed());
         let patience = if delivery.needs_whole_reply { TCP_RETRY_TIMEOUT } else { brief };
-        let asking = async { ask_over_tcp(connect(tcp_address).await?, &query).await };
+        let asking = async {
+            let _slot = Slot::take(delivery.origin).await;
+            ask_over_tcp(connect(tcp_address).await?, &query).await
+        };
         let retry = timeout(patience, Box::pin(asking));
         exchanged = match retry.await {
             Ok(Ok(whole)) => whole,
@@ -209,7 +206,8 @@ async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u
 }
 
 /// `None` if UDP has the better chance.
-async fn try_tcp_first(server: SocketAddr, query: &OutgoingQuery) -> Option<Exchanged> {
+async fn try_tcp(server: SocketAddr, origin: Origin, query: &OutgoingQuery) -> Option<Exchanged> {
+    let _slot = Slot::try_take(origin)?;
     let connection = timeout(TCP_RETRY_GRACE, connect(server)).await.ok()?.ok()?;
     let exchanged = ask_over_tcp(connection, query).await.ok();
     exchanged.filter(|it| !it.has_reply(|reply| reply.rcode() == ResponseCode::FormErr))
@@ -220,10 +218,6 @@ async fn connect(server: SocketAddr) -> io::Result<TcpStream> {
 }
 
 async fn ask_over_tcp(mut connection: TcpStream, query: &OutgoingQuery) -> io::Result<Exchanged> {
-    tcp::write_message(&mut connection, query.bytes()).await?;
-    let len = connection.read_u16().await?;
-    let _room = TCP_BYTES.acquire_many(len.into()).await;
-    let mut reply = vec![0; len.into()];
-    connection.read_exact(&mut reply).await?;
+    let reply = tcp::exchange(&mut connection, query.bytes()).await?;
     Ok(parse(query, &reply).await.ok_or(io::ErrorKind::InvalidData)?)
 }

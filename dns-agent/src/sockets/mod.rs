@@ -10,6 +10,7 @@ mod multiplex;
 mod outgoing;
 mod pool;
 mod relay;
+mod slots;
 mod tcp;
 mod tls;
 mod udp;

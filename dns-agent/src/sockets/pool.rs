@@ -2,7 +2,8 @@
 //!
 //! Many servers answer a connection's queries one by one, so a slow name would hold up those behind
 //! it. A query gets a connection to itself, unless its client is opening many or has used its share.
-//! It is then pipelined behind that client's own, so a pod whose names hang holds up no other.
+//! It is then pipelined behind that client's own, so a pod whose names hang does not hold up its
+//! neighbours' names.
 
 use std::{
     cell::RefCell,
@@ -28,7 +29,7 @@ use tokio::{sync::OnceCell, time::timeout};
 use tracing::warn;
 
 use super::{
-    multiplex::{MAX_PIPELINED, Multiplexed},
+    multiplex::{MAX_PIPELINED, Multiplexed, Reply},
     outgoing::open_stream,
     tls,
 };
@@ -170,7 +171,7 @@ fn with_pool<T>(server: Upstream, work: impl FnOnce(&mut Pool) -> T) -> T {
     POOLS.with_borrow_mut(|pools| work(pools.entry(server).or_default()))
 }
 
-pub async fn ask(server: Upstream, origin: Origin, query: &OutgoingQuery) -> io::Result<Vec<u8>> {
+pub async fn ask(server: Upstream, origin: Origin, query: &OutgoingQuery) -> io::Result<Reply> {
     let request = DnsRequest::from(Message::from_vec(query.bytes()).map_err(io::Error::other)?);
     let domain = request.queries.first().map(|query| query.name.trim_to(2)).unwrap_or_default();
     for _ in 0..TRIES {
@@ -180,7 +181,7 @@ pub async fn ask(server: Upstream, origin: Origin, query: &OutgoingQuery) -> io:
         let open = timeout(CONNECT_TIMEOUT, opening).await??;
         if let Some(reply) = open.ask(&request).await {
             turn.was_answered = true;
-            return Ok(reply);
+            return reply;
         }
     }
     Err(io::ErrorKind::ConnectionReset.into())

@@ -61,7 +61,7 @@ pub struct Delivery {
     pub origin: Origin,
     /// Whether the rest of a truncated reply is worth a long wait.
     pub needs_whole_reply: bool,
-    /// CoreDNS forwards a query as it came, and a client may use TCP because UDP fails out there.
+    /// UDP is then used only if no connection is to be had.
     pub prefers_tcp: bool,
 }
 

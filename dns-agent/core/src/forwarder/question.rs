@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    attempt::{Attempt, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
+    attempt::{Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
     floods::Domains,
     pool::Pool,
     schedule::Schedule,
@@ -24,8 +24,9 @@ pub struct Waiter<W> {
     pub is_patient: bool,
     /// Whether it can get a large reply without the agent.
     pub has_other_path: bool,
-    /// As in `Delivery`.
-    pub prefers_tcp: bool,
+    /// Whether its hedges and retries go over TCP. CoreDNS forwards a query as it came, and a client
+    /// may use TCP because UDP is lost beyond CoreDNS.
+    pub retries_over_tcp: bool,
     pub client: W,
 }
 
@@ -47,11 +48,14 @@ impl<W> OpenQuestion<W> {
         self.waiters.iter().any(|waiter| !waiter.has_other_path)
     }
 
-    pub fn delivery(&self) -> Delivery {
+    pub fn delivery(&self, kind: AttemptKind) -> Delivery {
+        let is_extra = matches!(kind, AttemptKind::Hedge | AttemptKind::Retry);
+        let newest = self.waiters.last();
         Delivery {
-            origin: self.origin,
+            // One that joins a question must not depend on the share of whoever opened it.
+            origin: newest.map_or(self.origin, |waiter| waiter.origin),
             needs_whole_reply: self.needs_whole_reply(),
-            prefers_tcp: self.waiters.iter().any(|waiter| waiter.prefers_tcp),
+            prefers_tcp: is_extra && newest.is_some_and(|waiter| waiter.retries_over_tcp),
         }
     }
 

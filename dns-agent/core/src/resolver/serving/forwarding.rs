@@ -97,8 +97,9 @@ impl<C> Resolver<C> {
         // SERVFAIL at the deadline would end a lookup that the ordinary path might still answer.
         let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
         let has_other_path = path.is_usable() && !is_over_tcp;
-        let prefers_tcp = is_over_tcp && key.route == Route::ClusterDns;
-        let waiter = forwarder::Waiter { origin, is_patient, has_other_path, prefers_tcp, client };
+        let retries_over_tcp = is_over_tcp && key.route == Route::ClusterDns;
+        let waiter =
+            forwarder::Waiter { origin, is_patient, has_other_path, retries_over_tcp, client };
         let may_be_declined = self.is_behind && has_other_path;
         let request = Request { key, query_id, waiter, may_be_declined };
         self.with_forwarder(now, |forwarder, events| forwarder.ask(request, now, events));
