@@ -48,6 +48,9 @@ pub fn compare(seed: u64, world: &mut World) -> Vec<String> {
     world.api.apply_all(&services());
     world.api.apply(&objects::corefile(&corefile));
     world.node.proxy_dns_to(&[&backend], 53);
+    // kube-proxy does this too. A client that got the port of an earlier flow would otherwise stay
+    // pinned to a backend that has gone.
+    world.node.run("conntrack -F");
     let mut coredns = run_corefile(&backend, &corefile);
     await_backend(&backend, &mut coredns);
     (0..world.api.servers.len()).for_each(|index| world.api.await_server(index));
