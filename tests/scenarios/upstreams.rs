@@ -1,6 +1,6 @@
 //! Upstreams and stub servers over TCP and TLS, with a real CoreDNS at the other end.
 
-use std::{collections::HashSet, net::TcpListener, path::PathBuf};
+use std::{collections::HashSet, net::TcpListener, path::PathBuf, time::Duration};
 
 use hickory_proto::{
     op::{Message, ResponseCode},
@@ -249,38 +249,36 @@ fn a_pod_whose_names_hang_holds_up_no_neighbour() {
     assert!(waiting.receive().is_none(), "the neighbour waited for them");
 }
 
-#[test]
-fn a_burst_shares_the_connections() {
+/// Asks a TLS server that takes `delay` for new names. Returns how many, and over how many connections.
+fn load_slow_server(delay: Duration, rate: u32, time: Duration) -> (usize, usize) {
     let lab = Lab::new();
     let server = lab.start_tls_server();
-    server.internet.set_delay(millis(50));
+    server.internet.set_delay(delay);
     let _agent = lab.start_agent(&format!("--upstream {}", server.url()));
-    // About 100 queries are open at once.
     let results =
-        load::stream(&lab.client(), 2000, millis(50), |number| format!("n{number}.burst.example"));
+        load::stream(&lab.client(), rate, time, |number| format!("n{number}.load.example"));
     assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
-    let connections = server.count_connections("burst.example");
-    assert!((2..=results.len() / 4).contains(&connections), "{connections} connections");
+    (results.len(), server.count_connections("load.example"))
+}
+
+/// About 100 queries are open at once.
+#[test]
+fn a_burst_shares_the_connections() {
+    let (queries, connections) = load_slow_server(millis(50), 2000, millis(50));
+    assert!((2..=queries / 4).contains(&connections), "{connections} connections");
 }
 
 /// They keep 60 connections busy.
 #[test]
 fn a_steady_load_of_slow_names_gets_its_connections_and_keeps_them() {
-    let lab = Lab::new();
-    let server = lab.start_tls_server();
-    server.internet.set_delay(millis(300));
-    let _agent = lab.start_agent(&format!("--upstream {}", server.url()));
-    let results =
-        load::stream(&lab.client(), 200, millis(3000), |number| format!("n{number}.load.example"));
-    assert!(results.iter().all(|result| result.code == Some(ResponseCode::NoError)));
-    let connections = server.count_connections("load.example");
-    assert!(connections <= results.len() / 3, "{connections} connections");
+    let (queries, connections) = load_slow_server(millis(300), 200, millis(3000));
+    assert!(connections <= queries / 3, "{connections} connections");
 }
 
 #[test]
-fn huge_replies_that_come_together_take_bounded_memory() {
+fn huge_replies_that_come_together_take_bounded_memory_and_leave_room_for_a_neighbours() {
     let lab = Lab::new();
-    let pod = lab.cluster.node.add_pod();
+    let [pod, neighbour] = [(); 2].map(|()| lab.cluster.node.add_pod());
     let listener = pod.enter(|| TcpListener::bind(pod.port(53))).unwrap();
     SockRef::from(&listener).set_read_timeout(Some(millis(8000))).unwrap();
     // A whole reply has to fit, since the agent is stopped while they are written.
@@ -298,7 +296,9 @@ fn huge_replies_that_come_together_take_bounded_memory() {
             &answer(&query, ResponseCode::NoError, &[], 60).to_vec().unwrap(),
         );
     };
-    let mut asked = Vec::from_iter((0..120).map(|number| {
+    let neighbour = Client::new(&neighbour);
+    let mut asked = Vec::from_iter((0..=120).map(|number| {
+        let client = if number < 120 { &client } else { &neighbour };
         client.send(&query(&format!("huge.n{number}.example"), A));
         next_query()
     }));
@@ -312,7 +312,8 @@ fn huge_replies_that_come_together_take_bounded_memory() {
     }
     agent.signal(Signal::SIGCONT);
     agent.await_metric("resolver_waiting", &[], 0);
-    assert!(agent.metric("resolver_replies_total", &["backend"]) > 0);
+    assert!(agent.metric("resolver_replies_total", &["backend"]) > 1);
+    assert!(neighbour.receive().unwrap().metadata.truncation, "cluster DNS has answered it");
     // Parsed, each takes about 1 MiB.
     let growth = agent.memory("VmHWM") - before;
     assert!(growth < 32 << 10, "it grew by {growth} KiB");

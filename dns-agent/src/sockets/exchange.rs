@@ -121,7 +121,7 @@ async fn ask(server: Upstream, question: &Question, delivery: Delivery) -> io::R
     let mut query = encode(question, true)?;
     // The futures for TCP are boxed, because they are large and seldom needed.
     let Transport::Udp { tcp_port } = server.transport else {
-        let reply = Box::pin(pool::ask(server, delivery.origin, &query)).await?;
+        let reply = Box::pin(pool::ask(server, delivery.origin, &question.name, &query)).await?;
         return Ok(parse(&query, &reply.message).await.ok_or(io::ErrorKind::InvalidData)?);
     };
     let tcp_address = SocketAddr::new(server.address.ip(), tcp_port);

@@ -5,7 +5,7 @@ use std::{
     io,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, LazyLock, Mutex, MutexGuard},
     task::{Context, Poll},
     time::Duration,
 };
@@ -19,29 +19,56 @@ use hickory_net::{
     xfer::{DnsClientStream, DnsExchange, DnsHandle, DnsMultiplexer, FirstAnswer},
 };
 use hickory_proto::op::{DnsRequest, SerialMessage};
+use reflex_core::forwarder::{MAX_PIPELINED, Origin, Shares};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::{Semaphore, SemaphorePermit},
     task::JoinHandle,
 };
 
-pub const MAX_PIPELINED: usize = 128;
 /// Longer than any attempt.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// For the replies that wait to be parsed. A short one needs none, so long ones cannot crowd it out.
-static LONG_REPLY_BYTES: Semaphore = Semaphore::const_new(4 << 20);
+static LONG_REPLY_BYTES: LazyLock<Mutex<Shares>> = LazyLock::new(|| Shares::new(4 << 20).into());
 const SHORT_REPLY: usize = 2 << 10;
 
 pub struct Reply {
     pub message: Vec<u8>,
-    _room: Option<SemaphorePermit<'static>>,
+    /// Whose share of `LONG_REPLY_BYTES` it takes, if it is long.
+    payer: Option<Origin>,
 }
 
-/// The replies that have come, by their IDs on the connection. One that had no room is missing.
-type Inbox = Arc<Mutex<HashMap<u16, Reply>>>;
+impl Reply {
+    /// `None` if there is no room for it.
+    fn new(message: Vec<u8>, origin: Origin) -> Option<Self> {
+        let payer = (message.len() > SHORT_REPLY).then_some(origin);
+        let has_room = payer.is_none() || lock(&LONG_REPLY_BYTES).try_take(origin, message.len());
+        has_room.then(|| Self { message, payer })
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if let Some(origin) = self.payer {
+            lock(&LONG_REPLY_BYTES).give_back(origin, self.message.len());
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inbox {
+    /// Whose query has each ID is known only to the multiplexer. Nearly always, those on one
+    /// connection are one client's.
+    last_asker: Option<Origin>,
+    /// By their IDs on the connection. One that had no room is missing.
+    replies: HashMap<u16, Reply>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics")
+}
 
 pub struct Multiplexed {
-    inbox: Inbox,
+    inbox: Arc<Mutex<Inbox>>,
     exchange: DnsExchange<TokioRuntimeProvider>,
     task: JoinHandle<()>,
 }
@@ -54,7 +81,7 @@ impl Multiplexed {
         let stream = AsyncIoTokioAsStd(stream);
         let (stream, sender) =
             TcpStream::from_stream_with_buffer_size(stream, server, MAX_PIPELINED);
-        let inbox = Inbox::default();
+        let inbox = Arc::<Mutex<Inbox>>::default();
         let replies =
             Headers { stream: TcpClientStream::from_stream(stream), inbox: inbox.clone() };
         let multiplexer = DnsMultiplexer::new(replies, sender)
@@ -70,9 +97,10 @@ impl Multiplexed {
 
     /// `None` if the connection has ended. The reply has the query's own ID, whichever one was free
     /// on the connection.
-    pub async fn ask(&self, query: &DnsRequest) -> Option<io::Result<Reply>> {
+    pub async fn ask(&self, origin: Origin, query: &DnsRequest) -> Option<io::Result<Reply>> {
+        lock(&self.inbox).last_asker = Some(origin);
         let header = self.exchange.send(query.clone()).first_answer().await.ok()?;
-        let reply = self.inbox.lock().expect("nothing panics").remove(&header.metadata.id);
+        let reply = lock(&self.inbox).replies.remove(&header.metadata.id);
         Some(reply.ok_or(io::Error::from_raw_os_error(libc::ENOBUFS)).map(|mut reply| {
             reply.message[..size_of::<u16>()].copy_from_slice(&query.metadata.id.to_be_bytes());
             reply
@@ -90,21 +118,19 @@ impl Drop for Multiplexed {
 /// bound on memory, and drop it if it could not, so that its query would wait for the deadline.
 struct Headers<S> {
     stream: S,
-    inbox: Inbox,
+    inbox: Arc<Mutex<Inbox>>,
 }
 
 impl<S> Headers<S> {
     fn set_aside(&self, reply: SerialMessage) -> SerialMessage {
         let (message, server) = reply.into_parts();
         let Some(&id) = message.first_chunk() else { return SerialMessage::new(message, server) };
-        let is_long = message.len() > SHORT_REPLY;
-        let room = is_long.then(|| LONG_REPLY_BYTES.try_acquire_many(message.len() as u32));
-        let mut inbox = self.inbox.lock().expect("nothing panics");
+        let mut inbox = lock(&self.inbox);
         // A reply that nobody waits for stays until the connection ends.
-        if let Ok(_room) = room.transpose()
-            && inbox.len() < 2 * MAX_PIPELINED
+        if inbox.replies.len() < 2 * MAX_PIPELINED
+            && let Some(reply) = inbox.last_asker.and_then(|origin| Reply::new(message, origin))
         {
-            inbox.insert(u16::from_be_bytes(id), Reply { message, _room });
+            inbox.replies.insert(u16::from_be_bytes(id), reply);
         }
         let mut header = [id, flag::RESPONSE.to_be_bytes()].concat();
         header.resize(HEADER_LEN, 0);

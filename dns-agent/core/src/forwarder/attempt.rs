@@ -91,6 +91,13 @@ pub enum AttemptKind {
     Retry,
 }
 
+impl AttemptKind {
+    /// Whether it is sent while an earlier attempt may still be answered.
+    pub(super) fn is_extra(self) -> bool {
+        matches!(self, Self::Hedge | Self::Retry)
+    }
+}
+
 impl Purpose {
     /// The value of `kind` in `reflex_resolver_attempts_total`.
     pub fn label(self) -> &'static str {

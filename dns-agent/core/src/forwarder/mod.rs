@@ -3,6 +3,7 @@
 
 mod attempt;
 mod budget;
+mod connections;
 mod dispatch;
 mod floods;
 mod history;
@@ -19,6 +20,7 @@ pub use self::{
         Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, Failure, Purpose, QuestionId,
         RoutedQuestion,
     },
+    connections::{Connection, ConnectionId, ConnectionPool, MAX_PIPELINED},
     dispatch::{Forwarder, ForwarderEvent, Request},
     loops::is_loop_probe,
     member::{Health, Member},

@@ -49,13 +49,12 @@ impl<W> OpenQuestion<W> {
     }
 
     pub fn delivery(&self, kind: AttemptKind) -> Delivery {
-        let is_extra = matches!(kind, AttemptKind::Hedge | AttemptKind::Retry);
         let newest = self.waiters.last();
         Delivery {
             // One that joins a question must not depend on the share of whoever opened it.
             origin: newest.map_or(self.origin, |waiter| waiter.origin),
             needs_whole_reply: self.needs_whole_reply(),
-            prefers_tcp: is_extra && newest.is_some_and(|waiter| waiter.retries_over_tcp),
+            prefers_tcp: kind.is_extra() && newest.is_some_and(|waiter| waiter.retries_over_tcp),
         }
     }
 

@@ -5,6 +5,7 @@
 )]
 
 mod builders;
+mod connections;
 mod corefile;
 mod desired;
 mod frames;

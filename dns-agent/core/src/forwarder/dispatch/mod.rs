@@ -14,8 +14,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
     attempt::{
-        Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, Failure, Purpose, QuestionId,
-        RoutedQuestion,
+        Attempt, AttemptResult, DEADLINE, Delivery, Failure, Purpose, QuestionId, RoutedQuestion,
     },
     budget::Priority,
     floods::{Domains, FLOOD_QUERIES, Floods, Verdict},
@@ -360,7 +359,7 @@ impl<W> Forwarder<W> {
         let next_step_at = loop {
             match open.schedule.next_step(pool, self.history.get(open.parent), now) {
                 NextStep::Send { server, at, kind } => {
-                    if matches!(kind, AttemptKind::Hedge | AttemptKind::Retry) {
+                    if kind.is_extra() {
                         self.history.note_extra(open.parent);
                     }
                     let RoutedQuestion { route, question, as_pod, .. } = open.key.clone();
