@@ -12,7 +12,7 @@ use reflex_kernel::hooks::HookRequest;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::{JoinSet, yield_now},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 use tracing::{info, warn};
 
@@ -25,6 +25,8 @@ const BYTES_IN_FLIGHT: usize = 1 << 20;
 /// In a burst of updates, the desired state is computed no more often than this, and for no more
 /// than a quarter of the time.
 const MIN_RECONCILE_PAUSE: Duration = Duration::from_millis(10);
+/// The mode `off` removes the hooks after this long, even if the engine has stalled.
+const MAX_DRAIN: Duration = Duration::from_secs(5);
 
 pub struct Controller {
     settings: ClusterSettings,
@@ -40,6 +42,8 @@ pub struct Controller {
     may_reconcile_at: Instant,
     /// It is dropped with the controller, so that a stopping agent never turns ready.
     readiness: JoinSet<()>,
+    /// While this has a task, the mode is `off` but the hooks stay, for the replies that are due.
+    draining: JoinSet<()>,
 }
 
 impl Controller {
@@ -64,6 +68,7 @@ impl Controller {
             needs_reconcile: false,
             may_reconcile_at: Instant::now(),
             readiness: JoinSet::new(),
+            draining: JoinSet::new(),
         }
     }
 
@@ -89,6 +94,7 @@ impl Controller {
             () = sleep_until(self.may_reconcile_at), if self.needs_reconcile => {
                 self.reconcile(informer.store()).await;
             }
+            Some(_) = self.draining.join_next() => self.update_hooks(),
         }
         // Updates may always be waiting, and signals and HTTP share this thread.
         yield_now().await;
@@ -174,10 +180,21 @@ impl Controller {
         if gains_servers || *rules != old.dns_config.rules {
             self.wait_for_engine(Command::NotifyWhenApplied).await;
         }
-        let goal = (new.hooks != old.hooks).then(|| new.hooks.clone());
+        if new.hooks.is_on {
+            self.draining = JoinSet::new();
+        } else if old.hooks.is_on {
+            let (notify, drained) = oneshot::channel();
+            self.send(Command::NotifyWhenDrained(notify)).await;
+            self.draining.spawn(async { _ = timeout(MAX_DRAIN, drained).await });
+        }
         self.desired.send_replace(new.into());
-        if let Some(goal) = goal {
-            self.hooks.send_modify(|request| request.goal = goal);
+        self.update_hooks();
+    }
+
+    fn update_hooks(&self) {
+        let goal = &self.desired.borrow().hooks;
+        if self.draining.is_empty() && *goal != self.hooks.borrow().goal {
+            self.hooks.send_modify(|request| request.goal = goal.clone());
         }
     }
 

@@ -195,22 +195,28 @@ fn an_upstream_on_the_node_may_forward_to_cluster_dns() {
     let cluster = ManifestCluster::default();
     let (on_loopback, on_nic) = ([127, 0, 0, 53].into(), [192, 168, 50, 1].into());
     let _forwarders = [on_loopback, on_nic].map(|at| start_dnsmasq(&cluster.node, at, DNS));
-    for (upstream, answered) in [(on_nic, 10), (on_loopback, 5)] {
+    // The agent cannot tell that this one is on the node.
+    let behind_nat = IpAddr::from([192, 168, 50, 53]);
+    let rule = format!("ip daddr {behind_nat} dnat ip to {on_nic}");
+    cluster
+        .node
+        .nft("alias", &format!("chain out {{\ntype nat hook output priority -100\n{rule}\n}}"));
+    for (upstream, answered) in [(behind_nat, 10), (on_nic, 5), (on_loopback, 5)] {
         let agent = cluster.start_agent(&format!("--upstream {upstream}"));
         for client in [&*cluster.pod, &cluster.node] {
             (0..5).for_each(|_| assert_resolves(&Client::new(client), &new_name()));
         }
         assert_eq!(agent.metric("resolver_replies_total", &["backend"]), answered);
         assert!(!agent.log().contains("forwarding loop"));
+        if upstream != behind_nat {
+            // dnsmasq would merge the agent's question with this one, which has the same flags.
+            let mut like_dig = with_edns(query(&new_name(), A), 1232);
+            like_dig.metadata.authentic_data = true;
+            let client = Client::connect(&cluster.node, (upstream, 53)).with_timeout(millis(4000));
+            assert_eq!(client.exchange(&like_dig).expect("it does not stall").answers.len(), 1);
+        }
         agent.terminate();
     }
-
-    // dnsmasq would merge the agent's question with this one, which has the same flags.
-    let _agent = cluster.start_agent(&format!("--upstream {on_loopback}"));
-    let mut like_dig = with_edns(query(&new_name(), A), 1232);
-    like_dig.metadata.authentic_data = true;
-    let client = Client::connect(&cluster.node, (on_loopback, 53)).with_timeout(millis(4000));
-    assert_eq!(client.exchange(&like_dig).expect("it does not stall").answers.len(), 1);
 }
 
 /// Such a query waits for the neighbour, ahead of any hook.

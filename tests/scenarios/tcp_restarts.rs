@@ -1,4 +1,4 @@
-//! What becomes of TCP connections when the agent is killed, frozen or replaced.
+//! What becomes of TCP connections when the agent is killed, frozen, replaced or turned off.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -8,7 +8,7 @@ use std::{
 use hickory_proto::rr::RecordType::A;
 use nix::sys::signal::Signal;
 use reflex_lab::{
-    client::{ReplyExt, query, shop_fqdn},
+    client::{Client, ReplyExt, query, shop_fqdn},
     cluster::{Cluster, WEB},
     connection::Connection,
     eventually, millis,
@@ -17,6 +17,7 @@ use reflex_lab::{
     scripted::address_of,
     stub::{Libc, StubResolver, generate_names},
 };
+use serde_json::json;
 
 use crate::{checks::new_name, tcp::assert_served_over_tcp};
 
@@ -90,4 +91,27 @@ fn a_stopping_agent_answers_what_it_has_taken_and_no_lookup_fails_in_an_upgrade(
         let most = if signal == Signal::SIGKILL { lookups.len() / 20 } else { 0 };
         assert!(failed.len() <= most, "{signal}: {failed:?}");
     }
+}
+
+#[test]
+fn the_mode_off_answers_what_the_agent_has_taken_before_it_removes_the_hooks() {
+    let cluster = Cluster::start("");
+    let agent = cluster.start_agent("");
+    let sources = [&*cluster.pod, &cluster.node];
+    sources.iter().for_each(|source| assert_served_over_tcp(&agent, source));
+    cluster.internet.set_delay(millis(1500));
+    let name = new_name();
+    let mut clients = sources.map(|source| (Client::new(source), Connection::new(source)));
+    for (client, connection) in &mut clients {
+        client.send(&query(&name, A));
+        connection.send(&query(&name, A));
+    }
+    agent.await_metric("resolver_waiting", &[], 4);
+    cluster.api.apply(&objects::config_map("kube-system/reflex", json!({"mode": "off"})));
+    for (client, connection) in &mut clients {
+        let replies = [client.receive(), connection.receive()].map(|it| Some(it?.addresses()));
+        assert_eq!(replies, [(); 2].map(|()| Some(vec![address_of(&name)])));
+        assert_eq!(connection.ending(), "closed");
+    }
+    agent.await_metric("hooked_interfaces", &[], 0);
 }

@@ -29,6 +29,8 @@ pub enum Command {
     NotifyWhenSynced(oneshot::Sender<()>),
     /// The engine replies once every hooked pod has had its first check.
     NotifyWhenChecked(oneshot::Sender<()>),
+    /// The engine replies once it has finished the queries and connections that the hooks have taken.
+    NotifyWhenDrained(oneshot::Sender<()>),
     /// The function runs between two queries, so it must be quick.
     Inspect(Box<dyn FnOnce(EngineView) + Send>),
 }

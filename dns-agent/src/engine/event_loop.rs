@@ -80,6 +80,8 @@ pub struct Engine {
     exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
     waiting_for_sync: Vec<oneshot::Sender<()>>,
     waiting_for_checks: Vec<oneshot::Sender<()>>,
+    /// With the time from which no more punts are expected.
+    waiting_for_drain: Option<(Instant, oneshot::Sender<()>)>,
     pub(super) conntrack: Option<Conntrack>,
     /// By link, those that wait for a check.
     pub(super) held_syns: HashMap<u32, Vec<Segment>>,
@@ -109,6 +111,7 @@ impl Engine {
             exchanges: JoinSet::new(),
             waiting_for_sync: Vec::new(),
             waiting_for_checks: Vec::new(),
+            waiting_for_drain: None,
             conntrack,
             held_syns: HashMap::new(),
             is_stopping: false,
@@ -202,6 +205,7 @@ impl Engine {
     fn read_punts(&mut self, ring: ReadyRing) -> bool {
         // A pod's first name must not leave in clear either.
         self.update_sender(Instant::now());
+        self.resolver.set_node_addresses(&self.telemetry.hooks.borrow().node_addresses);
         let mut bytes = 0;
         let is_empty = ring.read(BATCH, |item| {
             bytes += item.len();
@@ -254,6 +258,9 @@ impl Engine {
                 self.checker.poll(&mut self.responder.injector, now);
                 self.waiting_for_checks.push(notify);
             }
+            Command::NotifyWhenDrained(notify) => {
+                self.waiting_for_drain = Some((now + LINGER, notify))
+            }
             Command::Inspect(inspect) => {
                 // `trace` relies on this to know that tracing has begun.
                 self.controls.set_tracing(self.telemetry.tracer.is_on())?;
@@ -281,6 +288,9 @@ impl Engine {
         }
         self.update_steered_backends(now);
         self.tick_pods(now);
+        if self.waiting_for_drain.as_ref().is_some_and(|&(at, _)| !self.is_draining(at)) {
+            self.waiting_for_drain.take().into_iter().for_each(|(_, notify)| _ = notify.send(()));
+        }
         if !self.is_stopping {
             let steps_aside = is_starved && self.resolver.can_be_bypassed();
             self.lease.renew(if steps_aside { Duration::ZERO } else { LEASE })?;

@@ -21,6 +21,8 @@ pub struct HookStatus {
     pub served: Vec<IpAddr>,
     /// As `HookPlan::extra`.
     pub extra: Vec<IpAddr>,
+    /// As `HookPlan::node_addresses`.
+    pub node_addresses: BTreeSet<IpAddr>,
     pub balances_in_socket: bool,
     /// Whether the node's own packets to a pod on another node would miss an encryption that pods'
     /// packets get.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -141,8 +142,9 @@ impl RouteTable {
         self.inputs.upstreams.iter().any(Upstream::is_encrypted)
     }
 
-    pub fn has_loopback_upstream(&self) -> bool {
-        self.inputs.upstreams.iter().any(|server| server.address.ip().is_loopback())
+    pub fn has_upstream_on_node(&self, node_addresses: &BTreeSet<IpAddr>) -> bool {
+        let mut addresses = self.inputs.upstreams.iter().map(|server| server.address.ip());
+        addresses.any(|address| address.is_loopback() || node_addresses.contains(&address))
     }
 
     pub fn cluster_dns(&self) -> &ClusterDns {

@@ -157,6 +157,7 @@ impl AttachedHooks {
         self.status.send_modify(|status| {
             status.served = plan.served.clone();
             status.extra = plan.extra.clone();
+            status.node_addresses = plan.node_addresses.clone();
             status.balances_in_socket = node.balances_in_socket;
             status.encrypts_only_pods = plan.encrypts_only_pods;
         });

@@ -60,7 +60,7 @@ impl<C> Resolver<C> {
         // An upstream on the node may be forwarding the agent's own question to cluster DNS. Or it
         // may be the one that asks, and would then have the agent wait for the agent's own reply.
         let may_be_echo = client.origin == Origin::Node && path == OrdinaryPath::OtherServers;
-        if may_be_echo && (self.routes.has_loopback_upstream() || self.forwarder.has_asked(&key)) {
+        if may_be_echo && (self.has_upstream_on_node || self.forwarder.has_asked(&key)) {
             return self.effects.push_back(Effect::HandBack(client));
         }
         if let (true, Arrival::PermittedPod, Origin::Pod(link)) =

@@ -6,7 +6,7 @@ mod forwarding;
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Instant,
 };
@@ -75,6 +75,7 @@ pub struct Resolver<C> {
     forwarder: Forwarder<Waiter<C>>,
     audit: Audit,
     is_behind: bool,
+    has_upstream_on_node: bool,
     sender: Sender,
     effects: VecDeque<Effect<C>>,
 }
@@ -86,6 +87,7 @@ impl<C> Resolver<C> {
         let mut resolver = Self {
             cache: Cache::new(settings.cache.serve_stale),
             is_behind: false,
+            has_upstream_on_node: false,
             sender: Sender::Node,
             routes: RouteTable::new(zone, settings),
             large_answers: unsync::Cache::new(LARGE_ANSWERS),
@@ -135,6 +137,11 @@ impl<C> Resolver<C> {
     /// While this is set, questions that would have to be forwarded are handed back if they can be.
     pub fn set_behind(&mut self, is_behind: bool) {
         self.is_behind = is_behind;
+    }
+
+    /// Must be called again whenever these or the upstreams may have changed.
+    pub fn set_node_addresses(&mut self, addresses: &BTreeSet<IpAddr>) {
+        self.has_upstream_on_node = self.routes.has_upstream_on_node(addresses);
     }
 
     pub fn set_sender(&mut self, sender: Sender, now: Instant) {
