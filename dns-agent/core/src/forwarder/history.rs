@@ -21,6 +21,10 @@ impl DomainHistory {
         self.rtt.map(Rtt::usual_max)
     }
 
+    pub fn mean_rtt(&self) -> Option<Duration> {
+        self.rtt.map(|rtt| rtt.smoothed)
+    }
+
     pub fn allows_extra(&self) -> bool {
         self.extras_since_answer < EXTRAS_PER_ANSWER
     }

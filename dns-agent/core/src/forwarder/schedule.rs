@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hickory_proto::op::ResponseCode;
 
 use super::{
-    attempt::{Attempt, AttemptKind, AttemptResult, Failure},
+    attempt::{Attempt, AttemptKind, AttemptResult, DEADLINE, Failure},
     budget::Priority,
     history::DomainHistory,
     member::{Health, Member},
@@ -55,6 +55,10 @@ pub struct Schedule {
     hedge_at: Option<Instant>,
     retry_at: Option<Instant>,
     retries: u32,
+    /// A client has asked over TCP, and no hedge or retry has been sent since.
+    owes_tcp_attempt: bool,
+    /// A server's error has come so late that no other server could reply in time.
+    has_final_error: bool,
     /// If set, nothing more is sent, as if every server were down.
     pub is_stopped: bool,
 }
@@ -73,13 +77,16 @@ impl Schedule {
             hedge_at: None,
             retry_at: None,
             retries: 0,
+            owes_tcp_attempt: false,
+            has_final_error: false,
             is_stopped: false,
         }
     }
 
     /// A client has sent this question, for the first time or again. Without the agent it would
     /// have had a packet of its own, so it does not wait out a long backoff.
-    pub fn add_query(&mut self) {
+    pub fn add_query(&mut self, retries_over_tcp: bool) {
+        self.owes_tcp_attempt = retries_over_tcp;
         self.credit = self.credit.saturating_add(1);
         if let Some(last) = self.pending.last() {
             self.retry_at = Some(last.sent_at + MIN_RETRY_GAP);
@@ -97,6 +104,7 @@ impl Schedule {
             AttemptResult::Reply(reply)
                 if matches!(reply.rcode(), ResponseCode::Refused | ResponseCode::ServFail) =>
             {
+                self.has_final_error = now >= attempt.sent_at + DEADLINE;
                 Failure::ErrorReply(attempt.server, reply.into())
             }
             AttemptResult::Reply(reply) => return Some(reply),
@@ -141,6 +149,9 @@ impl Schedule {
         if self.is_stopped {
             return NextStep::Fail(Failure::Unreachable);
         }
+        if self.has_final_error {
+            return NextStep::Fail(self.take_failure());
+        }
         for pending in &mut self.pending {
             if pending.overdue_at.take_if(|at| *at <= now).is_some() {
                 pool.suspect(pending.server.address, pending.sent_at, now);
@@ -173,8 +184,12 @@ impl Schedule {
         let error = self.last_error.filter(|&(server, _)| next.is_some() && is_in_doubt(server));
         match error.map(|(_, at)| at + pool.slow_after()).filter(|&at| now < at) {
             Some(at) => NextStep::Wait(Some(at)),
-            None => NextStep::Fail(std::mem::replace(&mut self.failure, Failure::Unreachable)),
+            None => NextStep::Fail(self.take_failure()),
         }
+    }
+
+    fn take_failure(&mut self) -> Failure {
+        std::mem::replace(&mut self.failure, Failure::Unreachable)
     }
 
     /// Whether an attempt is out that is worth waiting for, rather than asking the `next` server.
@@ -249,7 +264,11 @@ impl Schedule {
         } else {
             return None;
         };
-        let is_wanted = is_useful && is_overdue && is_idle && domain.allows_extra();
+        // Without the agent this client could not have lost a datagram, so it waits for no evidence.
+        let is_owed = kind == AttemptKind::Retry
+            && self.owes_tcp_attempt
+            && domain.mean_rtt().is_none_or(|mean| waited >= 2 * mean);
+        let is_wanted = (is_owed || is_useful && is_overdue && is_idle) && domain.allows_extra();
         (is_wanted && pool.budget.spend(Priority::Optional, now)).then_some(kind)
     }
 
@@ -260,7 +279,12 @@ impl Schedule {
     }
 
     fn retry_gap(&self, pool: &Pool, server: Upstream, domain: DomainHistory) -> Duration {
-        MIN_RETRY_GAP.max(usual_max_rtt(pool, server, domain)) * (1 << self.retries.min(5))
+        // Other clients' lost datagrams raise the usual maximum by seconds, and the mean far less.
+        let usual = match self.owes_tcp_attempt {
+            true => 2 * domain.mean_rtt().unwrap_or_default(),
+            false => usual_max_rtt(pool, server, domain),
+        };
+        MIN_RETRY_GAP.max(usual) * (1 << self.retries.min(5))
     }
 
     fn send(
@@ -274,6 +298,7 @@ impl Schedule {
         if kind == AttemptKind::First {
             self.spend_credit();
         }
+        self.owes_tcp_attempt &= !kind.is_extra();
         let may_hedge = matches!(kind, AttemptKind::First | AttemptKind::Failover);
         self.hedge_at =
             may_hedge.then(|| at + MIN_HEDGE_DELAY.max(usual_max_rtt(pool, server, domain)));

@@ -289,7 +289,7 @@ impl<W> Forwarder<W> {
         };
         let open = self.open.get_mut(&id).expect("every listed question is open");
         open.timers.add_waiter(waiter.is_patient, now);
-        open.schedule.add_query();
+        open.schedule.add_query(waiter.retries_over_tcp);
         open.waiters.push(request.waiter);
         self.advance(id, now, events);
     }

@@ -179,6 +179,9 @@ impl<C> Resolver<C> {
                 || self.is_better_handed_back(&client, &forward, &answer)
             {
                 self.effects.push_back(Effect::HandBack(client));
+            } else if client.query.is_over_tcp && reply.is_truncated() && reply.answers.is_empty() {
+                // Over TCP a client ignores TC, and would take this for a name without records.
+                self.reply(client, Reply::servfail(ReplySource::Failed));
             } else {
                 let ttl = match forward.aliases.first() {
                     Some(alias) => retention.ttl.or(answer.ttl()).map(|ttl| ttl.min(alias.ttl)),

@@ -1,5 +1,7 @@
 //! Hedging, suspicion, probes and recovery among equals.
 
+use std::cell::Cell;
+
 use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode::{NoError, Refused, ServFail};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -91,7 +93,7 @@ fn errors_from_every_backend_are_relayed_and_not_amplified() {
 #[test]
 fn a_lost_packet_is_sent_again() {
     let mut simulation = Simulation::with_backends(&[1]);
-    let is_first = std::cell::Cell::new(true);
+    let is_first = Cell::new(true);
     simulation.set(1, move |question| healthy(question).filter(|_| !is_first.replace(false)));
     assert_eq!((simulation.worst_of(1, "example"), simulation.health.len()), (ms(401), 0));
 }
@@ -204,4 +206,47 @@ fn such_a_client_waits_for_a_slow_reply_although_no_more_can_be_sent() {
     assert_eq!(simulation.ask("other.example").source, Some(ReplySource::Failed));
     simulation.pass(ms(2000));
     assert_eq!(simulation.replies.last().unwrap().1.source, Some(ReplySource::Backend));
+}
+
+#[test]
+fn an_error_that_comes_after_the_deadline_is_the_answer() {
+    let mut simulation = Simulation::with_backends(&[1, 2]);
+    for host in [1, 2] {
+        simulation.set(host, |question| match question.name.labels().next_back() {
+            Some("hang") => Some((ms(6000), error(ServFail))),
+            _ => healthy(question),
+        });
+    }
+    (0..8).for_each(|number| simulation.send(0, &format!("n{number}.hang")));
+    simulation.pass(ms(11_000));
+    let replies = Vec::from_iter(simulation.replies.iter().map(|(_, it)| (it.code, it.took)));
+    assert_eq!(replies, [(ServFail, ms(6000)); 8]);
+}
+
+#[test]
+fn a_tcp_client_waits_briefly_for_a_lost_datagram_and_a_slow_domain_is_asked_once() {
+    let mut simulation = Simulation::with_backends(&[1]);
+    simulation.worst_of(20, "example");
+    // One such reply raises the time that the domain's replies usually take to over 2 s.
+    simulation.set(1, |question| match question.name.as_str() {
+        "udp.example." => Some((ms(2000), found(question, 60))),
+        _ => healthy(question),
+    });
+    assert_eq!(simulation.ask("udp.example").took, ms(2000));
+    let is_first = Cell::new(true);
+    simulation.set(1, move |question| if is_first.take() { None } else { healthy(question) });
+    simulation.is_over_tcp = true;
+    let took = simulation.ask("tcp.example").took;
+    assert!(took < ms(600) && simulation.sent.last().unwrap().delivery.prefers_tcp, "{took:?}");
+
+    simulation.set(1, |question| match question.name.labels().next_back() {
+        Some("slow") => Some((ms(1200), found(question, 60))),
+        _ => healthy(question),
+    });
+    simulation.ask("first.slow");
+    let before = simulation.queries_to(1);
+    assert_eq!(
+        (simulation.worst_of(10, "slow"), simulation.queries_to(1)),
+        (ms(1200), before + 10)
+    );
 }

@@ -1,14 +1,16 @@
 //! Servers that are tried in order, that loop, or that have a packet budget.
 
+use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode::{NXDomain, NoError, Refused, ServFail};
 use reflex_core::{
     forwarder::{AttemptResult, Health},
     resolver::ReplySource,
     routes::RouteSettings,
+    wire::Sections,
 };
 
 use super::simulation::{Simulation, denied, error, found, healthy, ms, silent};
-use crate::builders::server;
+use crate::builders::{name, server};
 
 #[test]
 fn the_first_is_left_only_if_it_is_dead_or_refuses() {
@@ -96,4 +98,16 @@ fn a_packet_budget_paces_all_that_is_sent() {
         answered > 4900 && simulation.replies.len() == 15_000 && simulation.health.is_empty(),
         "{answered}"
     );
+}
+
+#[test]
+fn a_tcp_client_gets_servfail_for_a_stub_zones_reply_that_stays_truncated() {
+    let stub_zones = vec![(name("corp.example"), vec![server(9)])];
+    let mut simulation = Simulation::new(&[1], RouteSettings { stub_zones, ..Default::default() });
+    let truncated = Sections { flags: flag::TRUNCATED, ..Sections::default() };
+    simulation.set(9, move |_| Some((ms(1), AttemptResult::Reply(truncated.clone()))));
+    for (is_over_tcp, code) in [(false, NoError), (true, ServFail)] {
+        simulation.is_over_tcp = is_over_tcp;
+        assert_eq!(simulation.ask("wide.corp.example").code, code);
+    }
 }
