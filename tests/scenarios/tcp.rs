@@ -326,6 +326,27 @@ fn names_that_hang_over_tcp_keep_no_neighbour_from_its_large_answer() {
 }
 
 #[test]
+fn retries_over_tcp_leave_connections_for_large_answers() {
+    let cluster = ManifestCluster::default();
+    let _agent = cluster.start_agent("");
+    let hanging = || {
+        let received = cluster.servers.iter().flat_map(|server| server.received("hang.example."));
+        Vec::from_iter(received.map(|query| query.is_tcp))
+    };
+    // A second client for a name pays for a retry.
+    let _stuck = Vec::from_iter((0..80).map(|number| {
+        let mut connection = Connection::new(&cluster.pod);
+        connection.send(&query(&format!("a.n{}.hang.example", number / 2), A));
+        connection
+    }));
+    eventually("every name has been asked again", || hanging().len() >= 80);
+    let reply = Connection::new(&cluster.pod).exchange(&query("many-200.example", A));
+    assert_eq!(reply.unwrap().answers.len(), 200);
+    let over_tcp = hanging().into_iter().filter(|&is_tcp| is_tcp).count();
+    assert!((1..=16).contains(&over_tcp), "retries took {over_tcp} of the pod's 32 connections");
+}
+
+#[test]
 fn a_backend_whose_tcp_is_broken_costs_no_client_its_large_answer() {
     let cluster = Cluster::start("");
     // The handshake's packets are short, so it accepts a connection and never hears the query.

@@ -320,6 +320,20 @@ fn huge_replies_that_come_together_take_bounded_memory_and_leave_room_for_a_neig
 }
 
 #[test]
+fn replies_that_nobody_waits_for_cost_no_lookup() {
+    let lab = Lab::new();
+    let pod = lab.cluster.node.add_pod();
+    let server = ScriptedServer::start(&pod, 53);
+    server.set_script(|received| {
+        let stray = |_| reply_to(&query("stray.example", A), ResponseCode::NoError);
+        [answer_as_internet(received), Vec::from_iter((0..30).map(stray))].concat()
+    });
+    let _agent = lab.start_agent(&format!("--stub-zone corp.example=tcp://{}", pod.address));
+    let client = lab.client();
+    (0..20).for_each(|number| assert_resolves(&client, &format!("n{number}.corp.example")));
+}
+
+#[test]
 fn a_reply_that_cannot_be_parsed_is_handed_back_without_waiting_for_the_deadline() {
     let lab = Lab::new();
     let server = lab.start_server(Transport::Tcp, 53);

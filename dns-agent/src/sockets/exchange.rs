@@ -207,7 +207,7 @@ async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u
 
 /// `None` if UDP has the better chance.
 async fn try_tcp(server: SocketAddr, origin: Origin, query: &OutgoingQuery) -> Option<Exchanged> {
-    let _slot = Slot::try_take(origin)?;
+    let _slot = Slot::take_spare(origin)?;
     let connection = timeout(TCP_RETRY_GRACE, connect(server)).await.ok()?.ok()?;
     let exchanged = ask_over_tcp(connection, query).await.ok();
     exchanged.filter(|it| !it.has_reply(|reply| reply.rcode() == ResponseCode::FormErr))

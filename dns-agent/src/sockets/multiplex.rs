@@ -61,6 +61,24 @@ struct Inbox {
     last_asker: Option<Origin>,
     /// By their IDs on the connection. One that had no room is missing.
     replies: HashMap<u16, Reply>,
+    /// The queries that have had no reply.
+    unanswered: usize,
+}
+
+impl Inbox {
+    fn expect_reply(&mut self, origin: Origin) {
+        // These are duplicates, or replies to nothing.
+        if self.unanswered == 0 {
+            self.replies.clear();
+        }
+        self.unanswered += 1;
+        self.last_asker = Some(origin);
+    }
+
+    fn take_reply(&mut self, id: u16) -> Option<Reply> {
+        self.unanswered -= 1;
+        self.replies.remove(&id)
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -98,9 +116,9 @@ impl Multiplexed {
     /// `None` if the connection has ended. The reply has the query's own ID, whichever one was free
     /// on the connection.
     pub async fn ask(&self, origin: Origin, query: &DnsRequest) -> Option<io::Result<Reply>> {
-        lock(&self.inbox).last_asker = Some(origin);
+        lock(&self.inbox).expect_reply(origin);
         let header = self.exchange.send(query.clone()).first_answer().await.ok()?;
-        let reply = lock(&self.inbox).replies.remove(&header.metadata.id);
+        let reply = lock(&self.inbox).take_reply(header.metadata.id);
         Some(reply.ok_or(io::Error::from_raw_os_error(libc::ENOBUFS)).map(|mut reply| {
             reply.message[..size_of::<u16>()].copy_from_slice(&query.metadata.id.to_be_bytes());
             reply
@@ -126,7 +144,7 @@ impl<S> Headers<S> {
         let (message, server) = reply.into_parts();
         let Some(&id) = message.first_chunk() else { return SerialMessage::new(message, server) };
         let mut inbox = lock(&self.inbox);
-        // A reply that nobody waits for stays until the connection ends.
+        // A reply that nobody waits for stays for as long as the connection is busy.
         if inbox.replies.len() < 2 * MAX_PIPELINED
             && let Some(reply) = inbox.last_asker.and_then(|origin| Reply::new(message, origin))
         {

@@ -87,7 +87,7 @@ pub async fn ask(
         let opening = connection.0.get_or_try_init(|| connect(server));
         let open = timeout(CONNECT_TIMEOUT, opening).await??;
         if let Some(reply) = open.ask(origin, &request).await {
-            turn.was_answered = true;
+            turn.was_answered = reply.is_ok();
             return reply;
         }
     }

@@ -11,7 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 /// A client whose names hang waits for its own, and leaves the rest to its neighbours.
 const FOR_CLIENT: usize = 32;
-static FOR_NODE: Semaphore = Semaphore::const_new(128);
+const FOR_NODE: usize = 128;
+static NODE: Semaphore = Semaphore::const_new(FOR_NODE);
 
 thread_local!(static CLIENTS: RefCell<HashMap<Origin, Weak<Semaphore>>> = RefCell::default());
 
@@ -22,12 +23,16 @@ pub struct Slot {
 impl Slot {
     pub async fn take(origin: Origin) -> Option<Self> {
         let own = slots_of(origin).acquire_owned().await.ok()?;
-        Some(Self { _permits: (own, FOR_NODE.acquire().await.ok()?) })
+        Some(Self { _permits: (own, NODE.acquire().await.ok()?) })
     }
 
-    pub fn try_take(origin: Origin) -> Option<Self> {
-        let own = slots_of(origin).try_acquire_owned().ok()?;
-        Some(Self { _permits: (own, FOR_NODE.try_acquire().ok()?) })
+    /// For an attempt that UDP could carry too. Half is left for the replies that it cannot.
+    pub fn take_spare(origin: Origin) -> Option<Self> {
+        let own = slots_of(origin);
+        if own.available_permits() <= FOR_CLIENT / 2 || NODE.available_permits() <= FOR_NODE / 2 {
+            return None;
+        }
+        Some(Self { _permits: (own.try_acquire_owned().ok()?, NODE.try_acquire().ok()?) })
     }
 }
 
