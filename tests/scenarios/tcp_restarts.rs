@@ -106,7 +106,10 @@ fn the_mode_off_answers_what_the_agent_has_taken_before_it_removes_the_hooks() {
         client.send(&query(&name, A));
         connection.send(&query(&name, A));
     }
-    agent.await_metric("resolver_waiting", &[], 4);
+    // Pipelined queries are acknowledged, so their client would never find the agent gone.
+    let mut stuck = Connection::new(&cluster.node);
+    (0..3).for_each(|number| stuck.send(&query(&format!("n{number}.hang.example"), A)));
+    agent.await_metric("resolver_waiting", &[], 7);
     cluster.api.apply(&objects::config_map("kube-system/reflex", json!({"mode": "off"})));
     for (client, connection) in &mut clients {
         let replies = [client.receive(), connection.receive()].map(|it| Some(it?.addresses()));
@@ -114,4 +117,7 @@ fn the_mode_off_answers_what_the_agent_has_taken_before_it_removes_the_hooks() {
         assert_eq!(connection.ending(), "closed");
     }
     agent.await_metric("hooked_interfaces", &[], 0);
+    // On a slow machine, CoreDNS's SERVFAIL may come first.
+    while stuck.receive().is_some() {}
+    assert_ne!(stuck.ending(), "open");
 }

@@ -199,9 +199,10 @@ fn serve_tcp(listener: &TcpListener, state: &Weak<Mutex<ServerState>>) {
         stream.set_read_timeout(Some(millis(20_000))).unwrap();
         let state = state.clone();
         thread::spawn(move || {
-            while let Some((replies, _)) =
+            while let Some((replies, delay)) =
                 read_framed(&mut stream).and_then(|query| respond(&state, &query, source, true))
             {
+                thread::sleep(delay);
                 replies.iter().for_each(|reply| write_framed(&mut stream, reply));
             }
         });

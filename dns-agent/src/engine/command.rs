@@ -30,6 +30,7 @@ pub enum Command {
     /// The engine replies once every hooked pod has had its first check.
     NotifyWhenChecked(oneshot::Sender<()>),
     /// The engine replies once it has finished the queries and connections that the hooks have taken.
+    /// Dropping the receiver calls that off.
     NotifyWhenDrained(oneshot::Sender<()>),
     /// The function runs between two queries, so it must be quick.
     Inspect(Box<dyn FnOnce(EngineView) + Send>),

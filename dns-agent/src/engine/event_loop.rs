@@ -201,6 +201,18 @@ impl Engine {
         now < ends_at || is_busy && now < ends_at + DEADLINE
     }
 
+    /// Without its hook a connection could not even be reset, so those that are left end here.
+    fn finish_drain(&mut self, now: Instant) {
+        if self.waiting_for_drain.as_ref().is_some_and(|&(at, _)| !self.is_draining(at))
+            && let Some((_, notify)) = self.waiting_for_drain.take()
+            && !notify.is_closed()
+        {
+            self.responder.tcp.streams.reset_all();
+            self.send_replies(now);
+            let _ = notify.send(());
+        }
+    }
+
     /// Returns whether the ring is empty now.
     fn read_punts(&mut self, ring: ReadyRing) -> bool {
         // A pod's first name must not leave in clear either.
@@ -288,9 +300,7 @@ impl Engine {
         }
         self.update_steered_backends(now);
         self.tick_pods(now);
-        if self.waiting_for_drain.as_ref().is_some_and(|&(at, _)| !self.is_draining(at)) {
-            self.waiting_for_drain.take().into_iter().for_each(|(_, notify)| _ = notify.send(()));
-        }
+        self.finish_drain(now);
         if !self.is_stopping {
             let steps_aside = is_starved && self.resolver.can_be_bypassed();
             self.lease.renew(if steps_aside { Duration::ZERO } else { LEASE })?;
