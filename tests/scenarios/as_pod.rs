@@ -1,9 +1,10 @@
 //! Where the node's address will not do, the agent asks under the pod's, and still hedges.
 
+use hickory_proto::rr::RecordType::A;
 use reflex_lab::{
     agent::Agent,
     backend::set_black_hole,
-    client::{Client, shop_fqdn},
+    client::{Client, query, shop_fqdn, with_edns},
     cluster::{Cluster, WEB},
     enforcement::{deny_before_nat, deny_node},
     eventually, millis,
@@ -27,7 +28,7 @@ fn assert_hedged(cluster: &Cluster, agent: &Agent) {
 fn a_rule_that_reads_the_client_sees_each_pod_and_no_pod_waits_for_a_dead_backend() {
     let mut cluster = Cluster::start("");
     let [blocked] = add_pods(&cluster, ["blocked"]);
-    let acl = format!("acl example {{\nblock net {}\n}}\ncache 30", blocked.address);
+    let acl = format!("acl example {{\nblock net {}\n}}\ncache 30\nbufsize 1400", blocked.address);
     cluster.deploy_corefile(&cluster.corefile(&acl));
     let agent = cluster.start_agent("");
     for _ in 0..3 {
@@ -35,6 +36,11 @@ fn a_rule_that_reads_the_client_sees_each_pod_and_no_pod_waits_for_a_dead_backen
         assert_eq!(Client::new(&blocked).lookup("same.example"), "REFUSED");
     }
     assert_eq!((agent.queries(&["punt"]), agent.queries(&["steer"])), (6, 0));
+    // Under `bufsize`, CoreDNS 1.8 sends these in one datagram, though the agent has offered less.
+    let long = query("many-80.example", A);
+    let client = Client::new(&cluster.pod);
+    assert_eq!(client.exchange(&with_edns(long.clone(), 4096)).unwrap().answers.len(), 80);
+    assert_eq!(client.exchange_over_tcp(&long).answers.len(), 80);
     assert_hedged(&cluster, &agent);
 }
 

@@ -51,6 +51,7 @@ async fn probe_as(
             is_expected(&query.read_reply(&reply)?.ok()?).then_some(ProbeResult::Answered)
         }
         Ok(PodReply::Captured) => Some(ProbeResult::Captured),
+        Ok(PodReply::TooLong) => None,
         Err(error) => {
             debug!("cannot check {}: {error}", pod.own.address);
             Some(ProbeResult::NotSent)

@@ -30,6 +30,9 @@ pub enum PodReply {
     FromOutside(Vec<u8>),
     /// Something inside the pod has taken the query.
     Captured,
+    /// It is longer than was offered, and than the hooks can vouch for. CoreDNS 1.8 sends such
+    /// replies under `bufsize`.
+    TooLong,
 }
 
 impl PodSender {
@@ -47,7 +50,7 @@ impl PodSender {
         let watched =
             self.exchanges.watch(self.own.link, port_and_id, false).map_err(io::Error::other)?;
         let _ = socket.send(query.bytes()).await;
-        let mut message = vec![0; MAX_REPLY];
+        let mut message = vec![0; MAX_REPLY + 1];
         // A pod that floods the socket gets no more of the agent's time than this.
         for count in 0..8 {
             let Ok(len) = socket.recv(&mut message).await else { continue };
@@ -99,6 +102,9 @@ impl PodSender {
     ) -> Option<PodReply> {
         if !seen.has_left_pod && query.read_reply(message).is_some() {
             return Some(PodReply::Captured);
+        }
+        if message.len() > MAX_REPLY {
+            return query.read_reply(message).map(|_| PodReply::TooLong);
         }
         let (source, reply) = seen.reply?;
         let is_from_server = source == server.ip() || self.backends.contains(&source);
