@@ -61,9 +61,9 @@ fn to_text(case: &Case, record: &Record) -> String {
         soa.serial = 0;
     }
     let text = format!("{} {} {data}", record.name.to_ascii(), record.record_type());
-    // CoreDNS's cache has the spelling of whoever asked first, and here both pods ask.
-    let is_shared = !case.is_outside() && case.name != case.name.to_lowercase();
-    if is_shared { text.to_lowercase() } else { text }.replace("--1", "--0")
+    // CoreDNS's cache has the spelling of whoever asked first. Here both pods ask for cluster names,
+    // and under `rewrite` another question may share the entry.
+    if case.is_outside() { text } else { text.to_lowercase() }.replace("--1", "--0")
 }
 
 /// All of a reply but its TTLs, its order and AA.
