@@ -25,7 +25,7 @@ use reflex_kernel::{Punt, Punted};
 use super::{event_loop::Engine, reach::LastQuery, responder::ReplyPath, stream_server::Peer};
 use crate::{
     observe::SynResult,
-    sockets::{Channel, HookedLink, RelayPath, StreamQuery},
+    sockets::{Channel, HookedLink, RelayPath, StreamQuery, has_free_descriptor},
 };
 
 /// Assumed for an interface that has just been unhooked.
@@ -126,6 +126,8 @@ impl Engine {
         let has_private_zones = self.resolver.routes().has_private_zones();
         let result = match self.checker.tcp_standing(route) {
             _ if self.is_stopping => Some(SynResult::NoRoom),
+            // Its queries could be neither forwarded nor relayed. A private name must rather fail.
+            _ if !has_private_zones && !has_free_descriptor() => Some(SynResult::NoRoom),
             standing @ (TcpStanding::Checking | TcpStanding::Delayed)
                 if standing == TcpStanding::Checking || has_private_zones =>
             {

@@ -22,7 +22,7 @@ pub use self::{
     connections::Connections,
     exchange::{Exchanged, ask_once, ask_once_over_tcp, exchange},
     listener::{Listener, ReceivedQuery},
-    outgoing::encode,
+    outgoing::{encode, has_free_descriptor},
     pool::close_idle_connections,
     relay::{Relay, RelayPath},
     tls::{RootsError, set_roots},

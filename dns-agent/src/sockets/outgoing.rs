@@ -1,6 +1,6 @@
 //! The socket and the message of a query that the agent sends.
 
-use std::{io, net::SocketAddr};
+use std::{io, net::SocketAddr, os::fd::AsFd};
 
 use dns_common::maps::AGENT_HOP_LIMIT;
 use reflex_core::wire::{OutgoingQuery, Question};
@@ -37,4 +37,8 @@ fn open_as(kind: Type, server: SocketAddr) -> io::Result<Socket> {
 
 pub fn encode(question: &Question, with_edns: bool) -> io::Result<OutgoingQuery> {
     OutgoingQuery::new(question, rand::random(), with_edns).map_err(io::Error::other)
+}
+
+pub fn has_free_descriptor() -> bool {
+    io::stderr().as_fd().try_clone_to_owned().is_ok()
 }

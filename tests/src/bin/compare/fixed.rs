@@ -69,7 +69,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(
             "no-descriptor",
             usual(),
-            &[others[0], over_tcp, of_node],
+            &[others[0], over_tcp, of_node, of_node.over_tcp()],
             &[(Fault::NoDescriptors, 0, 5000)],
         ),
         Scenario {

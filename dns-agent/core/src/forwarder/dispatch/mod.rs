@@ -184,6 +184,7 @@ impl<W> Forwarder<W> {
                 for (loser, has_failed) in open.schedule.losers(server) {
                     pool.iter_mut().for_each(|pool| pool.note_lost_race(loser, has_failed, now));
                 }
+                pool.iter_mut().for_each(|pool| pool.note_winner(attempt, now));
                 self.history.note_answer(open.parent, now.duration_since(attempt.sent_at));
                 let (key, waiters) = self.close(id, true, now);
                 events.push(ForwarderEvent::Answered { key, server, reply, origin, waiters });
@@ -371,7 +372,7 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        delivery: open.delivery(kind),
+                        delivery: open.delivery(kind.is_extra() || pool.loses_datagrams(now)),
                     }));
                 }
                 NextStep::Wait(until) => break until,

@@ -239,6 +239,15 @@ fn a_tcp_client_waits_briefly_for_a_lost_datagram_and_a_slow_domain_is_asked_onc
     let took = simulation.ask("tcp.example").took;
     assert!(took < ms(600) && simulation.sent.last().unwrap().delivery.prefers_tcp, "{took:?}");
 
+    let goes_over_tcp = |simulation: &mut Simulation, is_over_tcp| {
+        simulation.is_over_tcp = is_over_tcp;
+        simulation.worst_of(1, "example");
+        simulation.sent.last().unwrap().delivery.prefers_tcp
+    };
+    assert!(goes_over_tcp(&mut simulation, true) && !goes_over_tcp(&mut simulation, false));
+    simulation.pass(ms(10_000));
+    assert!(!goes_over_tcp(&mut simulation, true));
+
     simulation.set(1, |question| match question.name.labels().next_back() {
         Some("slow") => Some((ms(1200), found(question, 60))),
         _ => healthy(question),
