@@ -22,11 +22,13 @@ pub struct RoutedQuestion {
     pub asker: Option<(Origin, u16)>,
     /// The link of the pod under whose address it is asked, if not under the node's.
     pub as_pod: Option<u32>,
+    /// Such a question is only for TCP clients, because TCP may fail where UDP works.
+    pub starts_over_tcp: bool,
 }
 
 impl RoutedQuestion {
     pub fn new(route: Route, question: Question) -> Self {
-        Self { route, question, asker: None, as_pod: None }
+        Self { route, question, asker: None, as_pod: None, starts_over_tcp: false }
     }
 
     /// Only its route, name and type, which are what a server that forwards it keeps.

@@ -26,7 +26,7 @@ const MIN_OVERDUE_AFTER: Duration = Duration::from_millis(3);
 const MIN_SLOW_AFTER: Duration = Duration::from_millis(20);
 /// A query that a server's packet rate would hold back for longer than this is not sent.
 const MAX_PACING: Duration = Duration::from_secs(1);
-/// For this long after TCP has rescued a query, TCP clients' queries do not risk UDP.
+/// For this long after a TCP client's hedge or retry has won, such clients' queries do not risk UDP.
 const DATAGRAM_LOSS_MEMORY: Duration = Duration::from_secs(10);
 const MAX_RANKED: usize = 1024;
 
@@ -40,7 +40,7 @@ pub struct Pool {
     /// A question that was answered recently, so that a resolver has it in its cache.
     known_good: Option<Question>,
     probes_sent: usize,
-    /// When a hedge or retry over TCP was last the answer.
+    /// When a TCP client's hedge or retry was last the answer.
     rescued_at: Option<Instant>,
 }
 
@@ -215,8 +215,17 @@ impl Pool {
     }
 
     /// Another server has answered a query that `server` was asked first.
+    pub(super) fn note_lost_race(&mut self, server: Upstream, has_failed: bool, now: Instant) {
+        let grace = if has_failed { Duration::ZERO } else { self.slow_after() };
+        if self.route.has_equal_servers()
+            && let Some(member) = self.member_mut(server)
+        {
+            member.lose_race(grace, now);
+        }
+    }
+
     /// Whether datagrams have lately been lost, at a server that is overloaded or beyond it.
-    pub(super) fn loses_datagrams(&self, now: Instant) -> bool {
+    pub(crate) fn loses_datagrams(&self, now: Instant) -> bool {
         self.rescued_at.is_some_and(|at| now < at + DATAGRAM_LOSS_MEMORY)
     }
 
@@ -225,15 +234,6 @@ impl Pool {
         let is_extra = matches!(attempt.purpose, Purpose::Query(_, kind) if kind.is_extra());
         if is_extra && attempt.delivery.prefers_tcp {
             self.rescued_at = Some(now);
-        }
-    }
-
-    pub(super) fn note_lost_race(&mut self, server: Upstream, has_failed: bool, now: Instant) {
-        let grace = if has_failed { Duration::ZERO } else { self.slow_after() };
-        if self.route.has_equal_servers()
-            && let Some(member) = self.member_mut(server)
-        {
-            member.lose_race(grace, now);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    attempt::{Attempt, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
+    attempt::{Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
     floods::Domains,
     pool::Pool,
     schedule::Schedule,
@@ -48,14 +48,14 @@ impl<W> OpenQuestion<W> {
         self.waiters.iter().any(|waiter| !waiter.has_other_path)
     }
 
-    /// `distrusts_udp` is set if this question's datagram, or a recent one, may have been lost.
-    pub fn delivery(&self, distrusts_udp: bool) -> Delivery {
+    pub fn delivery(&self, kind: AttemptKind) -> Delivery {
         let newest = self.waiters.last();
         Delivery {
             // One that joins a question must not depend on the share of whoever opened it.
             origin: newest.map_or(self.origin, |waiter| waiter.origin),
             needs_whole_reply: self.needs_whole_reply(),
-            prefers_tcp: distrusts_udp && newest.is_some_and(|waiter| waiter.retries_over_tcp),
+            prefers_tcp: self.key.starts_over_tcp
+                || kind.is_extra() && newest.is_some_and(|waiter| waiter.retries_over_tcp),
         }
     }
 

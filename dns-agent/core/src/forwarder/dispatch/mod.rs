@@ -372,7 +372,7 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        delivery: open.delivery(kind.is_extra() || pool.loses_datagrams(now)),
+                        delivery: open.delivery(kind),
                     }));
                 }
                 NextStep::Wait(until) => break until,

@@ -98,6 +98,9 @@ impl<C> Resolver<C> {
         let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
         let has_other_path = path.is_usable() && !is_over_tcp;
         let retries_over_tcp = is_over_tcp && key.route == Route::ClusterDns;
+        key.starts_over_tcp = retries_over_tcp
+            && key.as_pod.is_none()
+            && self.forwarder.pool(&key.route).is_some_and(|pool| pool.loses_datagrams(now));
         let waiter =
             forwarder::Waiter { origin, is_patient, has_other_path, retries_over_tcp, client };
         let may_be_declined = self.is_behind && has_other_path;

@@ -245,6 +245,14 @@ fn a_tcp_client_waits_briefly_for_a_lost_datagram_and_a_slow_domain_is_asked_onc
         simulation.sent.last().unwrap().delivery.prefers_tcp
     };
     assert!(goes_over_tcp(&mut simulation, true) && !goes_over_tcp(&mut simulation, false));
+    // A UDP client does not join such a question, which would leave it no datagram.
+    let before = simulation.sent.len();
+    for is_over_tcp in [true, true, false] {
+        simulation.is_over_tcp = is_over_tcp;
+        simulation.send(1, "shared.example");
+    }
+    let transports = simulation.sent[before..].iter().map(|sent| sent.delivery.prefers_tcp);
+    assert_eq!(Vec::from_iter(transports), [true, false]);
     simulation.pass(ms(10_000));
     assert!(!goes_over_tcp(&mut simulation, true));
 
