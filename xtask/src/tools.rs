@@ -140,16 +140,22 @@ pub fn unpack(packages: &[&str], folder: &Path) -> Result<()> {
 
 /// Unpacks packages with all their dependencies, for a machine that has nothing.
 pub fn unpack_for_empty_system(wanted: &[&str], folder: &Path) -> Result<()> {
-    unpack_with_dependencies(&[&["-o", "Dir::State::status=/dev/null"], wanted].concat(), folder)
+    unpack_with_apt_options(&["-o", "Dir::State::status=/dev/null"], wanted, folder)
 }
 
 /// Unpacks packages, and those of their dependencies that the machine lacks.
 pub fn unpack_with_dependencies(wanted: &[&str], folder: &Path) -> Result<()> {
+    unpack_with_apt_options(&[], wanted, folder)
+}
+
+/// Unpacks what apt would install with these options.
+pub fn unpack_with_apt_options(options: &[&str], wanted: &[&str], folder: &Path) -> Result<()> {
     let simulate = ["install", "--simulate", "--reinstall", "--no-install-recommends"];
-    let simulation = shell::capture_output(Command::new("apt-get").args(simulate).args(wanted))?;
+    let mut apt = Command::new("apt-get");
+    let simulation = shell::capture_output(apt.args(options).args(simulate).args(wanted))?;
     let packages =
         simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
-    unpack(&Vec::from_iter(packages), folder)
+    unpack(&Vec::from_iter(options.iter().copied().chain(packages)), folder)
 }
 
 /// Puts a script on the search path that runs the program with its own libraries.

@@ -1,5 +1,6 @@
 //! Debian's kernels under QEMU, for the tests that this machine's kernel cannot run.
 
+mod backports;
 mod kernel;
 pub mod node;
 mod programs;

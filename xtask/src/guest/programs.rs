@@ -1,13 +1,10 @@
 //! Programs for the devices that only the guest with Linux 6.12 has.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::PathBuf};
 
 use anyhow::Result;
 
+use super::backports;
 use crate::{shell, tools};
 
 const PACKAGES: [&str; 4] =
@@ -24,25 +21,6 @@ const PROGRAMS: [&str; 10] = [
     "usr/lib/openvswitch-switch/ovs-vswitchd",
     "usr/sbin/ovsdb-server",
 ];
-const BACKPORTS: &str = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] \
-                         http://deb.debian.org/debian bookworm-backports main\n";
-
-/// Unpacks a package from Debian's backports, and leaves the machine's own sources as they are.
-fn unpack_backport(package: &str, folder: &Path) -> Result<()> {
-    let state = folder.join("apt");
-    fs::create_dir_all(state.join("lists/partial"))?;
-    fs::write(state.join("sources.list"), BACKPORTS)?;
-    let state = state.display();
-    let options = [
-        format!("Dir::Etc::SourceList={state}/sources.list"),
-        "Dir::Etc::SourceParts=/dev/null".to_owned(),
-        format!("Dir::State::Lists={state}/lists"),
-        format!("Dir::Cache={state}"),
-    ];
-    let options = Vec::from_iter(options.iter().flat_map(|option| ["-o", option]));
-    shell::run(Command::new("apt-get").args(["update", "-qq"]).args(&options))?;
-    tools::unpack(&[&options[..], &[&format!("{package}/bookworm-backports")]].concat(), folder)
-}
 
 /// Returns a folder for the front of the guest's `PATH`.
 pub fn unpack() -> Result<PathBuf> {
@@ -52,7 +30,7 @@ pub fn unpack() -> Result<PathBuf> {
         tools::prepare_download("Open vSwitch, ipvsadm, wg and a newer ip", &folder)?;
         tools::unpack_with_dependencies(&PACKAGES, &unpacked)?;
         // Debian 12's own `ip` knows no netkit.
-        unpack_backport("iproute2", &unpacked)?;
+        backports::unpack(&["iproute2"], &unpacked)?;
     }
     let root = unpacked.display();
     // Each of the lab's namespaces has its own /run, and so its own switch.

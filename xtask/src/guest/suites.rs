@@ -101,11 +101,6 @@ fn reports_a_test(line: &str) -> bool {
     line.contains("test result:") && !line.contains(". 0 passed;")
 }
 
-/// Whether this is the first line that libtest prints.
-fn begins_tests(line: &str) -> bool {
-    line.starts_with("running ")
-}
-
 /// Prints the lines of the guest's console as they come, and returns them.
 fn run_guest(kernel: &Kernel, initramfs: &Path) -> Result<Vec<String>> {
     let mut qemu = shell::tool("timeout");
@@ -136,15 +131,7 @@ fn test(
     let initramfs = kernel.folder.join("initramfs.cpio");
     let commands = boot_commands(&kernel, binaries, selection, more_programs)?;
     kernel.write_initramfs(MODULES, &commands, &initramfs)?;
-    let mut console = run_guest(&kernel, &initramfs)?;
-    // An emulated kernel now and then dies while it boots, which says nothing about Reflex.
-    if !console.iter().any(|line| begins_tests(line)) {
-        println!(
-            "Linux {} ended before any test began, so it is booted once more.",
-            series.version
-        );
-        console = run_guest(&kernel, &initramfs)?;
-    }
+    let console = run_guest(&kernel, &initramfs)?;
     let has_passed = console.iter().any(|line| line.ends_with(PASSED));
     let matched = console.iter().filter(|line| reports_a_test(line)).count();
     ensure!(has_passed, "the tests failed on Linux {}", series.version);
