@@ -186,9 +186,13 @@ impl Engine {
                 timer.as_mut().reset(wakes_at.into());
             }
         }
-        self.responder.tcp.streams.reset_all();
-        self.send_replies(Instant::now());
+        self.reset_connections(Instant::now());
         Ok(())
+    }
+
+    fn reset_connections(&mut self, now: Instant) {
+        self.responder.tcp.streams.reset_all();
+        self.send_replies(now);
     }
 
     /// A query that has waited beyond the deadline has been sent again, by the ordinary path.
@@ -207,8 +211,7 @@ impl Engine {
             && let Some((_, notify)) = self.waiting_for_drain.take()
             && !notify.is_closed()
         {
-            self.responder.tcp.streams.reset_all();
-            self.send_replies(now);
+            self.reset_connections(now);
             let _ = notify.send(());
         }
     }

@@ -21,8 +21,10 @@ impl DomainHistory {
         self.rtt.map(Rtt::usual_max)
     }
 
-    pub fn mean_rtt(&self) -> Option<Duration> {
-        self.rtt.map(|rtt| rtt.smoothed)
+    /// How long a TCP client waits for a datagram that may be lost. Other clients' lost datagrams
+    /// raise the usual maximum by seconds, and the mean far less.
+    pub fn max_wait_for_tcp_client(&self) -> Duration {
+        self.rtt.map_or(Duration::ZERO, |rtt| 2 * rtt.smoothed)
     }
 
     pub fn allows_extra(&self) -> bool {

@@ -267,7 +267,7 @@ impl Schedule {
         // Without the agent this client could not have lost a datagram, so it waits for no evidence.
         let is_owed = kind == AttemptKind::Retry
             && self.owes_tcp_attempt
-            && domain.mean_rtt().is_none_or(|mean| waited >= 2 * mean);
+            && waited >= domain.max_wait_for_tcp_client();
         let is_wanted = (is_owed || is_useful && is_overdue && is_idle) && domain.allows_extra();
         (is_wanted && pool.budget.spend(Priority::Optional, now)).then_some(kind)
     }
@@ -279,9 +279,8 @@ impl Schedule {
     }
 
     fn retry_gap(&self, pool: &Pool, server: Upstream, domain: DomainHistory) -> Duration {
-        // Other clients' lost datagrams raise the usual maximum by seconds, and the mean far less.
         let usual = match self.owes_tcp_attempt {
-            true => 2 * domain.mean_rtt().unwrap_or_default(),
+            true => domain.max_wait_for_tcp_client(),
             false => usual_max_rtt(pool, server, domain),
         };
         MIN_RETRY_GAP.max(usual) * (1 << self.retries.min(5))
