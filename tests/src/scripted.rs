@@ -52,7 +52,8 @@ pub fn address_of(name: &str) -> IpAddr {
 
 pub fn reply_to(query: &Message, code: ResponseCode) -> Message {
     let mut reply = Message::error_msg(query.metadata.id, OpCode::Query, code);
-    reply.metadata.recursion_desired = true;
+    reply.metadata.recursion_desired = query.metadata.recursion_desired;
+    reply.metadata.checking_disabled = query.metadata.checking_disabled;
     reply.metadata.recursion_available = true;
     reply.queries = query.queries.clone();
     reply

@@ -50,8 +50,7 @@ pub fn script(started_at: Instant) -> impl FnMut(&ReceivedQuery) -> Vec<Message>
         let mut parts = received.name.split(['-', '.']);
         let kind = parts.next().and_then(|word| KINDS.iter().find(|(kind, _)| *kind == word));
         let (Some(&(kind, own_type)), Some(Ok(ttl))) = (kind, parts.next().map(str::parse)) else {
-            let echoing = |reply| with_echoed_flags(reply, &received.query);
-            return answer_as_internet(received).into_iter().map(echoing).collect();
+            return answer_as_internet(received);
         };
         let query = &received.query;
         let has_changed = started_at.elapsed() >= CHANGES_AFTER;
@@ -74,14 +73,8 @@ pub fn script(started_at: Instant) -> impl FnMut(&ReceivedQuery) -> Vec<Message>
         if !received.is_tcp && reply.to_vec().unwrap().len() > query.max_payload().into() {
             reply = reply.truncate();
         }
-        vec![with_echoed_flags(reply, query)]
+        vec![reply]
     }
-}
-
-fn with_echoed_flags(mut reply: Message, query: &Message) -> Message {
-    reply.metadata.recursion_desired = query.metadata.recursion_desired;
-    reply.metadata.checking_disabled = query.metadata.checking_disabled;
-    reply
 }
 
 /// `host` is the address of a kind that has only one.
