@@ -14,7 +14,7 @@ use hickory_proto::{
 use reflex_lab::{
     agent::{self, Agent},
     backend::set_black_hole,
-    client::{ReplyExt, query, shop_fqdn, with_edns},
+    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
     eventually, millis,
@@ -276,6 +276,24 @@ fn a_tcp_client_is_answered_whichever_transport_is_lost_beyond_cluster_dns() {
         assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 4);
         agent.terminate();
     }
+}
+
+#[test]
+fn a_tcp_client_is_answered_where_udp_is_rejected_beyond_cluster_dns() {
+    let cluster = Cluster::start("");
+    let chain = "chain fault {\ntype filter hook input priority 0\nudp dport 53 reject\n}";
+    // Otherwise most datagrams would only be dropped.
+    cluster.upstream.sysctl("ipv4/icmp_ratemask", "0");
+    cluster.upstream.nft("fault", chain);
+    eventually("CoreDNS fails at once over UDP", || {
+        cluster.backends.iter().all(|backend| {
+            let client = Client::connect(&cluster.pod, backend.port(53)).with_timeout(millis(50));
+            client.lookup(&new_name()) == "SERVFAIL"
+        })
+    });
+    let agent = cluster.start_agent("");
+    assert_served_over_tcp(&agent, &cluster.pod);
+    assert_eq!(agent.metric("resolver_replies_total", &["backend"]), 2);
 }
 
 #[test]

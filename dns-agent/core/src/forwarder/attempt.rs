@@ -22,13 +22,14 @@ pub struct RoutedQuestion {
     pub asker: Option<(Origin, u16)>,
     /// The link of the pod under whose address it is asked, if not under the node's.
     pub as_pod: Option<u32>,
-    /// Such a question is only for TCP clients, because TCP may fail where UDP works.
-    pub starts_over_tcp: bool,
+    /// Set if TCP clients ask cluster DNS. CoreDNS forwards a query as it came, and either transport
+    /// may fail beyond it while the other works, so they never wait for the same attempts.
+    pub is_for_tcp: bool,
 }
 
 impl RoutedQuestion {
     pub fn new(route: Route, question: Question) -> Self {
-        Self { route, question, asker: None, as_pod: None, starts_over_tcp: false }
+        Self { route, question, asker: None, as_pod: None, is_for_tcp: false }
     }
 
     /// Only its route, name and type, which are what a server that forwards it keeps.
@@ -94,7 +95,7 @@ pub enum AttemptKind {
 }
 
 impl AttemptKind {
-    /// Whether it is sent while an earlier attempt may still be answered.
+    /// Whether it is sent although the servers that were asked before may be sound.
     pub(super) fn is_extra(self) -> bool {
         matches!(self, Self::Hedge | Self::Retry)
     }

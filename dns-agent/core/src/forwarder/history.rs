@@ -13,7 +13,8 @@ const EXTRAS_PER_ANSWER: u8 = 3;
 #[derive(Clone, Copy, Default)]
 pub struct DomainHistory {
     rtt: Option<Rtt>,
-    extras_since_answer: u8,
+    /// For UDP clients, and for TCP clients.
+    extras_since_answer: [u8; 2],
 }
 
 impl DomainHistory {
@@ -27,8 +28,8 @@ impl DomainHistory {
         self.rtt.map_or(Duration::ZERO, |rtt| 2 * rtt.smoothed)
     }
 
-    pub fn allows_extra(&self) -> bool {
-        self.extras_since_answer < EXTRAS_PER_ANSWER
+    pub fn allows_extra(&self, is_for_tcp: bool) -> bool {
+        self.extras_since_answer[usize::from(is_for_tcp)] < EXTRAS_PER_ANSWER
     }
 }
 
@@ -44,14 +45,15 @@ impl History {
         self.0.get(&domain).copied().unwrap_or_default()
     }
 
-    pub fn note_extra(&mut self, domain: u64) {
-        let old = self.get(domain);
-        let extras_since_answer = old.extras_since_answer.saturating_add(1);
-        self.0.insert(domain, DomainHistory { extras_since_answer, ..old });
+    pub fn note_extra(&mut self, domain: u64, is_for_tcp: bool) {
+        let mut history = self.get(domain);
+        let extras = &mut history.extras_since_answer[usize::from(is_for_tcp)];
+        *extras = extras.saturating_add(1);
+        self.0.insert(domain, history);
     }
 
     pub fn note_answer(&mut self, domain: u64, took: Duration) {
         let rtt = Some(Rtt::updated(self.get(domain).rtt, took));
-        self.0.insert(domain, DomainHistory { rtt, extras_since_answer: 0 });
+        self.0.insert(domain, DomainHistory { rtt, extras_since_answer: [0; 2] });
     }
 }

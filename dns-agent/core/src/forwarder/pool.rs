@@ -225,7 +225,7 @@ impl Pool {
     }
 
     /// Whether datagrams have lately been lost, at a server that is overloaded or beyond it.
-    pub(crate) fn loses_datagrams(&self, now: Instant) -> bool {
+    pub(super) fn loses_datagrams(&self, now: Instant) -> bool {
         self.rescued_at.is_some_and(|at| now < at + DATAGRAM_LOSS_MEMORY)
     }
 

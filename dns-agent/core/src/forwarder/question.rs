@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    attempt::{Attempt, AttemptKind, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
+    attempt::{Attempt, AttemptResult, DEADLINE, Delivery, RoutedQuestion},
     floods::Domains,
     pool::Pool,
     schedule::Schedule,
@@ -24,9 +24,6 @@ pub struct Waiter<W> {
     pub is_patient: bool,
     /// Whether it can get a large reply without the agent.
     pub has_other_path: bool,
-    /// Whether its hedges and retries go over TCP. CoreDNS forwards a query as it came, and a client
-    /// may use TCP because UDP is lost beyond CoreDNS.
-    pub retries_over_tcp: bool,
     pub client: W,
 }
 
@@ -48,14 +45,13 @@ impl<W> OpenQuestion<W> {
         self.waiters.iter().any(|waiter| !waiter.has_other_path)
     }
 
-    pub fn delivery(&self, kind: AttemptKind) -> Delivery {
-        let newest = self.waiters.last();
+    /// `distrusts_udp` is set if this question's datagram, or a recent one, may have been lost.
+    pub fn delivery(&self, distrusts_udp: bool) -> Delivery {
         Delivery {
             // One that joins a question must not depend on the share of whoever opened it.
-            origin: newest.map_or(self.origin, |waiter| waiter.origin),
+            origin: self.waiters.last().map_or(self.origin, |waiter| waiter.origin),
             needs_whole_reply: self.needs_whole_reply(),
-            prefers_tcp: self.key.starts_over_tcp
-                || kind.is_extra() && newest.is_some_and(|waiter| waiter.retries_over_tcp),
+            prefers_tcp: self.key.is_for_tcp && distrusts_udp,
         }
     }
 

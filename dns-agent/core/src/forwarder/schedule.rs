@@ -55,8 +55,11 @@ pub struct Schedule {
     hedge_at: Option<Instant>,
     retry_at: Option<Instant>,
     retries: u32,
+    is_for_tcp: bool,
     /// A client has asked over TCP, and no hedge or retry has been sent since.
     owes_tcp_attempt: bool,
+    /// The last error came over UDP, and the server could have been asked over TCP.
+    was_error_over_udp: bool,
     /// A server's error has come so late that no other server could reply in time.
     has_final_error: bool,
     /// If set, nothing more is sent, as if every server were down.
@@ -64,7 +67,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(query_key: u64, is_pool_down: bool) -> Self {
+    pub fn new(query_key: u64, is_pool_down: bool, is_for_tcp: bool) -> Self {
         Self {
             query_key,
             worst_health: if is_pool_down { Health::Down } else { Health::Degraded },
@@ -77,7 +80,9 @@ impl Schedule {
             hedge_at: None,
             retry_at: None,
             retries: 0,
+            is_for_tcp,
             owes_tcp_attempt: false,
+            was_error_over_udp: false,
             has_final_error: false,
             is_stopped: false,
         }
@@ -85,8 +90,8 @@ impl Schedule {
 
     /// A client has sent this question, for the first time or again. Without the agent it would
     /// have had a packet of its own, so it does not wait out a long backoff.
-    pub fn add_query(&mut self, retries_over_tcp: bool) {
-        self.owes_tcp_attempt = retries_over_tcp;
+    pub fn add_query(&mut self) {
+        self.owes_tcp_attempt = self.is_for_tcp;
         self.credit = self.credit.saturating_add(1);
         if let Some(last) = self.pending.last() {
             self.retry_at = Some(last.sent_at + MIN_RETRY_GAP);
@@ -121,6 +126,7 @@ impl Schedule {
         }
         if matches!(failure, Failure::ErrorReply(..) | Failure::Garbled) {
             self.last_error = Some((attempt.server, now));
+            self.was_error_over_udp = !attempt.delivery.prefers_tcp && attempt.as_pod.is_none();
         }
         if failure != Failure::Unreachable {
             self.failure = failure;
@@ -162,12 +168,18 @@ impl Schedule {
             .choose(&candidates, self.query_key, &self.tried)
             .filter(|_| self.tried.len() < MAX_ATTEMPTS);
         let is_awaited = self.is_awaited(pool, next, now);
-        let kind = next.and_then(|next| match (self.tried.is_empty(), is_awaited) {
-            (true, _) => Some(AttemptKind::First),
-            (false, true) => self.extra_attempt(pool, next, domain, now),
-            (false, false) => self.may_fail_over(pool, next, now).then_some(AttemptKind::Failover),
+        let attempt = self.retry_over_tcp(pool, next, now).or_else(|| {
+            let next = next?;
+            let kind = match (self.tried.is_empty(), is_awaited) {
+                (true, _) => AttemptKind::First,
+                (false, true) => self.extra_attempt(pool, next, domain, now)?,
+                (false, false) => {
+                    self.may_fail_over(pool, next, now).then_some(AttemptKind::Failover)?
+                }
+            };
+            Some((next, kind))
         });
-        if let Some((server, kind)) = next.zip(kind) {
+        if let Some((server, kind)) = attempt {
             match pool.pace(server, now) {
                 Some(at) => return self.send(server, at, kind, pool, domain),
                 None if is_awaited => {}
@@ -216,6 +228,20 @@ impl Schedule {
             }
         }
         is_early_move && !pool.budget.spend_on_early_move(now)
+    }
+
+    /// A firewall beyond the servers may reject UDP and admit the TCP that the client chose. So if
+    /// there is no other server, the one that gave the error is asked again.
+    fn retry_over_tcp(
+        &mut self,
+        pool: &mut Pool,
+        next: Option<Upstream>,
+        now: Instant,
+    ) -> Option<(Upstream, AttemptKind)> {
+        let (server, _) = self.last_error?;
+        let is_owed = self.owes_tcp_attempt && self.was_error_over_udp;
+        (is_owed && (self.spend_credit() || pool.budget.spend(Priority::Optional, now)))
+            .then_some((next.unwrap_or(server), AttemptKind::Retry))
     }
 
     fn may_fail_over(&mut self, pool: &mut Pool, next: Upstream, now: Instant) -> bool {
@@ -268,7 +294,8 @@ impl Schedule {
         let is_owed = kind == AttemptKind::Retry
             && self.owes_tcp_attempt
             && waited >= domain.max_wait_for_tcp_client();
-        let is_wanted = (is_owed || is_useful && is_overdue && is_idle) && domain.allows_extra();
+        let is_wanted =
+            (is_owed || is_useful && is_overdue && is_idle) && domain.allows_extra(self.is_for_tcp);
         (is_wanted && pool.budget.spend(Priority::Optional, now)).then_some(kind)
     }
 

@@ -27,7 +27,8 @@ pub struct CachedReply {
     /// Seconds of TTL that are left when it expires here.
     pub ttl_surplus: u32,
     pub yields_to_errors: bool,
-    timed_out_at: Option<Instant>,
+    /// For UDP clients, and for TCP clients.
+    timed_out_at: [Option<Instant>; 2],
     /// How many restarts of cluster DNS came before it.
     restarts: u32,
 }
@@ -42,7 +43,7 @@ impl CachedReply {
             expires_at,
             ttl_surplus: ttl.saturating_sub(lifetime),
             yields_to_errors: retention.yields_to_errors,
-            timed_out_at: None,
+            timed_out_at: [None; 2],
             restarts: 0,
         })
     }
@@ -53,8 +54,8 @@ impl CachedReply {
         Some(left.as_secs_f64().ceil() as u32 + self.ttl_surplus)
     }
 
-    pub fn has_timed_out_recently(&self, now: Instant) -> bool {
-        self.timed_out_at.is_some_and(|at| now < at + TIMEOUT_MEMORY)
+    pub fn has_timed_out_recently(&self, is_for_tcp: bool, now: Instant) -> bool {
+        self.timed_out_at[usize::from(is_for_tcp)].is_some_and(|at| now < at + TIMEOUT_MEMORY)
     }
 }
 
@@ -172,9 +173,9 @@ impl Cache {
         self.failures.insert(key, (failure.without_records(), until));
     }
 
-    pub fn note_timeout(&mut self, key: &RoutedQuestion, now: Instant) {
+    pub fn note_timeout(&mut self, key: &RoutedQuestion, is_for_tcp: bool, now: Instant) {
         if let Some(mut cached) = self.stale_key(key).and_then(|key| self.replies.peek_mut(&key)) {
-            cached.timed_out_at = Some(now);
+            cached.timed_out_at[usize::from(is_for_tcp)] = Some(now);
         }
     }
 

@@ -290,7 +290,7 @@ impl<W> Forwarder<W> {
         };
         let open = self.open.get_mut(&id).expect("every listed question is open");
         open.timers.add_waiter(waiter.is_patient, now);
-        open.schedule.add_query(waiter.retries_over_tcp);
+        open.schedule.add_query();
         open.waiters.push(request.waiter);
         self.advance(id, now, events);
     }
@@ -314,10 +314,11 @@ impl<W> Forwarder<W> {
         }
         let parent = key.question.name.as_str().split_once('.').unwrap_or_default().1;
         let is_down = self.pool(&key.route).is_none_or(Pool::is_down);
+        // A client that repeats its ID after a timeout must not be tied to the same server.
+        let query_key = query_key(query_id, self.random.next_u64());
         let open = OpenQuestion {
             key: key.clone(),
-            // A client that repeats its ID after a timeout must not be tied to the same server.
-            schedule: Schedule::new(query_key(query_id, self.random.next_u64()), is_down),
+            schedule: Schedule::new(query_key, is_down, key.is_for_tcp),
             waiters: Vec::with_capacity(1),
             origin,
             domains: self.domains_of(key),
@@ -358,11 +359,16 @@ impl<W> Forwarder<W> {
             Some(Timeout::End) => return self.fail(id, Failure::Timeout, now, events),
         }
         let next_step_at = loop {
-            match open.schedule.next_step(pool, self.history.get(open.parent), now) {
+            let domain = self.history.get(open.parent);
+            match open.schedule.next_step(pool, domain, now) {
                 NextStep::Send { server, at, kind } => {
                     if kind.is_extra() {
-                        self.history.note_extra(open.parent);
+                        self.history.note_extra(open.parent, open.key.is_for_tcp);
                     }
+                    // A TCP client that will get no second attempt must not risk UDP for its first.
+                    let distrusts_udp = kind.is_extra()
+                        || pool.loses_datagrams(now)
+                        || !domain.allows_extra(open.key.is_for_tcp);
                     let RoutedQuestion { route, question, as_pod, .. } = open.key.clone();
                     events.push(ForwarderEvent::Send(Attempt {
                         route,
@@ -372,7 +378,7 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        delivery: open.delivery(kind),
+                        delivery: open.delivery(distrusts_udp),
                     }));
                 }
                 NextStep::Wait(until) => break until,
@@ -381,7 +387,7 @@ impl<W> Forwarder<W> {
                     // cannot simply be handed back.
                     let is_worth_waiting =
                         failure == Failure::Unreachable && open.needs_whole_reply();
-                    let due_at = open.schedule.reply_due_at(self.history.get(open.parent));
+                    let due_at = open.schedule.reply_due_at(domain);
                     match due_at.filter(|&at| is_worth_waiting && now < at) {
                         Some(at) => break Some(at),
                         None => return self.fail(id, failure, now, events),

@@ -87,8 +87,9 @@ impl<C> Resolver<C> {
         if !self.routes.shares_replies(&key.route, &key.question) {
             key.asker = Some((origin, query_id));
         }
+        key.is_for_tcp = is_over_tcp && key.route == Route::ClusterDns;
         let stale = self.cache.stale(&cache_key, now);
-        let client = if stale.is_some_and(|old| old.has_timed_out_recently(now)) {
+        let client = if stale.is_some_and(|old| old.has_timed_out_recently(key.is_for_tcp, now)) {
             self.fail(client, &forward, &Failure::Timeout, now);
             None
         } else {
@@ -97,12 +98,7 @@ impl<C> Resolver<C> {
         // SERVFAIL at the deadline would end a lookup that the ordinary path might still answer.
         let is_patient = client.is_some() && path == OrdinaryPath::SameServers;
         let has_other_path = path.is_usable() && !is_over_tcp;
-        let retries_over_tcp = is_over_tcp && key.route == Route::ClusterDns;
-        key.starts_over_tcp = retries_over_tcp
-            && key.as_pod.is_none()
-            && self.forwarder.pool(&key.route).is_some_and(|pool| pool.loses_datagrams(now));
-        let waiter =
-            forwarder::Waiter { origin, is_patient, has_other_path, retries_over_tcp, client };
+        let waiter = forwarder::Waiter { origin, is_patient, has_other_path, client };
         let may_be_declined = self.is_behind && has_other_path;
         let request = Request { key, query_id, waiter, may_be_declined };
         self.with_forwarder(now, |forwarder, events| forwarder.ask(request, now, events));
@@ -127,7 +123,7 @@ impl<C> Resolver<C> {
                     self.accept(key, (server, reply), origin, waiters, now);
                 }
                 ForwarderEvent::Failed { key, failure, waiters } => {
-                    self.note_failure(RoutedQuestion::new(key.route, key.question), &failure, now);
+                    self.note_failure(key, &failure, now);
                     self.fail_all(waiters, &failure, now);
                 }
                 ForwarderEvent::RouteRemoved(waiters) => self.ask_again(waiters, now),
@@ -248,7 +244,7 @@ impl<C> Resolver<C> {
     /// The question stays open, so that a late reply still reaches the cache.
     fn serve_stale(&mut self, key: &RoutedQuestion, now: Instant) {
         let cache_key = self.cache_key(key.route.clone(), &key.question);
-        self.cache.note_timeout(&cache_key, now);
+        self.cache.note_timeout(&cache_key, key.is_for_tcp, now);
         if self.cache.stale(&cache_key, now).is_some()
             || self.routes.last_known_answer(&key.question).is_some()
         {
@@ -263,7 +259,7 @@ impl<C> Resolver<C> {
         match (failure, old) {
             // Only a wait is worth skipping. Servers that are down are not waited for anyway.
             (Failure::Timeout, _) if !self.is_down(&key.route) => {
-                self.cache.note_timeout(&cache_key, now)
+                self.cache.note_timeout(&cache_key, key.is_for_tcp, now)
             }
             (Failure::ErrorReply(_, reply), Some(old)) if overrides(reply, &key.route, old) => {
                 self.cache.remove(&cache_key)
@@ -278,7 +274,11 @@ impl<C> Resolver<C> {
             _ => Duration::ZERO,
         };
         if !lifetime.is_zero() {
-            self.cache.put_failure(key, failure, now + lifetime);
+            self.cache.put_failure(
+                RoutedQuestion::new(key.route, key.question),
+                failure,
+                now + lifetime,
+            );
         }
     }
 

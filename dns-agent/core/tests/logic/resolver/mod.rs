@@ -8,4 +8,5 @@ mod load;
 mod retention;
 mod routing;
 mod simulation;
+mod transports;
 mod upstreams;

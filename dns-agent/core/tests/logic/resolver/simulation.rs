@@ -93,6 +93,9 @@ pub struct Simulation {
     pub hot: Vec<Question>,
     /// Sends whatever it gets back to the resolver.
     pub looping: Option<Upstream>,
+    /// If set, it stands for every server's behaviour towards attempts over that transport.
+    pub over_udp: Option<Behaviour>,
+    pub over_tcp: Option<Behaviour>,
     behaviours: HashMap<Upstream, Behaviour>,
     arrivals: BTreeMap<(Instant, usize), (Attempt, AttemptResult)>,
     asked: u16,
@@ -116,6 +119,8 @@ impl Simulation {
             health: Vec::new(),
             hot: Vec::new(),
             looping: None,
+            over_udp: None,
+            over_tcp: None,
             behaviours: HashMap::new(),
             arrivals: BTreeMap::new(),
             asked: 0,
@@ -283,9 +288,11 @@ impl Simulation {
             IpAddr::V6(address) => server(address.octets()[15]),
             _ => attempt.server,
         };
-        let reply = self
-            .behaviours
-            .get(&twin)
+        let of_transport =
+            if attempt.delivery.prefers_tcp { &self.over_tcp } else { &self.over_udp };
+        let reply = of_transport
+            .as_ref()
+            .or(self.behaviours.get(&twin))
             .map_or_else(|| healthy(&attempt.question), |behaviour| behaviour(&attempt.question));
         if let Some((delay, result)) =
             reply.filter(|(delay, _)| attempt.sent_at + *delay < attempt.expires_at)
