@@ -19,6 +19,8 @@ use crate::{upstream::Upstream, wire::Sections};
 /// A packet may simply be lost. It is sent again no sooner than this, and then ever more slowly.
 const MIN_RETRY_GAP: Duration = Duration::from_millis(400);
 const MIN_HEDGE_DELAY: Duration = Duration::from_millis(3);
+/// A firewall rejects at once, and a slower error is not worth waiting for twice.
+const MAX_REJECTION_TIME: Duration = Duration::from_millis(50);
 const MAX_ATTEMPTS: usize = 12;
 
 pub enum NextStep {
@@ -58,8 +60,8 @@ pub struct Schedule {
     is_for_tcp: bool,
     /// A client has asked over TCP, and no hedge or retry has been sent since.
     owes_tcp_attempt: bool,
-    /// The last error came over UDP, and the server could have been asked over TCP.
-    was_error_over_udp: bool,
+    /// The last error may be a firewall's rejection of UDP, and TCP could be used instead.
+    may_be_rejected: bool,
     /// A server's error has come so late that no other server could reply in time.
     has_final_error: bool,
     /// If set, nothing more is sent, as if every server were down.
@@ -82,7 +84,7 @@ impl Schedule {
             retries: 0,
             is_for_tcp,
             owes_tcp_attempt: false,
-            was_error_over_udp: false,
+            may_be_rejected: false,
             has_final_error: false,
             is_stopped: false,
         }
@@ -126,7 +128,8 @@ impl Schedule {
         }
         if matches!(failure, Failure::ErrorReply(..) | Failure::Garbled) {
             self.last_error = Some((attempt.server, now));
-            self.was_error_over_udp = !attempt.delivery.prefers_tcp && attempt.as_pod.is_none();
+            let could_use_tcp = !attempt.delivery.prefers_tcp && attempt.as_pod.is_none();
+            self.may_be_rejected = could_use_tcp && now <= attempt.sent_at + MAX_REJECTION_TIME;
         }
         if failure != Failure::Unreachable {
             self.failure = failure;
@@ -239,8 +242,8 @@ impl Schedule {
         now: Instant,
     ) -> Option<(Upstream, AttemptKind)> {
         let (server, _) = self.last_error?;
-        let is_owed = self.owes_tcp_attempt && self.was_error_over_udp;
-        (is_owed && (self.spend_credit() || pool.budget.spend(Priority::Optional, now)))
+        let is_owed = self.owes_tcp_attempt && self.may_be_rejected;
+        (is_owed && (self.spend_credit() || pool.budget.spend_on_tcp_retry(now)))
             .then_some((next.unwrap_or(server), AttemptKind::Retry))
     }
 
@@ -294,8 +297,8 @@ impl Schedule {
         let is_owed = kind == AttemptKind::Retry
             && self.owes_tcp_attempt
             && waited >= domain.max_wait_for_tcp_client();
-        let is_wanted =
-            (is_owed || is_useful && is_overdue && is_idle) && domain.allows_extra(self.is_for_tcp);
+        let is_wanted = (is_owed || is_useful && is_overdue && is_idle)
+            && domain.allows_extra(self.is_for_tcp, now);
         (is_wanted && pool.budget.spend(Priority::Optional, now)).then_some(kind)
     }
 

@@ -19,6 +19,8 @@ const ENTRY_OVERHEAD: usize = 320;
 const FAILURES: usize = 1024;
 /// For this long after forwarding has timed out, a stale reply is served without waiting.
 const TIMEOUT_MEMORY: Duration = Duration::from_secs(30);
+/// A longer body may not fit in 512 bytes beside its question.
+const MAX_UNTRUNCATED_BODY: usize = 240;
 
 #[derive(Clone)]
 pub struct CachedReply {
@@ -54,8 +56,12 @@ impl CachedReply {
         Some(left.as_secs_f64().ceil() as u32 + self.ttl_surplus)
     }
 
+    /// A client that comes back over TCP for the rest of a stale reply has already waited over UDP.
     pub fn has_timed_out_recently(&self, is_for_tcp: bool, now: Instant) -> bool {
-        self.timed_out_at[usize::from(is_for_tcp)].is_some_and(|at| now < at + TIMEOUT_MEMORY)
+        let [over_udp, over_tcp] =
+            self.timed_out_at.map(|at| at.is_some_and(|at| now < at + TIMEOUT_MEMORY));
+        let may_be_truncated = self.answer.body().len() > MAX_UNTRUNCATED_BODY;
+        if is_for_tcp { over_tcp || over_udp && may_be_truncated } else { over_udp }
     }
 }
 

@@ -363,12 +363,8 @@ impl<W> Forwarder<W> {
             match open.schedule.next_step(pool, domain, now) {
                 NextStep::Send { server, at, kind } => {
                     if kind.is_extra() {
-                        self.history.note_extra(open.parent, open.key.is_for_tcp);
+                        self.history.note_extra(open.parent, open.key.is_for_tcp, now);
                     }
-                    // A TCP client that will get no second attempt must not risk UDP for its first.
-                    let distrusts_udp = kind.is_extra()
-                        || pool.loses_datagrams(now)
-                        || !domain.allows_extra(open.key.is_for_tcp);
                     let RoutedQuestion { route, question, as_pod, .. } = open.key.clone();
                     events.push(ForwarderEvent::Send(Attempt {
                         route,
@@ -378,7 +374,7 @@ impl<W> Forwarder<W> {
                         as_pod,
                         sent_at: at,
                         expires_at: open.timers.ends_at(),
-                        delivery: open.delivery(distrusts_udp),
+                        delivery: open.delivery(kind.is_extra() || pool.loses_datagrams(now)),
                     }));
                 }
                 NextStep::Wait(until) => break until,

@@ -1,11 +1,15 @@
 //! CoreDNS forwards a query by the transport that it came by, and either can fail beyond it.
 
-use std::cell::Cell;
+use std::{cell::Cell, net::IpAddr};
 
-use hickory_proto::op::ResponseCode::{NoError, Refused, ServFail};
+use hickory_proto::{
+    op::ResponseCode::{NoError, Refused, ServFail},
+    rr::Record,
+};
 use reflex_core::{
-    forwarder::{AttemptResult, Origin, Purpose},
+    forwarder::{AttemptResult, Origin},
     resolver::ReplySource,
+    wire::Sections,
 };
 
 use super::simulation::{Behaviour, Simulation, error, found, healthy, ms};
@@ -142,15 +146,70 @@ fn an_error_over_udp_is_not_a_tcp_clients_answer() {
 }
 
 #[test]
-fn a_domain_that_fails_over_both_transports_is_asked_three_times_more() {
+fn udp_clients_errors_leave_a_tcp_client_its_retry() {
+    let mut simulation = warmed_up(&[1, 2]);
+    simulation.over_udp = failing_with(Some(error(ServFail)));
+    for number in 0..100 {
+        assert_eq!(simulation.ask(&format!("x{number}.example")).code, ServFail);
+    }
+    simulation.is_over_tcp = true;
+    assert_answered_promptly(&mut simulation, "x.example");
+}
+
+#[test]
+fn errors_over_both_transports_cost_cluster_dns_few_retries() {
     let mut simulation = warmed_up(&[1]);
     let failing = || failing_with(Some(error(ServFail)));
     (simulation.over_udp, simulation.over_tcp) = (failing(), failing());
     simulation.is_over_tcp = true;
-    simulation.sent.clear();
-    for number in 0..50 {
+    let before = simulation.queries_to(1);
+    for number in 0..200 {
+        assert_eq!(simulation.ask(&format!("x.n{number}.example")).code, ServFail);
+    }
+    assert_eq!(simulation.queries_to(1), before + 200 + 16);
+}
+
+#[test]
+fn a_slow_error_is_waited_for_once() {
+    let mut simulation = warmed_up(&[1]);
+    simulation.set(1, |question| match question.name.as_str().starts_with('x') {
+        true => Some((ms(200), error(ServFail))),
+        false => healthy(question),
+    });
+    simulation.is_over_tcp = true;
+    let before = simulation.queries_to(1);
+    let reply = simulation.ask("x.example");
+    assert_eq!((reply.code, reply.took, simulation.queries_to(1)), (ServFail, ms(200), before + 1));
+}
+
+#[test]
+fn a_domain_that_has_failed_is_still_asked_over_udp_first() {
+    let mut simulation = warmed_up(&[1, 2]);
+    let failing = || failing_with(Some(error(ServFail)));
+    (simulation.over_udp, simulation.over_tcp) = (failing(), failing());
+    simulation.is_over_tcp = true;
+    for number in 0..10 {
         assert_eq!(simulation.ask(&format!("x{number}.example")).code, ServFail);
     }
-    let queries = simulation.sent.iter().filter(|it| matches!(it.purpose, Purpose::Query(..)));
-    assert_eq!(queries.count(), 53);
+    (simulation.over_udp, simulation.over_tcp) = (None, failing_with(None));
+    assert_answered_promptly(&mut simulation, "x.example");
+}
+
+#[test]
+fn the_rest_of_a_truncated_stale_reply_is_not_waited_for_again() {
+    let mut simulation = warmed_up(&[1]);
+    simulation.set(1, |question| {
+        let address = |host| IpAddr::from([192, 0, 2, host]).into();
+        let record = |host| Record::from_rdata(question.name.to_wire(), 30, address(host));
+        let answers = Vec::from_iter((1..=40).map(record));
+        Some((ms(1), AttemptResult::Reply(Sections { answers, ..Sections::default() })))
+    });
+    simulation.ask("x.example");
+    simulation.pass(ms(31_000));
+    (simulation.over_udp, simulation.over_tcp) = (failing_with(None), failing_with(None));
+    for (is_over_tcp, took) in [(false, 1800), (true, 0)] {
+        simulation.is_over_tcp = is_over_tcp;
+        let reply = simulation.ask("x.example");
+        assert_eq!((reply.source, reply.took), (Some(ReplySource::Stale), ms(took)));
+    }
 }
