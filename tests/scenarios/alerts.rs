@@ -1,0 +1,1 @@
+//! Each alert, caused for real under Prometheus.

@@ -1,0 +1,1 @@
+//! The mode of one node, from its label and after a restart.

@@ -1,0 +1,1 @@
+//! The move from NodeLocal DNSCache, and back.

@@ -1,0 +1,1 @@
+//! Observe mode as a trial of serving.
