@@ -5,7 +5,7 @@ use std::{io::ErrorKind, process::ExitCode};
 use dns_agent::{
     agent,
     cli::{CommandLine, RunFlags},
-    commands::{self, doctor, dump, explain, status, top, trace},
+    commands::{self, doctor, dump, explain, flush, status, top, trace},
     inert,
     logging::{self, LogFormat},
 };
@@ -19,6 +19,7 @@ fn main() -> ExitCode {
         CommandLine::Trace(flags) => trace::run(flags.filter(), flags.count, &flags.session.into()),
         CommandLine::Top(flags) => top::run(&flags.into()),
         CommandLine::Dump(flags) => dump::run(&flags.into()),
+        CommandLine::Flush(flags) => flush::run(flags.target(), &flags.session.into()),
         CommandLine::Completions { shell } => {
             commands::print_text(&CommandLine::completions(shell))
         }

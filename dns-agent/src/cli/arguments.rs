@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     commands::Session,
-    control::{Request, TraceFilter},
+    control::{FlushTarget, Request, TraceFilter},
 };
 
 #[derive(Debug, Parser)]
@@ -31,6 +31,8 @@ pub enum CommandLine {
     Top(SessionFlags),
     /// Print the kernel's records as zone text.
     Dump(SessionFlags),
+    /// Drop cached replies from the agent and the kernel.
+    Flush(FlushFlags),
     /// Check this node and its cluster, with an agent running or not. Takes the flags of `run`.
     Doctor {
         /// Print JSON
@@ -83,6 +85,18 @@ pub struct TraceFlags {
     /// Stop after this many queries
     #[arg(long, value_name = "QUERIES")]
     pub count: Option<usize>,
+    #[command(flatten)]
+    pub session: SessionFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct FlushFlags {
+    /// The full name whose replies are dropped, of every type [default: all names]
+    #[arg(value_parser = values::flushed_name)]
+    name: Option<Name>,
+    /// Drop the replies of this name and of all below it
+    #[arg(long, value_parser = values::flushed_name, conflicts_with = "name")]
+    zone: Option<Name>,
     #[command(flatten)]
     pub session: SessionFlags,
 }
@@ -145,5 +159,12 @@ impl TraceFlags {
     pub fn filter(&self) -> TraceFilter {
         let name = self.name.as_deref().map(str::to_lowercase);
         TraceFilter { pod: self.pod.clone(), name, rcode: self.rcode.clone() }
+    }
+}
+
+impl FlushFlags {
+    pub fn target(&self) -> FlushTarget {
+        let name = self.name.clone().or(self.zone.clone()).unwrap_or_default();
+        FlushTarget { name: name.to_string(), is_zone: self.name.is_none() }
     }
 }

@@ -134,6 +134,17 @@ pub fn lookup(text: &str) -> Result<String, String> {
     }
 }
 
+/// An address stands for its reverse name.
+pub fn flushed_name(text: &str) -> Result<Name, String> {
+    match text.trim() {
+        text if text.contains('*') => {
+            Err("to flush the names below a zone, write --zone ZONE with no `*`".to_owned())
+        }
+        text => (address(text).map(Name::reverse_of))
+            .or_else(|_| text.parse::<Name>().map_err(|error| error.to_string())),
+    }
+}
+
 pub fn record_type(text: &str) -> Result<RecordType, &'static str> {
     let text = text.trim().to_uppercase();
     let number = text.trim_start_matches("TYPE").parse::<u16>().map(RecordType::from);

@@ -3,10 +3,12 @@
 pub mod doctor;
 pub mod dump;
 pub mod explain;
+pub mod flush;
 mod output;
 mod session;
 pub mod status;
 pub mod top;
 pub mod trace;
+mod trial;
 
 pub use self::session::{Error, Session, print_text};

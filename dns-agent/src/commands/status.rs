@@ -3,6 +3,7 @@
 use super::{
     output::{percent, table, time},
     session::{Error, Session},
+    trial,
 };
 use crate::control::{HookedInterface, QueryCounts, Request, ServerStatus, Status, ZoneStatus};
 
@@ -84,6 +85,7 @@ fn text(status: &Status) -> String {
     });
     [
         lines.join("\n"),
+        status.trial.as_ref().map(trial::text).unwrap_or_default(),
         table(BACKEND_COLUMNS, status.backends.iter().map(backend_row)),
         table(["RULE OF CLUSTER DNS", "ASKED BY", "COVERS"], rules),
         table(["MAP", "ENTRIES", "CAPACITY", "FULL"], maps),

@@ -4,14 +4,14 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use jiff::Timestamp;
 use reflex_core::{
     desired::PodStanding,
-    event::{QueryEvent, transport_label},
     model::Key,
     wire::{Sections, text},
 };
 use serde::{Deserialize, Serialize};
+
+use super::{flush::FlushTarget, query::TracedQuery, trial::Trial};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,6 +24,8 @@ pub enum Request {
     Trace(TraceFilter),
     /// A `DumpedRecord` for each record in the kernel, and then null.
     Dump,
+    /// One `Flushed`.
+    Flush(FlushTarget),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,6 +62,9 @@ pub struct Status {
     #[serde(default)]
     pub rules: Vec<DeferringRule>,
     pub queries: QueryCounts,
+    /// Set while the mode is `observe`.
+    #[serde(default)]
+    pub trial: Option<Trial>,
     pub hooks: Vec<HookedInterface>,
     pub passed_pods: Vec<PassedPod>,
     /// Every pod of the node, served or not.
@@ -224,59 +229,6 @@ pub enum TraceItem {
     Missed {
         missed: u64,
     },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TracedQuery {
-    pub time: Timestamp,
-    pub pod: Option<String>,
-    pub source: IpAddr,
-    /// The address that was asked. An agent from before this field does not send it.
-    pub destination: Option<IpAddr>,
-    pub name: String,
-    pub r#type: String,
-    /// `udp` or `tcp`. An agent from before this field does not send it.
-    #[serde(default)]
-    pub transport: String,
-    /// As in `reflex_queries_total`, or `socket` for `--listen`.
-    pub hook: String,
-    pub verdict: String,
-    /// For the agent's own replies, their source as in `reflex_resolver_replies_total`.
-    pub reason: String,
-    /// Absent if the reply is not Reflex's to give.
-    pub rcode: Option<String>,
-    #[serde(default)]
-    pub truncated: bool,
-    /// The server whose reply the agent relayed.
-    pub server: Option<String>,
-    pub seconds: f64,
-}
-
-impl From<&QueryEvent> for TracedQuery {
-    fn from(event: &QueryEvent) -> Self {
-        Self {
-            time: event.time.try_into().unwrap_or_default(),
-            pod: event.pod.as_ref().map(Key::to_string),
-            source: event.source,
-            destination: Some(event.destination),
-            name: event.question.name.to_string(),
-            r#type: text::qtype(event.question.qtype),
-            transport: transport_label(event.is_over_tcp).to_owned(),
-            truncated: event.is_truncated,
-            hook: event.handler.hook().to_owned(),
-            verdict: event.handler.verdict().to_owned(),
-            reason: event.handler.reason().to_owned(),
-            rcode: event.rcode.map(|rcode| text::rcode(rcode).to_owned()),
-            server: event.server.map(|server| server.to_string()),
-            seconds: event.duration.as_secs_f64(),
-        }
-    }
-}
-
-impl TracedQuery {
-    pub fn sender(&self) -> String {
-        self.pod.clone().unwrap_or_else(|| self.source.to_string())
-    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

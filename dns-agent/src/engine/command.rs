@@ -5,7 +5,7 @@ use std::sync::Arc;
 use reflex_core::{
     model::Change,
     records::RecordTable,
-    resolver::Resolver,
+    resolver::{FlushedNames, Resolver},
     routes::{ClusterDns, Freshness},
     rules::DnsRules,
     upstream::Upstream,
@@ -15,6 +15,7 @@ use reflex_kernel::BpfRecordMaps;
 use tokio::sync::oneshot;
 
 use super::responder::ReplyPath;
+use crate::control::Flushed;
 
 pub enum Command {
     ApplyChanges(Vec<Change>),
@@ -23,6 +24,7 @@ pub enum Command {
     SetRules(Arc<DnsRules>, ZoneSettings),
     SetObserving(bool),
     SetUpstreams(Vec<Upstream>),
+    Flush(FlushedNames, oneshot::Sender<Flushed>),
     /// The engine replies once its own answers follow all earlier commands.
     NotifyWhenApplied(oneshot::Sender<()>),
     /// The engine replies once the effects of all earlier commands are in the maps.

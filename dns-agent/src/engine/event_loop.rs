@@ -39,6 +39,7 @@ use super::{
     responder::{ReplyPath, Responder},
 };
 use crate::{
+    control::Flushed,
     observe::Telemetry,
     sockets::{Exchanged, Listener, ReceivedQuery, close_idle_connections, exchange},
 };
@@ -267,6 +268,12 @@ impl Engine {
             }
             Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,
             Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
+            Command::Flush(names, reply) => {
+                let dropped = self.resolver.flush(&names);
+                let kernel =
+                    self.records.remove_hot(|name, uses_zone| dropped.may_cover(name, uses_zone));
+                let _ = reply.send(Flushed { agent: dropped.count, kernel });
+            }
             Command::NotifyWhenApplied(notify) => _ = notify.send(()),
             Command::NotifyWhenSynced(notify) => self.waiting_for_sync.push(notify),
             Command::NotifyWhenChecked(notify) => {

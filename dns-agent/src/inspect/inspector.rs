@@ -44,8 +44,15 @@ impl Inspector {
         &self,
         read: impl FnOnce(EngineView) -> T + Send + 'static,
     ) -> Result<T, String> {
+        self.ask_engine(|reply| Command::Inspect(Box::new(|view| _ = reply.send(read(view))))).await
+    }
+
+    pub(super) async fn ask_engine<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, String> {
         let (sender, result) = oneshot::channel();
-        let command = Command::Inspect(Box::new(|view| _ = sender.send(read(view))));
+        let command = command(sender);
         let round_trip = async {
             self.engine.upgrade()?.send(command).await.ok()?;
             result.await.ok()

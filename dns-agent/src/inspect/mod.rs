@@ -4,10 +4,12 @@
 
 mod dump;
 mod explain;
+mod flush;
 mod inspector;
 mod metrics;
 mod server;
 mod status;
 mod trace;
+mod trial;
 
 pub use self::{inspector::Inspector, metrics::engine_metrics, server::serve, trace::relay_traces};

@@ -12,6 +12,7 @@ use tokio::{
 use super::{
     dump::dump,
     explain::explain,
+    flush::flush,
     inspector::{Inspector, Response},
     status::status,
     trace::trace,
@@ -62,6 +63,7 @@ async fn serve_client(inspector: &Inspector, stream: UnixStream, has_room: bool)
             response.send(explain(inspector, &name, qtype.into(), pod).await).await?;
         }
         Ok(Request::Dump) => dump(inspector, &mut response).await?,
+        Ok(Request::Flush(target)) => response.send(flush(inspector, target).await).await?,
         // A read returns when the client disconnects.
         Ok(Request::Trace(filter)) => tokio::select! {
             result = trace(inspector, filter, &mut response) => result?,

@@ -7,7 +7,7 @@ use dns_common::{
 use reflex_core::{forwarder::Pool, model::Key, routes::ZoneTrust};
 use reflex_kernel::Counters;
 
-use super::inspector::Inspector;
+use super::{inspector::Inspector, trial::trial};
 use crate::{
     control::{
         DeferringRule, HookedInterface, MapFill, PassedPod, PodStatus, QueryCounts, ServerStatus,
@@ -21,6 +21,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
     let Telemetry { counters, vitals, hooks, desired, .. } = &*inspector.telemetry;
     let (zone, backends, maps) = inspector.read_engine(engine_status).await?;
     let sender = inspector.read_engine(|engine| engine.resolver.sender()).await?;
+    let trial = trial(inspector).await?;
     let standings = inspector.telemetry.standings();
     let bases = inspector.telemetry.bases.borrow().clone();
     let desired = desired.borrow();
@@ -56,6 +57,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         zone: ZoneStatus { age_seconds: vitals.zone_age().map(|age| age.as_secs_f64()), ..zone },
         rules: rules.collect(),
         queries: query_counts(counters),
+        trial,
         hooks: interfaces,
         passed_pods: passed_pods.collect(),
         pods: standings.iter().map(|(pod, &standing)| PodStatus::new(pod, standing)).collect(),

@@ -18,6 +18,8 @@ pub type Label = [(&'static str, &'static str); 1];
 
 pub const PREFIX: &str = "reflex";
 
+/// A bound of one of the buckets below.
+const SLOW: Duration = Duration::from_secs(1);
 /// These span the times from a hit in the agent's cache to a client's timeout.
 const MISS_BUCKETS: [f64; 12] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0];
@@ -40,6 +42,7 @@ pub struct Metrics {
     by_source: Vec<Counter>,
     by_rcode: Vec<Counter>,
     miss_duration: Histogram,
+    slow_replies: Counter,
     attempts: Family<Label, Counter>,
     checks: Family<Label, Counter>,
     check_probes: Counter,
@@ -75,6 +78,7 @@ impl Default for Metrics {
             replies,
             rcodes,
             miss_duration: Histogram::new(MISS_BUCKETS),
+            slow_replies: Counter::default(),
             attempts: Family::default(),
         }
     }
@@ -84,6 +88,7 @@ impl Metrics {
     pub fn count_reply(&self, source: ReplySource, rcode: Option<ResponseCode>, took: Duration) {
         self.by_source[source as usize].inc();
         self.miss_duration.observe(took.as_secs_f64());
+        self.slow_replies.inc_by((took > SLOW).into());
         if let Some(rcode) = rcode {
             self.by_rcode[usize::from(rcode.low())].inc();
         }
@@ -116,6 +121,15 @@ impl Metrics {
 
     pub fn replies_from(&self, source: ReplySource) -> u64 {
         self.by_source[source as usize].get()
+    }
+
+    pub fn replies_with(&self, rcode: ResponseCode) -> u64 {
+        self.by_rcode[usize::from(rcode.low())].get()
+    }
+
+    /// The queries that the agent has held for over a second.
+    pub fn slow_replies(&self) -> u64 {
+        self.slow_replies.get()
     }
 
     pub(super) fn register(&self, registry: &mut Registry) {

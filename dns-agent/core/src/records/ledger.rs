@@ -125,6 +125,10 @@ impl<M: RecordMaps> Ledger<M> {
             && own.bytes * HOT_SHARES < MAX_HOT_BYTES
     }
 
+    pub fn hot_keys(&self) -> impl Iterator<Item = u64> {
+        self.hot.iter().map(|&(_, key)| key)
+    }
+
     /// The time and key of the hot reply that is due first.
     pub fn first_hot(&self) -> Option<(Instant, u64)> {
         self.hot.first().copied()

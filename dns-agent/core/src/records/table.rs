@@ -19,7 +19,7 @@ use crate::{
     model::USUAL_SERVICES,
     resolver::HotReply,
     routes::{LocalAnswer, Revision, RouteTable, ZoneTrust},
-    wire::{Answer, Question},
+    wire::{Answer, Name, Question},
     zone::{Scope, ScopeCursor},
 };
 
@@ -135,9 +135,7 @@ impl<M: RecordMaps> RecordTable<M> {
             self.set_zone_live(routes, false)?;
         }
         if previous != Some(revision) {
-            while let Some((_, key)) = self.ledger.first_hot() {
-                self.ledger.remove(key);
-            }
+            self.remove_hot(|_, _| true);
         }
         let zone = routes.zone();
         let last_wide_changes = std::mem::replace(&mut self.wide_changes, zone.wide_changes());
@@ -289,6 +287,16 @@ impl<M: RecordMaps> RecordTable<M> {
         let due_at = Some(expires_at - REFRESH_LEAD).filter(|&at| at > now).unwrap_or(expires_at);
         let kind = RecordKind::Hot(CacheExpiry { expires_at, due_at, origin }.into());
         self.ledger.insert(&record, question, kind, scopes);
+    }
+
+    /// Removes hot replies, and returns how many. `is_hit` gets the name, and whether the reply was
+    /// built with the cluster's zone.
+    pub fn remove_hot(&mut self, is_hit: impl Fn(&Name, bool) -> bool) -> usize {
+        let is_hit = |it: &StoredRecord| is_hit(&it.question.name, !it.scopes.is_empty());
+        let keys = self.ledger.hot_keys().filter(|&key| self.ledger.get(key).is_some_and(is_hit));
+        let keys = Vec::from_iter(keys);
+        keys.iter().for_each(|&key| self.ledger.remove(key));
+        keys.len()
     }
 
     /// When `poll` next has something to do.

@@ -11,7 +11,7 @@ use quick_cache::{Weighter, unsync};
 use crate::{
     forwarder::{Failure, RoutedQuestion},
     routes::{Retention, Route},
-    wire::Answer,
+    wire::{Answer, Question},
 };
 
 const BYTES: u64 = 16 << 20;
@@ -183,6 +183,22 @@ impl Cache {
         if let Some(mut cached) = self.stale_key(key).and_then(|key| self.replies.peek_mut(&key)) {
             cached.timed_out_at[usize::from(is_for_tcp)] = Some(now);
         }
+    }
+
+    /// Returns how many replies have gone. A remembered failure has no answer.
+    pub fn remove_if(
+        &mut self,
+        mut is_hit: impl FnMut(&Question, Option<&Answer>) -> bool,
+    ) -> usize {
+        let replies = self.replies.iter().map(|(key, cached)| (key, Some(&*cached.answer)));
+        let entries = replies.chain(self.failures.iter().map(|(key, _)| (key, None)));
+        let hits = entries.filter(|&(key, answer)| is_hit(&key.question, answer));
+        let keys = Vec::from_iter(hits.map(|(key, _)| key.clone()));
+        for key in &keys {
+            self.replies.remove(key);
+            self.failures.remove(key);
+        }
+        keys.len()
     }
 
     pub fn clear(&mut self) {

@@ -4,10 +4,12 @@ mod audit;
 mod cache;
 mod effect;
 mod fallback;
+mod flush;
 mod serving;
 
 pub use self::{
     audit::{AuditCounts, AuditNotice},
     effect::{Client, Effect, HotReply, Reply, ReplySource},
+    flush::{Dropped, FlushedNames},
     serving::{Resolver, Sender},
 };

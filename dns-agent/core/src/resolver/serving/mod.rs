@@ -17,6 +17,7 @@ use super::{
     audit::{Audit, AuditCounts, AuditNotice},
     cache::{Cache, CachedReply},
     effect::{Client, Effect, HotReply, Reply, ReplySource},
+    flush::{Dropped, FlushedNames},
 };
 use crate::{
     forwarder::{
@@ -132,6 +133,11 @@ impl<C> Resolver<C> {
         self.cache.clear();
         self.routes_mut().set_upstreams(servers);
         self.update_pools(now);
+    }
+
+    /// Drops cached replies, stale ones included.
+    pub fn flush(&mut self, names: &FlushedNames) -> Dropped {
+        Dropped::from(&mut self.cache, names, &self.routes)
     }
 
     /// While this is set, questions that would have to be forwarded are handed back if they can be.
