@@ -1,7 +1,7 @@
 //! One object from an API server, when it is too large, cut off or unreadable.
 
 use reflex_cluster::raw::{read, read_start};
-use reflex_core::model::{DnsServer, Key, Object, Omission, Pod, StandIn, WatchKind};
+use reflex_core::model::{DnsPolicy, DnsServer, Key, Object, Omission, Pod, StandIn, WatchKind};
 
 const METADATA: &str = r#""metadata": {"name": "db-1", "namespace": "shop", "resourceVersion": "7",
     "labels": {"kubernetes.io/service-name": "db"}}"#;
@@ -162,4 +162,33 @@ fn a_mirror_pod_has_the_kubelets_uid_too() {
         (&*pod.uid, pod.static_uid.as_deref(), pod.has_runtime_class),
         ("1", Some("2"), true)
     );
+}
+
+#[test]
+fn a_pods_resolver_is_kept_within_bounds() {
+    let pod = |fields: &str| match read(WatchKind::Pods, &object(fields)) {
+        Some((Object::Pod(pod), _)) => pod,
+        other => panic!("{other:?}"),
+    };
+    let usual = pod(r#""spec": {}"#);
+    assert_eq!((usual.dns_policy, &usual.dns_config), (Some(DnsPolicy::ClusterFirst), &None));
+    assert!(!usual.is_on_host_network && !usual.has_finished);
+
+    let padding = String::from_iter((0..5000).map(|at| format!(r#"{{"name": "o{at}"}},"#)));
+    let own = pod(&format!(
+        r#""status": {{"phase": "Failed"}}, "spec": {{"hostNetwork": true, "dnsPolicy": "None",
+        "dnsConfig": {{"nameservers": ["010.0.0.2"], "searches": ["corp.example"], "options": [
+        {{"name": "ndots", "value": "1"}}, {{"name": "use-vc", "value": ""}}, {padding}
+        {{"name": "ndots", "value": "2"}}]}}}}"#
+    ));
+    assert!(own.is_on_host_network && own.has_finished);
+    assert_eq!(own.dns_policy, Some(DnsPolicy::None));
+    let config = own.dns_config.as_ref().unwrap();
+    assert_eq!(
+        format!("{:?} {:?}", config.nameservers, config.searches),
+        r#"[10.0.0.2] ["corp.example"]"#
+    );
+    assert_eq!(config.options.len(), 32);
+    assert_eq!([&config.options[0], &config.options[31]], ["use-vc", "ndots:2"]);
+    assert!(Object::Pod(own).bytes() > Object::Pod(usual).bytes() + 1024);
 }

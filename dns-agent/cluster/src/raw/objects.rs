@@ -32,7 +32,7 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 }
 
 /// An address as the API accepts it: any part may have leading zeros, and IPv4 may be mapped.
-fn address(text: &str) -> Option<IpAddr> {
+pub(super) fn address(text: &str) -> Option<IpAddr> {
     fn unpadded(part: &str) -> &str {
         let digits = part.trim_end_matches([':', '.']);
         let zeros = digits.len() - digits.trim_start_matches('0').len();
@@ -425,8 +425,9 @@ impl Raw for RawNode {
 
     fn into_object(self) -> Object {
         let key = Key::new("", &self.metadata.name);
-        let zone = texts(self.metadata.labels).remove("topology.kubernetes.io/zone");
-        Object::Node(Arc::new(model::Node { key, zone }))
+        let mut labels = texts(self.metadata.labels);
+        let zone = labels.remove("topology.kubernetes.io/zone");
+        Object::Node(Arc::new(model::Node { key, zone, mode: labels.remove("reflex.dns/mode") }))
     }
 }
 

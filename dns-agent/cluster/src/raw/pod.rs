@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use reflex_core::model::{Object, Pod};
+use reflex_core::model::{DnsPolicy, Object, Pod, PodDnsConfig};
 use serde::Deserialize;
 
-use super::objects::{Metadata, Raw, RawPort, WithAddress, nullable, ports, texts};
+use super::objects::{Metadata, Raw, RawPort, WithAddress, address, nullable, ports, texts};
 
 #[derive(Deserialize)]
 pub struct RawPod {
@@ -20,11 +20,26 @@ pub struct RawPod {
 #[serde(rename_all = "camelCase")]
 struct PodSpec {
     host_network: Option<bool>,
+    dns_policy: Option<String>,
+    dns_config: Option<RawDnsConfig>,
     service_account_name: Option<Box<str>>,
     runtime_class_name: Option<String>,
     containers: Option<Vec<Container>>,
     init_containers: Option<Vec<Container>>,
     ephemeral_containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+struct RawDnsConfig {
+    nameservers: Option<Vec<String>>,
+    searches: Option<Vec<String>>,
+    options: Option<Vec<DnsOption>>,
+}
+
+#[derive(Deserialize)]
+struct DnsOption {
+    name: Option<String>,
+    value: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -66,6 +81,30 @@ impl Container {
     }
 }
 
+impl RawDnsConfig {
+    fn into_model(self) -> Box<PodDnsConfig> {
+        let option = |DnsOption { name, value }| match value.filter(|value| !value.is_empty()) {
+            Some(value) => Some(format!("{}:{value}", name?)),
+            None => name,
+        };
+        Box::new(PodDnsConfig::new(
+            self.nameservers.iter().flatten().filter_map(|text| address(text)),
+            self.searches.into_iter().flatten(),
+            self.options.into_iter().flatten().filter_map(option),
+        ))
+    }
+}
+
+/// The kubelet too takes a policy that it does not know for `ClusterFirst`.
+fn dns_policy(name: Option<&str>) -> DnsPolicy {
+    match name {
+        Some("ClusterFirstWithHostNet") => DnsPolicy::ClusterFirstWithHostNet,
+        Some("Default") => DnsPolicy::Default,
+        Some("None") => DnsPolicy::None,
+        _ => DnsPolicy::ClusterFirst,
+    }
+}
+
 impl Raw for RawPod {
     fn metadata(&self) -> &Metadata {
         &self.metadata
@@ -74,7 +113,8 @@ impl Raw for RawPod {
     fn into_object(self) -> Object {
         let Self { metadata, spec, status } = self;
         let has_finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        let has_own_network = !has_finished && spec.host_network != Some(true);
+        let is_on_host_network = spec.host_network == Some(true);
+        let has_own_network = !has_finished && !is_on_host_network;
         let addresses = status.addresses.filter(|_| has_own_network).into_iter().flatten();
         let addresses = Vec::from_iter(addresses.filter_map(|entry| entry.ip.get()));
         let intercept = metadata.annotations.intercept.as_deref();
@@ -97,6 +137,10 @@ impl Raw for RawPod {
             service_account: spec.service_account_name.filter(|name| name.len() < 63),
             has_runtime_class: spec.runtime_class_name.is_some_and(|name| !name.is_empty()),
             static_uid: metadata.annotations.mirror.filter(|uid| !uid.is_empty()),
+            dns_policy: Some(dns_policy(spec.dns_policy.as_deref())),
+            dns_config: spec.dns_config.map(RawDnsConfig::into_model),
+            is_on_host_network,
+            has_finished,
         }))
     }
 }

@@ -4,8 +4,8 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 
 use serde::{Deserialize, Serialize, de::DeserializeSeed};
 
-/// Format 6 has outlines of other engines' policies, more kinds of them, and what pods may do.
-const VERSION: u32 = 6;
+/// Format 7 has the Node's mode, and each pod's resolver.
+const VERSION: u32 = 7;
 const MAX_HEADER: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]

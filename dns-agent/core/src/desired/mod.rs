@@ -5,6 +5,7 @@
 mod config_sources;
 mod discovery;
 mod dns_config;
+mod mode;
 mod pods;
 mod settings;
 mod state;
@@ -13,6 +14,7 @@ pub use self::{
     config_sources::ConfigSources,
     discovery::Discovered,
     dns_config::DnsConfig,
+    mode::ModeSource,
     pods::{BypassReason, PodStanding},
     settings::{ClusterSettings, Mode, OwnSockets},
     state::DesiredState,

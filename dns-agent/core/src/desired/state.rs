@@ -11,6 +11,7 @@ use dns_common::wire::PORT;
 use super::{
     config_sources::ConfigSources,
     dns_config::DnsConfig,
+    mode::{self, ModeSource},
     pods::{BypassReason, PodStanding},
     settings::{ClusterSettings, Mode, OwnSockets},
 };
@@ -18,7 +19,7 @@ use crate::{
     dns_service::DnsService,
     hooks::{HookGoal, HookStatus, NoCheck, TrustedClients},
     ip_set::IpSet,
-    model::{Key, Object, Pod, Store, WatchKind},
+    model::{Key, Pod, Store, WatchKind},
     permits::{Basis, PodAddress},
     policy::{Policies, PolicyObstacle, Verdicts},
     routes::{Backends, ClusterDns},
@@ -33,7 +34,8 @@ pub struct DesiredState {
     pub config_sources: ConfigSources,
     pub dns_config: DnsConfig,
     pub mode: Mode,
-    /// The ConfigMap's value for the mode, if it is not a valid one.
+    pub mode_source: ModeSource,
+    /// The value that the label or the ConfigMap sets, if it is not a valid mode.
     pub unknown_mode: Option<String>,
     /// The node's pods, each with the reason, if any, that the cluster's objects give for not
     /// serving it.
@@ -60,7 +62,7 @@ impl DesiredState {
         let last_config = previous.dns_config.clone();
         let dns_config =
             DnsConfig::of(store, &sources, &cluster_dns, settings.domain.as_ref(), last_config);
-        let mode = mode(store, settings);
+        let (mode, mode_source) = mode::find(store, settings);
         // Whoever mistypes the mode most likely wants Reflex out of the way.
         let mode_in_force = *mode.as_ref().unwrap_or(&Mode::Observe);
         let policies = Policies::new(store, &dns_service, settings.assumes_dns_allowed);
@@ -82,6 +84,7 @@ impl DesiredState {
             config_sources: sources,
             dns_config,
             mode: mode_in_force,
+            mode_source,
             unknown_mode: mode.err(),
             pods,
             verdicts,
@@ -94,6 +97,15 @@ impl DesiredState {
     /// With manifests it does not.
     pub fn knows_pods(&self) -> bool {
         self.hooks.pods.is_some()
+    }
+
+    /// The node's Pods, those that have finished included, in the order of their keys.
+    pub fn node_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.verdicts.pods().map(|(pod, _)| pod)
+    }
+
+    pub fn pod(&self, key: &Key) -> Option<&Arc<Pod>> {
+        self.node_pods().find(|pod| pod.key == *key)
     }
 
     pub fn pods_with(&self, reason: Option<BypassReason>) -> impl Iterator<Item = &Key> {
@@ -196,21 +208,6 @@ fn cluster_dns(dns: &DnsService, settings: &ClusterSettings, own: &OwnSockets) -
     }
 }
 
-/// Fails with the ConfigMap's value if that is no mode.
-fn mode(store: &Store, settings: &ClusterSettings) -> Result<Mode, String> {
-    let word = match store.get(WatchKind::ModeOverride, &settings.mode_config_map) {
-        Some(Object::ConfigMap(map)) => map.data.get("mode"),
-        Some(_) => return Err("(too large to read)".to_owned()),
-        None => None,
-    };
-    match word.map(|word| word.trim()) {
-        None | Some("") => Ok(settings.mode),
-        // YAML 1.1 reads a bare `off` as a boolean.
-        Some("false") => Ok(Mode::Off),
-        Some(word) => word.parse().map_err(|_| word.to_owned()),
-    }
-}
-
 fn hook_goal(
     knows_config: bool,
     settings: &ClusterSettings,
@@ -233,8 +230,16 @@ fn hook_goal(
         bypassed.extend(objection.map(|_| pod.uid.clone()));
         needs_permit.extend(verdict.has_foreign_policy.then(|| pod.uid.clone()));
         // The hooks get only what they read, so that no other edit of a pod has them planned again.
-        let (labels, udp_ports) = Default::default();
-        pods.push(Arc::new(Pod { labels, udp_ports, dns_server: None, ..Pod::clone(pod) }));
+        pods.push(Arc::new(Pod {
+            labels: Default::default(),
+            udp_ports: Vec::new(),
+            dns_server: None,
+            dns_policy: None,
+            dns_config: None,
+            is_on_host_network: false,
+            has_finished: false,
+            ..Pod::clone(pod)
+        }));
     }
     let allowed_hosts = if knows_config || settings.assumes_dns_allowed {
         IpSet::of(&settings.allowed_hosts).intersection(verdicts.admitted_sources())

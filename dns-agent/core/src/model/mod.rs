@@ -7,6 +7,7 @@ mod labels;
 mod limits;
 pub mod network_policy;
 mod objects;
+mod pod_dns;
 mod predicate;
 mod reduce;
 mod selector;
@@ -24,6 +25,7 @@ pub use self::{
         ConfigData, ConfigMap, DomainSet, Endpoint, ForeignOutline, Hints, Key, Namespace, Node,
         Object, Omission, Pod, Policy, Port, Service, ServiceKind, Slice, StandIn,
     },
+    pod_dns::{DnsPolicy, PodDnsConfig},
     predicate::{Candidate, Field, Predicate, Test},
     selector::LabelSelector,
     store::{Store, StoreEvent},

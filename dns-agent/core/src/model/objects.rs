@@ -8,7 +8,11 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, ops::Not, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    dns_server::DnsServer, foreign::Scope, labels::Labels, network_policy::PolicySpec,
+    dns_server::DnsServer,
+    foreign::Scope,
+    labels::Labels,
+    network_policy::PolicySpec,
+    pod_dns::{DnsPolicy, PodDnsConfig},
     watch_kind::WatchKind,
 };
 
@@ -196,6 +200,9 @@ pub struct Node {
     pub key: Key,
     /// The label `topology.kubernetes.io/zone`.
     pub zone: Option<String>,
+    /// The label `reflex.dns/mode`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -228,6 +235,16 @@ pub struct Pod {
     /// `None` if it is unknown.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_account: Option<Box<str>>,
+    /// `None` for a pod from a snapshot that does not say. The next three are then unknown too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_policy: Option<DnsPolicy>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_config: Option<Box<PodDnsConfig>>,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_on_host_network: bool,
+    /// Its phase is Succeeded or Failed.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub has_finished: bool,
 }
 
 fn assumed() -> bool {

@@ -8,6 +8,7 @@ use super::{
     labels::Labels,
     network_policy::{IpBlock, NumberOrName, PolicyPeer, PolicyPort, PolicyRule, PolicySpec},
     objects::{Endpoint, Hints, Key, Object, Port, ServiceKind},
+    pod_dns::PodDnsConfig,
     predicate::{Field, Predicate, Test},
     selector::{LabelSelector, Requirement},
 };
@@ -47,6 +48,7 @@ impl Object {
                 let lists = own.addresses.heap() + own.labels.heap() + own.udp_ports.heap();
                 let lists = lists
                     + own.dns_server.heap()
+                    + own.dns_config.heap()
                     + own.static_uid.heap()
                     + own.service_account.heap();
                 size_of_val(&**own) + own.uid.heap() + lists + IN_HOOKS + 3 * key
@@ -56,7 +58,7 @@ impl Object {
                 let entry = |(name, text): (&String, &String)| 96 + name.heap() + text.heap();
                 size_of_val(&**own) + own.data.iter().map(entry).sum::<usize>()
             }
-            Self::Node(own) => size_of_val(&**own) + own.zone.heap(),
+            Self::Node(own) => size_of_val(&**own) + own.zone.heap() + own.mode.heap(),
             Self::Foreign(own) => size_of_val(&**own) + own.scopes.heap(),
             Self::DomainSet(own) => size_of_val(&**own) + own.labels.heap(),
             Self::Irrelevant(own) | Self::Other(own) => size_of_val(&**own),
@@ -184,6 +186,7 @@ sum_of_fields! {
     Port: name protocol;
     Endpoint: hostname node hints;
     Hints: nodes zones;
+    PodDnsConfig: nameservers searches options;
     Mount: path sub_path config_map items;
     LabelSelector: match_expressions match_labels;
     Requirement: key operator values;

@@ -269,7 +269,7 @@ fn hints_order_the_backends_as_kube_proxy_would() {
         (["node-1/a", "/a", "node-3/b"], Some("a"), [0, 0, 1]),
     ] {
         let mut cluster = Cluster::new();
-        let node = Node { key: key("/node-1"), zone: zone.map(str::to_owned) };
+        let node = Node { key: key("/node-1"), zone: zone.map(str::to_owned), mode: None };
         cluster.put(WatchKind::Node, Object::Node(node.into()));
         let Object::Slice(mut slice) = slice(DNS, &["10.0.0.1", "10.0.0.2", "10.0.0.3"]) else {
             panic!()
