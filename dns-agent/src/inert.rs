@@ -16,7 +16,11 @@ use axum::{
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prometheus_client::{encoding::text::encode, metrics::gauge::ConstGauge, registry::Registry};
-use reflex_core::{desired::Mode, routes::Freshness, rules::DnsRules};
+use reflex_core::{
+    desired::{Mode, ModeSource},
+    routes::Freshness,
+    rules::DnsRules,
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, UnixListener, UnixStream},
@@ -66,6 +70,8 @@ async fn serve(config: &Config, why: String) -> Result<(), Error> {
             state: Freshness::Empty.label().to_owned(),
             ..ZoneStatus::default()
         },
+        problems: vec![format!("{}{}.", why[..1].to_uppercase(), &why[1..])],
+        mode_source: ModeSource::Flag.label().to_owned(),
         warnings: vec![why],
         ..Status::default()
     };

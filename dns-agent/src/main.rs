@@ -13,11 +13,13 @@ use dns_agent::{
 fn main() -> ExitCode {
     let result = match CommandLine::from_arguments() {
         CommandLine::Run(flags) => return run_agent(flags),
-        CommandLine::Doctor { json, flags } => doctor::run(flags.into_config(), json),
+        CommandLine::Doctor { json, timeout, flags } => {
+            doctor::run(flags.into_config(), timeout, json)
+        }
         CommandLine::Status(flags) => status::run(&flags.into()),
         CommandLine::Explain(flags) => explain::run(flags.request(), &flags.session.into()),
         CommandLine::Trace(flags) => trace::run(flags.filter(), flags.count, &flags.session.into()),
-        CommandLine::Top(flags) => top::run(&flags.into()),
+        CommandLine::Top(flags) => top::run(flags.filter(), flags.sort, &flags.session.into()),
         CommandLine::Dump(flags) => dump::run(&flags.into()),
         CommandLine::Flush(flags) => flush::run(flags.target(), &flags.session.into()),
         CommandLine::Completions { shell } => {

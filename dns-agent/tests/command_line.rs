@@ -109,6 +109,11 @@ fn a_bad_word_for_another_command_is_named_with_its_fix() {
         ("explain web --pod web-0", "write NAMESPACE/NAME"),
         ("trace --rcode 404", "write one of NOERROR"),
         ("trace --pod Shop/", "a namespace or an IP address"),
+        ("trace --slower-than 100", "with its unit, such as 100ms"),
+        ("trace --slower-than=-1s", "with its unit, such as 100ms"),
+        ("top --pod Shop/", "a namespace or an IP address"),
+        ("top --sort names", "queries, failures, latency"),
+        ("doctor --timeout 9999h", "up to an hour"),
         ("doctor --nic none --nic eth0", "one or the other"),
     ] {
         let error =

@@ -1,11 +1,17 @@
 //! `dns-agent doctor`, before an install and beside an agent.
 
+use std::{path::Path, time::Duration};
+
 use aya::programs::LinkOrder;
+use nix::sys::signal::Signal;
 use reflex_lab::{
     agent::{self, CommandOutput},
     api,
+    api_front::{Action, ApiFront},
     backend::set_black_hole,
-    cluster::Cluster,
+    cluster::{Cluster, ManifestCluster},
+    eventually,
+    node::GATEWAY,
     objects,
 };
 use serde_json::{Value, json};
@@ -90,5 +96,95 @@ fn it_passes_a_sound_node_and_names_each_flaw_with_its_fix() {
     assert_contains(
         &doctor(&format!("--api-server {closed}")).expect_failure(),
         &["does not work", "--api-server"],
+    );
+}
+
+#[test]
+fn no_endpoint_is_a_problem_and_observing_or_being_the_only_dns_is_not() {
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    node.write("etc/resolv.conf", "nameserver 192.0.2.1\n");
+    let doctor =
+        |flags: &str| agent::run_command(node, &format!("doctor {}", cluster.agent_flags(flags)));
+    cluster.write_manifest("corefile", &[objects::corefile(STOCK)]);
+    assert_contains(
+        &doctor("--mode observe").expect_success(),
+        &["ok mode --mode sets it to observe", "Problems: 0. Warnings: 0."],
+    );
+
+    let mut dns = objects::dns_service(&cluster.backends.each_ref(), 53);
+    cluster.write_manifest("dns", &dns[..1]);
+    assert_contains(
+        &doctor("").expect_failure(),
+        &["PROBLEM cluster DNS kube-system/kube-dns has no ready endpoint"],
+    );
+
+    dns[1]["endpoints"][0]["addresses"][0] = GATEWAY.to_string().into();
+    cluster.write_manifest("dns", &dns);
+    cluster.write_manifest("corefile", &[]);
+    let flags = format!("--listen 0.0.0.0:53 --upstream {}", node.add_pod().address);
+    let _agent = cluster.start_agent(&flags);
+    assert_contains(&doctor(&flags).expect_success(), &["ok Corefile none is needed"]);
+}
+
+#[test]
+fn it_warns_that_the_logs_of_coredns_miss_queries() {
+    let cluster = ManifestCluster::default();
+    let doctor = |flags: &str| {
+        let words = format!("doctor {}", cluster.agent_flags(flags));
+        agent::run_command(&cluster.node, &words).expect_success()
+    };
+    cluster.write_manifest("corefile", &[objects::corefile(&STOCK.replace("errors", "log"))]);
+    assert_contains(&doctor(""), &["WARNING query log", "line 2: log", "Set --query-log"]);
+    assert_contains(&doctor("--mode observe"), &["ok query log", "Set --query-log before"]);
+}
+
+#[test]
+fn it_goes_on_after_a_frozen_agent_a_slow_list_and_a_stuck_credential_plugin() {
+    let cluster = Cluster::start("");
+    let node = &cluster.node;
+    cluster.api.apply(&objects::corefile(STOCK));
+    let agent = cluster.start_agent("");
+    agent.signal(Signal::SIGSTOP);
+    let server = cluster.api.address();
+    let front = ApiFront::start(node, node, move |request| match &request.path {
+        path if path.contains("/networkpolicies") => {
+            Action::ForwardAfter(Duration::from_secs(60), server)
+        }
+        _ => Action::Forward(server),
+    });
+    let doctor = |kubeconfig: &Path, limit: &str| {
+        let words = format!("doctor --timeout {limit} --kubeconfig {}", kubeconfig.display());
+        agent::run_command(node, &words).expect_failure()
+    };
+    // On a busy machine other lists may be late too.
+    let mut report = String::new();
+    eventually("only the policies are late", || {
+        report = doctor(&front.kubeconfig, "4s");
+        report.contains("timed out while listing networkpolicies\n") && report.contains("be hooked")
+    });
+    assert_contains(
+        &report,
+        &[
+            "WARNING agent timed out after 4s",
+            "endpoints of kube-system/kube-dns",
+            "ok Corefile",
+            "could not be read: policies, pods",
+            "loops",
+        ],
+    );
+
+    let plugin = json!({
+        "apiVersion": "client.authentication.k8s.io/v1", "command": "sleep", "args": ["5"],
+    });
+    let stuck = json!({
+        "current-context": "lab",
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        "clusters": [{"name": "lab", "cluster": {"server": api::url(server)}}],
+        "users": [{"name": "lab", "user": {"exec": plugin}}],
+    });
+    assert_contains(
+        &doctor(&node.write("stuck", stuck.to_string()), "1s"),
+        &["PROBLEM API timed out after 1s", "WARNING skipped", "loops"],
     );
 }

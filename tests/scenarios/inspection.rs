@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use hickory_proto::{
+    op::ResponseCode,
     rr::{Name, RecordType},
     serialize::txt::Parser,
 };
@@ -12,12 +13,13 @@ use reflex_lab::{
     client::{Client, shop_fqdn},
     cluster::{Cluster, ManifestCluster, WEB},
     eventually,
-    node::Pod,
+    node::{DNS, Pod},
     objects,
-    scripted::address_of,
+    process::{self, Process},
+    scripted::{address_of, answer_as_internet, reply_to},
     text::contains_whole,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::checks::{assert_contains, parse_json_lines};
 
@@ -149,6 +151,134 @@ fn status_and_explain_say_what_really_happens() {
         status["zone"]["age_seconds"].is_number()
             && status["maps"][0]["entries"].as_u64() > Some(10)
     );
+}
+
+/// A Pod of the node that has these fields in its spec, and no address.
+fn pod_with(name: &str, spec: &Value, phase: &str, template: &Pod) -> Value {
+    let mut pod = objects::pod(name, template);
+    pod["spec"].as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+    pod["status"] = json!({"phase": phase});
+    pod
+}
+
+#[test]
+fn explain_tries_the_names_that_glibc_does_under_each_dns_policy() {
+    const SEARCH: &str = "shop.svc.cluster.local svc.cluster.local cluster.local corp.test";
+    let cluster = Cluster::start("");
+    let node = &cluster.node;
+    node.write("etc/resolv.conf", "nameserver 192.0.2.1\nsearch corp.test\noptions ndots:2\n");
+    cluster.internet.set_script(|received| match received.name.ends_with(".broken.test.") {
+        true => vec![reply_to(&received.query, ResponseCode::ServFail)],
+        false => answer_as_internet(received),
+    });
+    let ndots = |value: &str| json!([{"name": "ndots", "value": value}]);
+    let own = |searches: &[&str], options: Value| {
+        let config = json!({"nameservers": [DNS], "searches": searches, "options": options});
+        json!({"dnsPolicy": "None", "dnsConfig": config})
+    };
+    // Each spec, and the rest of the resolv.conf that a kubelet writes for it.
+    let cases = [
+        (json!({}), format!("search {SEARCH}\noptions ndots:5")),
+        (
+            json!({"dnsConfig": {"searches": ["corp.test", "more.test"], "options": ndots("1")}}),
+            format!("search {SEARCH} more.test\noptions ndots:1"),
+        ),
+        (
+            json!({"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"}),
+            format!("search {SEARCH}\noptions ndots:5"),
+        ),
+        (
+            own(&["broken.test", "b.test"], ndots("2")),
+            "search broken.test b.test\noptions ndots:2".into(),
+        ),
+        (
+            own(&["b.test"], json!([{"name": "no-tld-query"}])),
+            "search b.test\noptions no-tld-query".into(),
+        ),
+        (own(&["b.test"], ndots("0")), "search b.test\noptions ndots:0".into()),
+    ];
+    let pods = cases.iter().enumerate();
+    let pods =
+        pods.map(|(at, (spec, _))| pod_with(&format!("p{at}"), spec, "Running", &cluster.pod));
+    cluster.api.apply_all(&Vec::from_iter(pods));
+    cluster.api.apply_all(&[
+        pod_with("default", &json!({"dnsPolicy": "Default"}), "Running", &cluster.pod),
+        pod_with("host", &json!({"hostNetwork": true}), "Running", &cluster.pod),
+    ]);
+    let _agent = cluster.start_agent("");
+    let run = |words: &str| agent::run_command(node, words).expect_success();
+    let trace = Process::start(&mut agent::command(node, "trace --json --pod shop/client"));
+    trace.await_log("\n");
+
+    for (at, (spec, rest)) in cases.iter().enumerate() {
+        cluster.pod.write("etc/resolv.conf", format!("nameserver {DNS}\n{rest}\n"));
+        for name in
+            [format!("missing{at}a"), format!("missing{at}b.x"), format!("missing{at}c.x.y")]
+        {
+            process::output(cluster.pod.command("getent").args(["ahostsv4", &name]));
+            Client::new(&cluster.pod).lookup(&format!("after-{name}"));
+            trace.await_log(&format!("after-{name}"));
+            let asked = || {
+                let mut items = parse_json_lines(trace.log().rsplit_once('\n').unwrap().0);
+                items.sort_by_key(|it| {
+                    it["time"].as_str().map(|it| it.trim_end_matches('Z').to_owned())
+                });
+                items.retain(|it| it["name"].as_str().is_some_and(|it| it.starts_with(&name)));
+                let mut names = Vec::from_iter(items.iter().map(|it| it["name"].clone()));
+                names.dedup();
+                names
+            };
+            let told = parse_json_lines(&run(&format!("explain {name} --pod shop/p{at} --json")));
+            let steps = told[0]["steps"].as_array().unwrap().iter();
+            assert_eq!(Vec::from_iter(steps.map(|it| it["name"].clone())), asked(), "{spec}");
+        }
+    }
+    eventually("the node is served", || run("status").contains("Node      served"));
+    assert_contains(&run("explain web --pod shop/p2"), &["is served (node)", "given by kernel"]);
+    for pod in ["default", "host"] {
+        let text = run(&format!("explain web.shop --pod shop/{pod}"));
+        let order = "in order: web.shop.corp.test. web.shop.";
+        assert_contains(&text, &["ndots:2", "asks 192.0.2.1, which is not cluster DNS", order]);
+        assert!(!text.contains("given by"), "{text}");
+    }
+}
+
+#[test]
+fn only_pods_that_run_on_the_node_are_listed_or_traced() {
+    let cluster = Cluster::start("");
+    let node = &cluster.node;
+    let on_host = json!({"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"});
+    cluster.api.apply_all(&[
+        pod_with("done", &json!({}), "Succeeded", &cluster.pod),
+        pod_with("crashed", &json!({}), "Failed", &cluster.pod),
+        pod_with("host", &on_host, "Running", &cluster.pod),
+    ]);
+    let agent = cluster.start_agent("");
+    for words in ["status", "status --json"] {
+        let text = agent::run_command(node, words).expect_success();
+        assert!(
+            text.contains("shop/host")
+                && !text.contains("shop/done")
+                && !text.contains("shop/crashed")
+        );
+    }
+    for (words, why) in [
+        ("trace --pod shop/none", "there is no pod shop/none on node-1"),
+        ("top --pod shop/none", "there is no pod shop/none on node-1"),
+        ("trace --pod client", "no pod of the namespace client on node-1"),
+        ("trace --pod shop/done", "shop/done has finished"),
+        ("explain web --pod shop/done", "shop/done has finished"),
+    ] {
+        assert_contains(&agent::run_command(node, words).expect_failure(), &[why]);
+    }
+    agent.await_lookup(&["node", "record"], &Client::new(node), &shop_fqdn("web"), WEB);
+    let mut trace =
+        Process::start(&mut agent::command(node, "trace --pod shop/host --name from- --count 1"));
+    trace.await_log("VERDICT");
+    Client::new(&cluster.pod).lookup(&shop_fqdn("from-pod"));
+    Client::new(node).lookup(&shop_fqdn("from-node"));
+    assert!(trace.wait().success());
+    assert_contains(&trace.log(), &["note: shop/host is on the host's network", "from-node"]);
 }
 
 #[test]

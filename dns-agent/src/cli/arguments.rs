@@ -1,6 +1,6 @@
 //! The commands, and the arguments of those that talk to a running agent.
 
-use std::{ffi::OsString, net::IpAddr, path::PathBuf};
+use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, error::ErrorKind};
 use clap_complete::Shell;
@@ -12,7 +12,7 @@ use super::{
     values,
 };
 use crate::{
-    commands::Session,
+    commands::{Session, top::Order},
     control::{FlushTarget, Request, TraceFilter},
 };
 
@@ -21,14 +21,14 @@ use crate::{
 pub enum CommandLine {
     /// Answer this node's DNS queries until stopped.
     Run(RunFlags),
-    /// Show the hooks, the pods, the zone, the backends and the maps.
+    /// Show what is wrong now, recent rates, and the zone, the pods, the backends and the hooks.
     Status(SessionFlags),
     /// Show what a name resolves to, who gives that answer, and why.
     Explain(ExplainFlags),
     /// Print queries as they come, those that the kernel answers included.
     Trace(TraceFlags),
-    /// Watch the busiest pods and names, and the backends.
-    Top(SessionFlags),
+    /// Watch the rates, failures and latency of pods, domains and names.
+    Top(TopFlags),
     /// Print the kernel's records as zone text.
     Dump(SessionFlags),
     /// Drop cached replies from the agent and the kernel.
@@ -38,6 +38,9 @@ pub enum CommandLine {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Report a check as timed out after this long, and go on with the rest
+        #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration)]
+        timeout: Duration,
         #[command(flatten)]
         flags: RunFlags,
     },
@@ -82,9 +85,24 @@ pub struct TraceFlags {
     /// Only replies with this code, such as NXDOMAIN or SERVFAIL
     #[arg(long, value_name = "CODE", value_parser = values::rcode)]
     rcode: Option<String>,
+    /// Only queries that took longer than this, such as 100ms, or that got no reply
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    slower_than: Option<Duration>,
     /// Stop after this many queries
     #[arg(long, value_name = "QUERIES")]
     pub count: Option<usize>,
+    #[command(flatten)]
+    pub session: SessionFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct TopFlags {
+    /// Only from this pod, this namespace or this address
+    #[arg(long, value_name = "NS/NAME|NS|IP", value_parser = values::sender)]
+    pod: Option<String>,
+    /// Which rows come first
+    #[arg(long, value_name = "ORDER", default_value = "queries", value_parser = values::one_of::<Order>())]
+    pub sort: Order,
     #[command(flatten)]
     pub session: SessionFlags,
 }
@@ -158,7 +176,15 @@ impl ExplainFlags {
 impl TraceFlags {
     pub fn filter(&self) -> TraceFilter {
         let name = self.name.as_deref().map(str::to_lowercase);
-        TraceFilter { pod: self.pod.clone(), name, rcode: self.rcode.clone() }
+        let slower_than = self.slower_than.map(|limit| limit.as_secs_f64());
+        let (pod, rcode) = (self.pod.clone(), self.rcode.clone());
+        TraceFilter { pod, name, rcode, slower_than, is_for_node: false }
+    }
+}
+
+impl TopFlags {
+    pub fn filter(&self) -> TraceFilter {
+        TraceFilter { pod: self.pod.clone(), ..TraceFilter::default() }
     }
 }
 

@@ -10,6 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hickory_proto::rr::RecordType;
 use http::Uri;
 use ipnet::IpNet;
+use jiff::SignedDuration;
 use reflex_core::{
     model::Key,
     upstream::{Transport, Upstream},
@@ -176,6 +177,13 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok()
         .filter(|seconds| (0.0..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0 to 3600")
+}
+
+/// A bare number is refused, since one person means seconds by it and another milliseconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.trim().parse::<SignedDuration>().ok().and_then(|it| it.try_into().ok());
+    (parsed.filter(|it| *it <= Duration::from_secs(3600)))
+        .ok_or("write a time of up to an hour with its unit, such as 100ms or 2s")
 }
 
 pub fn log_filter(text: &str) -> Result<String, &'static str> {

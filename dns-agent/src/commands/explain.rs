@@ -1,7 +1,7 @@
 //! `dns-agent explain`
 
 use super::session::{Error, Session};
-use crate::control::{Explanation, PodStatus, ReplyText, Request, SearchStep};
+use crate::control::{Explanation, PodStatus, ReplyText, Request, ResolverText, SearchStep};
 
 pub fn run(request: Request, session: &Session) -> Result<(), Error> {
     session.print(&session.request(&request)?, text)
@@ -27,7 +27,7 @@ fn step_text(step: &SearchStep) -> String {
         }
     };
     let fields = [
-        ("answer", reply_lines(step.answer.as_ref())),
+        (if step.stale { "STALE answer" } else { "answer" }, reply_lines(step.answer.as_ref())),
         ("given by", vec![step.by.clone()]),
         ("because", vec![step.why.clone()]),
         ("behind it", step.behind.clone()),
@@ -40,11 +40,22 @@ fn step_text(step: &SearchStep) -> String {
     format!("{} {}{}", step.name, step.r#type, fields.map(field).concat())
 }
 
-fn text(Explanation { pod, search, steps }: &Explanation) -> String {
-    let list = (!search.is_empty())
-        .then(|| format!("With ndots:5 and the search list {}", search.join(" ")));
+fn text(Explanation { pod, resolver, notes, search, steps }: &Explanation) -> String {
     let pod = pod.as_ref().map(|PodStatus { pod, served, basis, meaning }| {
         format!("{pod} is {}served ({basis}): {meaning}", if *served { "" } else { "not " })
     });
-    Vec::from_iter(pod.into_iter().chain(list).chain(steps.iter().map(step_text))).join("\n\n")
+    let ResolverText { policy, asks_cluster_dns, ndots, names, .. } = resolver;
+    let settings = match &search[..] {
+        [] => format!("With dnsPolicy {policy}, and no search list for this name"),
+        _ => format!(
+            "With dnsPolicy {policy}, ndots:{ndots} and the search list {}",
+            search.join(" ")
+        ),
+    };
+    let pod = pod.filter(|_| *asks_cluster_dns);
+    let head = Vec::from_iter(pod.into_iter().chain([settings]).chain(notes.iter().cloned()));
+    let order =
+        (!asks_cluster_dns).then(|| format!("It tries, in order:\n  {}", names.join("\n  ")));
+    let parts = [head.join("\n")].into_iter().chain(order).chain(steps.iter().map(step_text));
+    Vec::from_iter(parts).join("\n\n")
 }

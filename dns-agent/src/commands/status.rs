@@ -5,7 +5,9 @@ use super::{
     session::{Error, Session},
     trial,
 };
-use crate::control::{HookedInterface, QueryCounts, Request, ServerStatus, Status, ZoneStatus};
+use crate::control::{
+    HookedInterface, QueryCounts, Recent, Request, ServerStatus, Status, ZoneStatus,
+};
 
 pub fn run(session: &Session) -> Result<(), Error> {
     session.print(&session.request(&Request::Status)?, text)
@@ -15,7 +17,50 @@ pub fn headline(status: &Status) -> String {
     let Status { version, node, mode, .. } = status;
     let ready = if status.ready { "ready" } else { "NOT READY" };
     let up = time(status.uptime_seconds as f64);
-    format!("Reflex {version} on {node}: {ready}, mode {mode}, up {up}")
+    let source = match status.mode_source.as_str() {
+        "label" => " (by the Node's label)",
+        "config_map" => " (by the ConfigMap)",
+        _ => "",
+    };
+    format!("Reflex {version} on {node}: {ready}, mode {mode}{source}, up {up}")
+}
+
+fn problem_lines(problems: &[String]) -> String {
+    let head = match problems.len() {
+        0 => "All is well.".to_owned(),
+        1 => "1 PROBLEM:".to_owned(),
+        count => format!("{count} PROBLEMS:"),
+    };
+    head + &String::from_iter(problems.iter().map(|problem| format!("\n- {problem}")))
+}
+
+fn recent_lines(recent: &Recent) -> Vec<String> {
+    let Recent { seconds, queries_per_second, .. } = recent;
+    let Some(in_kernel) = recent.kernel_share.map(percent) else {
+        return vec![format!("Recent    no query in the last {seconds:.0} s")];
+    };
+    let failed = recent.failure_share.map(|share| format!(", {} failed", percent(share)));
+    let listed = |counts: Vec<(&str, u64)>| {
+        let counts = counts.into_iter().filter(|&(_, count)| count > 0);
+        Vec::from_iter(counts.map(|(what, count)| format!("{count} {what}"))).join(", ")
+    };
+    let mut ends = Vec::from_iter(recent.rcodes.iter().map(|(code, &count)| (&**code, count)));
+    ends.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    ends.extend([("unanswered", recent.unanswered), ("handed back", recent.handed_back)]);
+    let mut replies = listed(ends);
+    let marked = listed(vec![("stale", recent.stale), ("slower than 1 s", recent.slow)]);
+    if !marked.is_empty() {
+        replies += &format!(" ({marked})");
+    }
+    let rate = format!(
+        "Recent    {queries_per_second:.1} queries/s in the last {seconds:.0} s, {in_kernel} \
+         answered in the kernel{}",
+        failed.unwrap_or_default()
+    );
+    [rate]
+        .into_iter()
+        .chain((!replies.is_empty()).then(|| format!("Replies   {replies}")))
+        .collect()
 }
 
 pub const BACKEND_COLUMNS: [&str; 4] = ["BACKEND", "POOL", "HEALTH", "ROUND TRIP"];
@@ -39,14 +84,18 @@ fn text(status: &Status) -> String {
         |it: &&HookedInterface| it.hook == "tc" && !it.pod.as_ref().is_some_and(is_passed);
     let served = status.hooks.iter().filter(is_served).count();
     let mut lines = vec![
+        problem_lines(&status.problems) + "\n",
         headline(status),
         format!("Serving   {}", if addresses.is_empty() { "no address" } else { &addresses }),
         format!("Zone      {domain} is {state}{age}, with {services} Services"),
         format!("Pods      {served} served, {} passed", status.passed_pods.len()),
         format!("Node      {}", status.node_clients),
         format!("Misses    cluster DNS is asked {}", status.asks_as),
-        format!("Queries   {share} (answer {answer}, punt {punt}, steer {steer}, pass {pass})"),
     ];
+    lines.extend(recent_lines(&status.recent));
+    lines.push(format!(
+        "In total  {share} (answer {answer}, punt {punt}, steer {steer}, pass {pass})"
+    ));
     lines.extend(
         deferred.iter().map(|why| format!("Deferred  cluster DNS is asked for every name: {why}")),
     );

@@ -2,8 +2,12 @@
 //!
 //! Whatever came from the wire has been escaped into printable ASCII by the time it is here.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
+use dns_common::verdict::AnyHook;
 use reflex_core::{
     desired::PodStanding,
     model::Key,
@@ -35,6 +39,12 @@ pub struct TraceFilter {
     /// Part of the name, in lower case.
     pub name: Option<String>,
     pub rcode: Option<String>,
+    /// In seconds. A query that has had no reply is slower than any.
+    #[serde(default)]
+    pub slower_than: Option<f64>,
+    /// Only the node's own queries. The agent sets this for a pod on the host's network.
+    #[serde(skip)]
+    pub is_for_node: bool,
 }
 
 impl TraceFilter {
@@ -46,28 +56,38 @@ impl TraceFilter {
         self.pod.as_deref().is_none_or(is_from)
             && self.name.as_ref().is_none_or(|part| query.name.contains(part))
             && (self.rcode.is_none() || self.rcode == query.rcode)
+            && self.slower_than.is_none_or(|limit| query.unanswered || query.seconds > limit)
+            && (!self.is_for_node || query.hook == AnyHook::Node.label())
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
+    /// What is wrong now, each with what to do about it. Empty if all is well.
+    #[serde(default)]
+    pub problems: Vec<String>,
     pub version: String,
     pub node: String,
     pub uptime_seconds: u64,
     pub ready: bool,
     pub mode: String,
+    /// `flag`, `label` or `config_map`.
+    #[serde(default)]
+    pub mode_source: String,
     pub addresses: Vec<IpAddr>,
     pub zone: ZoneStatus,
     /// The rules of cluster DNS that leave some names to it.
     #[serde(default)]
     pub rules: Vec<DeferringRule>,
     pub queries: QueryCounts,
+    #[serde(default)]
+    pub recent: Recent,
     /// Set while the mode is `observe`.
     #[serde(default)]
     pub trial: Option<Trial>,
     pub hooks: Vec<HookedInterface>,
     pub passed_pods: Vec<PassedPod>,
-    /// Every pod of the node, served or not.
+    /// Every pod of the node that has not finished, served or not.
     #[serde(default)]
     pub pods: Vec<PodStatus>,
     /// Under whose address cluster DNS is asked, and why.
@@ -116,6 +136,27 @@ pub struct QueryCounts {
     pub pass: u64,
     /// Of those that were sent to a served address by anyone but an agent.
     pub kernel_share: Option<f64>,
+}
+
+/// The queries to served addresses and to `--listen`, over about the last minute.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recent {
+    pub seconds: f64,
+    pub queries: u64,
+    pub queries_per_second: f64,
+    /// Absent without a query.
+    pub kernel_share: Option<f64>,
+    /// SERVFAIL, REFUSED and no reply, as a share of the queries that did not go on to cluster DNS
+    /// by themselves. Absent without any such query.
+    pub failure_share: Option<f64>,
+    /// How many replies of the kernel and the agent had each response code.
+    pub rcodes: BTreeMap<String, u64>,
+    pub unanswered: u64,
+    /// Those that the agent held for over a second.
+    pub slow: u64,
+    pub stale: u64,
+    pub handed_back: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -176,10 +217,29 @@ pub struct Explanation {
     /// The pod that was named, if the agent knows of pods.
     #[serde(default)]
     pub pod: Option<PodStatus>,
-    /// The search list that was assumed. Empty for an absolute name.
+    #[serde(default)]
+    pub resolver: ResolverText,
+    /// What is unknown, or may turn out otherwise, in sentences.
+    #[serde(default)]
+    pub notes: Vec<String>,
+    /// The pod's search list. Empty for an absolute name.
     pub search: Vec<String>,
-    /// The names that a resolver would try, up to the one that settles it.
+    /// The names that a resolver would try, up to the one that settles it. Empty if the pod does
+    /// not ask cluster DNS.
     pub steps: Vec<SearchStep>,
+}
+
+/// What the kubelet has written into the pod's `resolv.conf`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ResolverText {
+    /// The Pod's `dnsPolicy`.
+    pub policy: String,
+    pub asks_cluster_dns: bool,
+    /// Those of the node and of `dnsConfig`. The policy may put cluster DNS before them.
+    pub nameservers: Vec<IpAddr>,
+    pub ndots: usize,
+    /// All the names that may be tried, in order.
+    pub names: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -193,6 +253,9 @@ pub struct SearchStep {
     pub behind: Vec<String>,
     /// Absent if no server replied.
     pub answer: Option<ReplyText>,
+    /// Whether that is an expired reply or the last known zone, because forwarding fails.
+    #[serde(default)]
+    pub stale: bool,
     /// The backend that was asked, if any, and what it said.
     pub backend: Option<String>,
     pub cluster_dns: Option<ReplyText>,
@@ -228,6 +291,10 @@ pub enum TraceItem {
     /// Queries came faster than they could be traced. They were served all the same.
     Missed {
         missed: u64,
+    },
+    /// Something to know about the filter. It comes before all else.
+    Note {
+        note: String,
     },
 }
 

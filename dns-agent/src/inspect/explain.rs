@@ -1,242 +1,171 @@
-//! Serves `explain`: follows a name through the search list, and shows the route table's decision for
-//! each step beside the answer of cluster DNS.
+//! Serves `explain`: follows a name through the search list of a pod, as its resolver would.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use dns_common::verdict::Outcome;
 use hickory_proto::rr::RecordType;
 use reflex_core::{
-    desired::{Mode, PodStanding},
-    forwarder::Health,
-    model::Key,
+    desired::{DesiredState, Mode},
+    model::{Key, Pod},
     permits::Basis,
-    resolv_conf,
-    routes::{Action, Arrival, Decision, Forward, Reason, Route, RouteTable},
-    upstream::Upstream,
-    wire::{Name, Question, Sections, text},
+    resolv_conf::{PodResolver, ResolvConf},
+    routes::Arrival,
+    wire::{Name, Question},
 };
 
-use super::inspector::Inspector;
-use crate::{
-    control::{Explanation, PodStatus, ReplyText, SearchStep},
-    engine::EngineView,
-    sockets::ask_once,
-    upstreams::node_resolv_conf,
-};
+use super::{inspector::Inspector, pods, search_step::step};
+use crate::control::{Explanation, PodStatus, ResolverText, SearchStep};
 
-const CLUSTER_DNS: &str = "cluster DNS";
+/// No step begins after this. Each may wait for silent servers, and the client waits for 20 s.
+const TIME_LIMIT: Duration = Duration::from_secs(12);
 
-/// What the engine would do with a question now.
-struct Prediction {
-    answer: PredictedAnswer,
-    reason: String,
-    /// The flags, rules and objects that it depends on.
-    causes: Vec<String>,
-    /// Set if the kernel would answer.
-    kernel_outcome: Option<Outcome>,
-    steers_misses: bool,
-    /// A backend to compare with.
-    backend: Option<Upstream>,
-    /// The name is in a stub zone, so cluster DNS must not be asked about it needlessly.
-    is_private: bool,
-}
-
-enum PredictedAnswer {
-    /// The agent has it. One from its cache comes with the TTL that is left.
-    Known(Sections, Option<u32>),
-    Forwarded(Forward, Option<Upstream>),
-    OrdinaryPath,
-}
-
+/// `node` is the node's `resolv.conf`, if that can be read.
 pub async fn explain(
     inspector: &Inspector,
-    name: &str,
+    text: &str,
     qtype: RecordType,
-    pod: Option<Key>,
+    key: Option<Key>,
+    node: Option<&ResolvConf>,
 ) -> Result<Explanation, String> {
-    let standing = pod.as_ref().and_then(|pod| inspector.telemetry.standings().remove(pod));
-    let bypass = bypass_reason(inspector, pod.as_ref(), standing)?;
-    let arrival = match standing.and_then(|standing| standing.basis) {
-        Some(Basis::Permit | Basis::Idle) => Arrival::PermittedPod,
-        _ => Arrival::Hook,
-    };
+    let name: Name = text.parse().map_err(|error| format!("{error}"))?;
+    let pod = key.as_ref().map(|key| pods::find(inspector, key)).transpose()?.flatten();
     let domain = inspector.read_engine(|engine| engine.resolver.routes().zone().domain().clone());
-    let mut search = search_list(domain.await?, pod.as_ref());
-    search.retain(|_| !name.ends_with('.'));
-    let name: Name = name.parse().map_err(|error| format!("{error}"))?;
+    let domain = domain.await?;
+    let resolver = match &pod {
+        Some(pod) => PodResolver::of(pod, &domain, node).ok_or_else(|| {
+            format!(
+                "the agent knows {} only from an old snapshot, which lacks its dnsPolicy. Leave \
+                 --pod out until the API server is back",
+                pod.key
+            )
+        })?,
+        None => {
+            PodResolver::usual(key.as_ref().map_or("default", |it| &it.namespace), &domain, node)
+        }
+    };
+    let is_absolute = text.ends_with('.');
+    let names = if is_absolute { vec![name.clone()] } else { resolver.search_order(&name) };
+    let desired = inspector.telemetry.desired.borrow().clone();
+    let (status, arrival) = pod.as_ref().and_then(|it| standing(inspector, &desired, it)).unzip();
+    let mut notes = Vec::from_iter(key.filter(|_| pod.is_none()).map(|key| {
+        format!("The agent knows of no pods, so it assumes that {key} has the usual dnsPolicy.")
+    }));
+    notes.extend(server_notes(&resolver, &desired, is_absolute));
+
+    let has_servers = resolver.asks_cluster_dns_first || !resolver.servers.is_empty();
+    let asks_cluster_dns = has_servers && pods::foreign_server(&resolver, &desired).is_none();
+    let mut steps = Vec::new();
+    if asks_cluster_dns {
+        let bypass = bypass_reason(inspector, &desired, status.as_ref());
+        let questions = names.iter().map(|name| Question::new(name.clone(), qtype));
+        let arrival = arrival.unwrap_or(Arrival::Hook);
+        steps = walk(inspector, questions, arrival, bypass.as_deref(), &mut notes).await?;
+        notes.extend(musl_note(&steps, resolver.tries_as_is_first(&name)));
+    }
+    let search = resolver.search.iter().filter(|_| !is_absolute).map(Name::to_string).collect();
+    let resolver = ResolverText {
+        policy: format!("{:?}", resolver.policy),
+        asks_cluster_dns,
+        nameservers: resolver.servers,
+        ndots: resolver.ndots,
+        names: names.iter().map(Name::to_string).collect(),
+    };
+    Ok(Explanation { pod: status, resolver, notes, search, steps })
+}
+
+/// Like glibc, it goes on to the next name after a denial or SERVFAIL.
+async fn walk(
+    inspector: &Inspector,
+    questions: impl Iterator<Item = Question>,
+    arrival: Arrival,
+    bypass: Option<&str>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<SearchStep>, String> {
+    let started_at = Instant::now();
     let mut steps = Vec::<SearchStep>::new();
-    for name in resolv_conf::search_order(&name, &search) {
-        let question = Question::new(name, qtype);
-        steps.push(step(inspector, question, arrival, bypass.as_deref()).await?);
+    for question in questions {
+        if started_at.elapsed() > TIME_LIMIT {
+            notes.push(format!(
+                "Servers are slow, so this stops before {}. Explain that name by itself.",
+                question.name
+            ));
+            break;
+        }
+        steps.push(step(inspector, question, arrival, bypass).await?);
         let answer = steps.last().and_then(|step| step.answer.as_ref());
-        if answer.is_none_or(|reply| !["NXDOMAIN", "NODATA"].contains(&reply.rcode_or_nodata())) {
+        let goes_on = |code| ["NXDOMAIN", "NODATA", "SERVFAIL"].contains(&code);
+        if answer.is_none_or(|reply| !goes_on(reply.rcode_or_nodata())) {
             break;
         }
     }
-    let pod = pod.zip(standing).map(|(pod, standing)| PodStatus::new(&pod, standing));
-    Ok(Explanation { pod, search: search.iter().map(Name::to_string).collect(), steps })
+    Ok(steps)
 }
 
-/// The list that the kubelet gives a pod. It ends with the node's domains, which the agent has too.
-fn search_list(domain: Name, pod: Option<&Key>) -> Vec<Name> {
-    let namespace = pod.map_or("default", |pod| &pod.namespace);
-    let in_cluster =
-        [format!("{namespace}.svc"), "svc".to_owned()].map(|front| domain.under(&front));
-    let mut search = Vec::from_iter(in_cluster.into_iter().flatten().chain([domain]));
-    for domain in node_resolv_conf().search {
-        search.extend((!search.contains(&domain)).then_some(domain));
+fn musl_note(steps: &[SearchStep], is_as_is_first: bool) -> Option<String> {
+    let is_absent = |it: &SearchStep| it.answer.as_ref().is_some_and(|it| it.rcode == "NXDOMAIN");
+    let (_, earlier) = steps.split_last()?;
+    let last = earlier.iter().find(|step| is_as_is_first || !is_absent(step))?;
+    Some(format!("This is the order of glibc. musl, as in Alpine, stops at {}", last.name))
+}
+
+fn server_notes(resolver: &PodResolver, desired: &DesiredState, is_absolute: bool) -> Vec<String> {
+    let mut notes = Vec::new();
+    let others = resolver.servers.iter().skip(usize::from(!resolver.asks_cluster_dns_first));
+    let others = Vec::from_iter(others.map(ToString::to_string)).join(", ");
+    if let Some(server) = pods::foreign_server(resolver, desired) {
+        notes.push(format!(
+            "The pod asks {server}, which is not cluster DNS, so Reflex cannot tell what it gets."
+        ));
     }
-    search
+    if !others.is_empty() {
+        notes.push(format!(
+            "It also has {others}. glibc asks there after a failure, and musl at once."
+        ));
+    }
+    if resolver.lacks_node_settings && !(is_absolute && resolver.asks_cluster_dns_first) {
+        let unknown = if resolver.asks_cluster_dns_first { "" } else { "servers and " };
+        notes.push(format!(
+            "The agent cannot read the node's resolv.conf, so the {unknown}search domains that the \
+             pod has from there are unknown."
+        ));
+    }
+    notes
+}
+
+/// The queries of a pod on the host's network are the node's.
+fn standing(
+    inspector: &Inspector,
+    desired: &DesiredState,
+    pod: &Pod,
+) -> Option<(PodStatus, Arrival)> {
+    let telemetry = &inspector.telemetry;
+    if pod.is_on_host_network {
+        let of_node = desired.node_standing(&telemetry.hooks.borrow(), &telemetry.bases.borrow());
+        let status = PodStatus {
+            pod: pod.key.to_string(),
+            served: of_node.starts_with("served"),
+            basis: "node".to_owned(),
+            meaning: format!("it is on the host's network, and the node is {of_node}"),
+        };
+        return Some((status, Arrival::Hook));
+    }
+    let standing = telemetry.standings().remove(&pod.key)?;
+    let is_permitted = matches!(standing.basis, Some(Basis::Permit | Basis::Idle));
+    let arrival = if is_permitted { Arrival::PermittedPod } else { Arrival::Hook };
+    Some((PodStatus::new(&pod.key, standing), arrival))
 }
 
 /// Why no query of the pod is taken at all, if none is.
 fn bypass_reason(
     inspector: &Inspector,
-    pod: Option<&Key>,
-    standing: Option<PodStanding>,
-) -> Result<Option<String>, String> {
-    let desired = inspector.telemetry.desired.borrow();
-    let hooks = inspector.telemetry.hooks.borrow();
-    if let Some(pod) = pod.filter(|pod| desired.knows_pods() && !desired.pods.contains_key(pod)) {
-        return Err(format!(
-            "there is no pod {pod} on {}. Ask the agent of its own node, which `kubectl get pod -o \
-             wide` shows",
-            inspector.node
-        ));
-    }
-    Ok(if desired.mode != Mode::Serve {
+    desired: &DesiredState,
+    pod: Option<&PodStatus>,
+) -> Option<String> {
+    if desired.mode != Mode::Serve {
         Some(format!("the mode is {}", desired.mode.label()))
-    } else if let Some((pod, reason)) = pod.zip(standing.and_then(|standing| standing.reason)) {
-        Some(format!("{pod} takes the ordinary path: {}", reason.meaning()))
+    } else if let Some(PodStatus { pod, meaning, served: false, .. }) = pod {
+        Some(format!("{pod} takes the ordinary path: {meaning}"))
     } else {
-        hooks.served.is_empty().then(|| "the hooks have no address to serve".to_owned())
-    })
-}
-
-fn predict(
-    EngineView { resolver, records }: EngineView,
-    question: &Question,
-    arrival: Arrival,
-) -> Prediction {
-    let routes = resolver.routes();
-    let best_server = |route: &Route| resolver.healthiest(route, Health::Down).first().copied();
-    let Decision { action, reason } = routes.decide(question, arrival);
-    let mut causes = causes_of(routes, question, &reason);
-    let mut reason = reason.to_string();
-    let mut is_private = false;
-    let answer = match action {
-        Action::Answer(local) => {
-            PredictedAnswer::Known(local.answer.unpack(question).unwrap_or_default(), None)
-        }
-        Action::Deny(denial) => {
-            PredictedAnswer::Known(denial.unpack(question).unwrap_or_default(), None)
-        }
-        Action::OrdinaryPath => PredictedAnswer::OrdinaryPath,
-        Action::Forward(forward) => {
-            is_private = forward.route.stub_zone().is_some();
-            if arrival == Arrival::PermittedPod && routes.needs_client(&forward.question) {
-                reason += "; the agent asks as the pod, which may get another answer than this";
-            }
-            let is_alias = !forward.aliases.is_empty();
-            if is_alias {
-                let of_target = routes.decide(&forward.question, Arrival::Direct).reason;
-                causes.extend(causes_of(routes, &forward.question, &of_target));
-            }
-            let cached = resolver.cached(&forward, Instant::now());
-            match cached.and_then(|(reply, ttl)| {
-                Some((forward.answer(question, &reply).unpack(question)?, ttl))
-            }) {
-                Some((reply, ttl)) => {
-                    reason +=
-                        if is_alias { "; its reply is cached" } else { "; the reply is cached" };
-                    PredictedAnswer::Known(reply, Some(ttl))
-                }
-                None => {
-                    let server = best_server(&forward.route);
-                    PredictedAnswer::Forwarded(forward, server)
-                }
-            }
-        }
-    };
-    Prediction {
-        answer,
-        reason,
-        causes,
-        kernel_outcome: records.outcome(question, routes),
-        steers_misses: routes.steers(&question.name, question.qtype, arrival),
-        backend: best_server(&Route::ClusterDns).filter(|_| routes.cluster_dns().is_ready()),
-        is_private,
-    }
-}
-
-fn causes_of(routes: &RouteTable, question: &Question, reason: &Reason) -> Vec<String> {
-    let zone = routes.zone();
-    let rule = routes.rule_for(question).map(str::to_owned);
-    let scopes = zone.lookup(question).map(|lookup| lookup.scopes).unwrap_or_default();
-    let objects = scopes.iter().flat_map(|scope| zone.objects_behind(scope));
-    reason.flag().into_iter().chain(rule).chain(objects).collect()
-}
-
-async fn ask(server: Option<Upstream>, question: &Question) -> Option<Sections> {
-    ask_once(server?, question).await
-}
-
-async fn step(
-    inspector: &Inspector,
-    question: Question,
-    arrival: Arrival,
-    bypass: Option<&str>,
-) -> Result<SearchStep, String> {
-    let asked = question.clone();
-    let Prediction { answer, reason, causes, kernel_outcome, steers_misses, backend, is_private } =
-        inspector.read_engine(move |engine| predict(engine, &asked, arrival)).await?;
-    let is_steered = steers_misses && kernel_outcome.is_none();
-    let bypass = bypass.or(is_steered.then_some("the kernel steers misses to it"));
-    let backend = backend.filter(|_| bypass.is_some() || !is_private);
-    let theirs = ask(backend, &question).await;
-    let why = match (bypass, kernel_outcome) {
-        (Some(bypass), _) => format!("{bypass}; otherwise {reason}"),
-        (None, Some(Outcome::AnswerHot)) => format!("{reason}, and asked for often"),
-        (None, Some(Outcome::AnswerProof)) => {
-            "it is under no Service or namespace that exists".to_owned()
-        }
-        (None, _) => reason,
-    };
-    let (by, ours, ttl) =
-        match if bypass.is_some() { PredictedAnswer::OrdinaryPath } else { answer } {
-            PredictedAnswer::OrdinaryPath => (CLUSTER_DNS, theirs.clone(), None),
-            PredictedAnswer::Known(reply, ttl) => {
-                (kernel_outcome.map_or("agent", |_| "kernel"), Some(reply), ttl)
-            }
-            PredictedAnswer::Forwarded(Forward { route, question, aliases, .. }, server) => {
-                let reply = if !aliases.is_empty() {
-                    Some(Sections::behind_aliases(aliases, ask(server, &question).await))
-                } else if route == Route::ClusterDns && server == backend {
-                    theirs.clone()
-                } else {
-                    ask(server, &question).await
-                };
-                (who_serves(&route), reply, None)
-            }
-        };
-    let both = ours.as_ref().zip(theirs.as_ref());
-    Ok(SearchStep {
-        name: question.name.to_string(),
-        r#type: text::qtype(question.qtype),
-        by: by.to_owned(),
-        why,
-        behind: causes,
-        agrees: both.map(|(ours, theirs)| ours.summary() == theirs.summary()),
-        answer: ours.map(|reply| ReplyText::new(&reply, ttl)),
-        backend: backend.map(|server| server.to_string()),
-        cluster_dns: theirs.map(|reply| ReplyText::new(&reply, None)),
-    })
-}
-
-fn who_serves(route: &Route) -> &'static str {
-    match route {
-        Route::ClusterDns => CLUSTER_DNS,
-        Route::Outside | Route::KubeDnsOutside => "upstream",
-        Route::Stub(_) | Route::KubeDnsStub(_) => "stub zone",
+        let serves_nothing = inspector.telemetry.hooks.borrow().served.is_empty();
+        serves_nothing.then(|| "the hooks have no address to serve".to_owned())
     }
 }

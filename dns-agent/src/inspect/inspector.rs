@@ -14,6 +14,7 @@ use tokio::{
     time::timeout,
 };
 
+use super::history::History;
 use crate::{
     engine::{Command, EngineView},
     observe::Telemetry,
@@ -25,6 +26,7 @@ pub struct Inspector {
     pub(super) node: String,
     pub(super) started_at: Instant,
     pub(super) telemetry: Arc<Telemetry>,
+    pub(super) history: Arc<History>,
     /// It is weak because the engine stops when its last sender is dropped.
     engine: mpsc::WeakSender<Command>,
 }
@@ -36,7 +38,8 @@ impl Inspector {
         engine: &mpsc::Sender<Command>,
         telemetry: Arc<Telemetry>,
     ) -> Self {
-        Self { node: node.to_owned(), started_at, telemetry, engine: engine.downgrade() }
+        let history = History::new(started_at, telemetry.clone()).into();
+        Self { node: node.to_owned(), started_at, telemetry, history, engine: engine.downgrade() }
     }
 
     /// `read` runs on the engine's thread between two queries, so it must be quick.

@@ -5,8 +5,12 @@
 mod dump;
 mod explain;
 mod flush;
+mod history;
 mod inspector;
 mod metrics;
+mod pods;
+mod problems;
+mod search_step;
 mod server;
 mod status;
 mod trace;

@@ -2,6 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use reflex_core::resolv_conf::ResolvConf;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     net::{UnixListener, UnixStream},
@@ -14,10 +15,14 @@ use super::{
     explain::explain,
     flush::flush,
     inspector::{Inspector, Response},
+    pods::narrow_filter,
     status::status,
     trace::trace,
 };
-use crate::control::Request;
+use crate::{
+    control::{Request, TraceFilter, TraceItem},
+    upstreams::node_resolv_conf,
+};
 
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: u64 = 4096;
@@ -25,6 +30,14 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 pub async fn serve(inspector: Arc<Inspector>, listener: UnixListener) -> io::Result<()> {
+    // Only these clients read the history, so it is recorded only where there is a socket.
+    tokio::select! {
+        result = inspector.history.clone().record() => result,
+        result = accept_clients(&inspector, listener) => result,
+    }
+}
+
+async fn accept_clients(inspector: &Arc<Inspector>, listener: UnixListener) -> io::Result<()> {
     let slots = Arc::new(Semaphore::new(MAX_CLIENTS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -60,15 +73,36 @@ async fn serve_client(inspector: &Inspector, stream: UnixStream, has_room: bool)
         Err(why) => response.send::<()>(Err(why)).await?,
         Ok(Request::Status) => response.send(status(inspector).await).await?,
         Ok(Request::Explain { name, qtype, pod }) => {
-            response.send(explain(inspector, &name, qtype.into(), pod).await).await?;
+            let node = known_resolv_conf();
+            response
+                .send(explain(inspector, &name, qtype.into(), pod, node.as_ref()).await)
+                .await?;
         }
         Ok(Request::Dump) => dump(inspector, &mut response).await?,
         Ok(Request::Flush(target)) => response.send(flush(inspector, target).await).await?,
         // A read returns when the client disconnects.
         Ok(Request::Trace(filter)) => tokio::select! {
-            result = trace(inspector, filter, &mut response) => result?,
+            result = check_and_trace(inspector, filter, &mut response) => result?,
             _ = reader.read_u8() => {}
         },
     }
     response.flush().await
+}
+
+/// A file that is missing reads as an empty one, and neither says what the kubelet gives to pods.
+fn known_resolv_conf() -> Option<ResolvConf> {
+    Some(node_resolv_conf()).filter(|conf| *conf != ResolvConf::default())
+}
+
+async fn check_and_trace(
+    inspector: &Inspector,
+    mut filter: TraceFilter,
+    response: &mut Response,
+) -> io::Result<()> {
+    match narrow_filter(inspector, &mut filter, known_resolv_conf().as_ref()) {
+        Err(why) => return response.send::<()>(Err(why)).await,
+        Ok(Some(note)) => response.send(Ok(TraceItem::Note { note })).await?,
+        Ok(None) => {}
+    }
+    trace(inspector, filter, response).await
 }

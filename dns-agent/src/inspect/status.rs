@@ -7,7 +7,12 @@ use dns_common::{
 use reflex_core::{forwarder::Pool, model::Key, routes::ZoneTrust};
 use reflex_kernel::Counters;
 
-use super::{inspector::Inspector, trial::trial};
+use super::{
+    history::Spans,
+    inspector::Inspector,
+    problems::{EngineProblems, problems},
+    trial::trial,
+};
 use crate::{
     control::{
         DeferringRule, HookedInterface, MapFill, PassedPod, PodStatus, QueryCounts, ServerStatus,
@@ -22,10 +27,13 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
     let (zone, backends, maps) = inspector.read_engine(engine_status).await?;
     let sender = inspector.read_engine(|engine| engine.resolver.sender()).await?;
     let trial = trial(inspector).await?;
-    let standings = inspector.telemetry.standings();
+    let of_engine = inspector.read_engine(EngineProblems::read).await?;
+    let Spans { last_minute, latest } = inspector.history.spans();
+    let mut standings = inspector.telemetry.standings();
     let bases = inspector.telemetry.bases.borrow().clone();
     let desired = desired.borrow();
     let hooks = hooks.borrow();
+    desired.node_pods().filter(|pod| pod.has_finished).for_each(|it| _ = standings.remove(&it.key));
     let mut interfaces =
         Vec::from_iter(hooks.interfaces.iter().map(|(link, attached)| HookedInterface {
             interface: attached.interface.escape_default().to_string(),
@@ -47,16 +55,19 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         covers: summary.covers.clone(),
         as_client: summary.needs_client,
     });
-    Ok(Status {
+    let status = Status {
+        problems: Vec::new(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         node: inspector.node.clone(),
         uptime_seconds: inspector.started_at.elapsed().as_secs(),
         ready: vitals.is_ready(),
         mode: desired.mode.label().to_owned(),
+        mode_source: desired.mode_source.label().to_owned(),
         addresses: hooks.served.clone(),
         zone: ZoneStatus { age_seconds: vitals.zone_age().map(|age| age.as_secs_f64()), ..zone },
         rules: rules.collect(),
         queries: query_counts(counters),
+        recent: last_minute.summary(),
         trial,
         hooks: interfaces,
         passed_pods: passed_pods.collect(),
@@ -68,7 +79,8 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         maps,
         forbidden: desired.forbidden.iter().map(|kind| kind.resource()).collect(),
         warnings: hooks.warnings.iter().cloned().collect(),
-    })
+    };
+    Ok(Status { problems: problems(&status, &desired, of_engine, &latest), ..status })
 }
 
 fn engine_status(

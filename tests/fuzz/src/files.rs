@@ -9,7 +9,7 @@ use reflex_core::{
     dns_service::{self, DnsService},
     model::{ConfigData, Object, Store, StoreEvent, StoreLimits, WatchKind},
     policy::{Policies, Verdicts},
-    resolv_conf::{ResolvConf, search_order},
+    resolv_conf::{PodResolver, ResolvConf},
     routes::{Arrival, Freshness, RouteSettings, RouteTable},
     rules::{DnsRules, Exemptions},
     wire::Question,
@@ -60,7 +60,7 @@ pub fn resolv_conf(input: &[u8]) -> bool {
     assert_eq!(HashSet::<_>::from_iter(&conf.servers).len(), conf.servers.len());
     assert_eq!(!conf.servers.is_empty(), had_servers);
     let name = "www.example".parse().unwrap();
-    assert!(search_order(&name, &conf.search).contains(&name));
+    assert!(PodResolver::usual("shop", &name, Some(&conf)).search_order(&name).contains(&name));
     had_servers
 }
 

@@ -10,6 +10,7 @@ mod serving;
 pub use self::{
     audit::{AuditCounts, AuditNotice},
     effect::{Client, Effect, HotReply, Reply, ReplySource},
+    fallback::LastResort,
     flush::{Dropped, FlushedNames},
     serving::{Resolver, Sender},
 };

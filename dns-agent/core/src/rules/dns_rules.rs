@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use super::block::{BlockRules, Rule};
 use crate::{
-    corefile::{Effect, Matcher, Names, Stage},
+    corefile::{Effect, Matcher, Names, SourceLine, Stage},
     upstream::Upstream,
     wire::{Name, Question},
     zone::{Order, PodNames, ZoneOptions},
@@ -57,6 +57,8 @@ pub struct DnsRules {
     /// Whether some clients may get a whole zone.
     pub allows_transfers: bool,
     pub summaries: Vec<RuleSummary>,
+    /// The `log` and `dnstap` lines of the blocks that get the pods' queries.
+    pub query_logs: Vec<SourceLine>,
     /// Of the files behind these rules. Any edit may change what cluster DNS answers.
     pub(super) checksum: Option<u32>,
     /// A name belongs to the block with the longest zone that holds it.

@@ -19,6 +19,7 @@ use crate::{
 
 /// A summary names no more of a rule's matchers than this.
 const SUMMARISED_MATCHERS: usize = 6;
+const MAX_QUERY_LOGS: usize = 64;
 
 impl DnsRules {
     /// `given_domain` is `--cluster-domain`, and `port` the one on which the backends get queries.
@@ -82,6 +83,13 @@ fn derive(corefile: &Corefile, given_domain: Option<&Name>, port: Option<u16>) -
         other => *other == PluginConfig::PodSearchList,
     });
     rules.allows_transfers = all_plugins().any(|plugin| plugin.line.name == "transfer");
+    let lines = all_plugins().map(|plugin| &plugin.line);
+    for line in lines.filter(|line| ["log", "dnstap"].contains(&line.name.as_str())) {
+        // A snippet has the same line in every block that imports it.
+        if rules.query_logs.len() < MAX_QUERY_LOGS && !rules.query_logs.contains(line) {
+            rules.query_logs.push(line.clone());
+        }
+    }
     let of_root = blocks.iter().filter(|served| served.zones.iter().any(Name::is_root));
     rules.forwards_over_tls =
         of_root.flat_map(|served| &served.block.plugins).any(|plugin| plugin.forwards_over_tls);

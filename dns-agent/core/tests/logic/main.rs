@@ -14,6 +14,7 @@ mod large_services;
 mod permits;
 mod policies;
 mod promptness;
+mod query_logs;
 mod records;
 mod resolv_conf;
 mod resolver;

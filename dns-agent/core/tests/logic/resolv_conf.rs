@@ -1,6 +1,10 @@
 //! `resolv.conf` as real nodes have it.
 
-use reflex_core::resolv_conf::ResolvConf;
+use reflex_core::{
+    model::{Key, Pod},
+    resolv_conf::{PodResolver, ResolvConf},
+};
+use serde_json::{Value, json};
 
 fn parse(text: &str) -> ResolvConf {
     ResolvConf::parse(text, |scope| {
@@ -57,4 +61,61 @@ fn systemds_stub_gives_way_to_its_own_servers_if_there_are_any() {
         conf.bypass_stub(|| real.map(fixture));
         assert_eq!(servers(&conf), expected);
     }
+}
+
+/// The servers, search list and `ndots` of a pod in `shop` that has these fields of the model.
+fn of_pod(mut fields: Value, node: Option<&ResolvConf>) -> Option<String> {
+    let mut pod: Pod = usual_pod();
+    pod.dns_policy = serde_json::from_value(fields["policy"].take()).unwrap();
+    pod.dns_config = serde_json::from_value(fields["config"].take()).unwrap();
+    pod.is_on_host_network = fields["host"] == true;
+    let resolver = PodResolver::of(&pod, &"k8s".parse().unwrap(), node)?;
+    let words = (resolver.asks_cluster_dns_first.then(|| "cluster".to_owned()).into_iter())
+        .chain(resolver.servers.iter().map(ToString::to_string))
+        .chain(resolver.search.iter().map(ToString::to_string))
+        .chain([resolver.ndots.to_string()])
+        .chain(resolver.lacks_node_settings.then(|| "unknown".to_owned()));
+    Some(Vec::from_iter(words).join(" "))
+}
+
+fn usual_pod() -> Pod {
+    let key = Key::new("shop", "web");
+    serde_json::from_value(json!({"key": key, "uid": "1", "addresses": [], "has_opted_out": false}))
+        .unwrap()
+}
+
+#[test]
+fn a_pods_file_is_what_the_kubelet_makes_of_its_policy_and_its_config() {
+    let node = parse("nameserver 192.0.2.1\nsearch corp k8s\noptions ndots:3 rotate\n");
+    let config = json!({
+        "nameservers": ["192.0.2.1", "192.0.2.2", "192.0.2.3"], "searches": ["corp.", "own", "."],
+        "options": ["ndots:99"],
+    });
+    for (fields, with_node, without) in [
+        (
+            json!({"policy": "ClusterFirst"}),
+            "cluster shop.svc.k8s. svc.k8s. k8s. corp. 5",
+            "cluster shop.svc.k8s. svc.k8s. k8s. 5 unknown",
+        ),
+        (json!({"policy": "ClusterFirst", "host": true}), "192.0.2.1 corp. k8s. 3", "1 unknown"),
+        (
+            json!({"policy": "ClusterFirstWithHostNet", "host": true, "config": config}),
+            "cluster 192.0.2.1 192.0.2.2 shop.svc.k8s. svc.k8s. k8s. corp. own. . 15",
+            "cluster 192.0.2.1 192.0.2.2 shop.svc.k8s. svc.k8s. k8s. corp. own. . 15 unknown",
+        ),
+        (
+            json!({"policy": "Default", "config": config}),
+            "192.0.2.1 192.0.2.2 192.0.2.3 corp. k8s. own. . 15",
+            "corp. own. . 15 unknown",
+        ),
+        (
+            json!({"policy": "None", "config": config}),
+            "192.0.2.1 192.0.2.2 192.0.2.3 corp. own. . 15",
+            "192.0.2.1 192.0.2.2 192.0.2.3 corp. own. . 15",
+        ),
+    ] {
+        assert_eq!(of_pod(fields.clone(), Some(&node)).unwrap(), with_node, "{fields}");
+        assert_eq!(of_pod(fields.clone(), None).unwrap(), without, "{fields}");
+    }
+    assert_eq!(of_pod(json!({}), Some(&node)), None);
 }

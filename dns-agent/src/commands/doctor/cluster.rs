@@ -3,10 +3,11 @@
 use futures::future::join_all;
 use hickory_proto::rr::RecordType;
 use reflex_core::{
-    desired::{BypassReason, DesiredState},
+    desired::{BypassReason, DesiredState, Mode},
     model::Key,
     policy::PolicyObstacle,
-    rules::{Deferral, DnsRules, Exemptions, RuleSummary},
+    routes::ClusterDns,
+    rules::{Deferral, Exemptions, RuleSummary},
     wire::Question,
 };
 
@@ -26,7 +27,7 @@ pub async fn check_backends(config: &Config, desired: &DesiredState, report: &mu
     let endpoints = &dns.endpoints;
     if endpoints.is_empty() {
         let finding = format!("{service} has no ready endpoint");
-        return report.warn(CHECK, finding, "Check the pods of cluster DNS");
+        return report.add(CHECK, Level::Problem, finding, "Check the pods of cluster DNS");
     }
     let domain = config.cluster.zone(&desired.dns_config.rules).domain;
     let probe =
@@ -44,9 +45,10 @@ pub async fn check_backends(config: &Config, desired: &DesiredState, report: &mu
     }
 }
 
-pub fn check_rules(rules: &DnsRules, agent: Option<&Status>, report: &mut Report) {
+pub fn check_rules(desired: &DesiredState, agent: Option<&Status>, report: &mut Report) {
     const CHECK: &str = "Corefile";
     const IF_NEEDED: &str = "Nothing, if the rule is needed. Without it, the kernel would answer";
+    let rules = &desired.dns_config.rules;
     let consequence = match rules.all_need_client() {
         true => "so every query goes on to cluster DNS",
         false => "so cluster DNS is asked for every name",
@@ -74,6 +76,9 @@ pub fn check_rules(rules: &DnsRules, agent: Option<&Status>, report: &mut Report
             report.ok(CHECK, format!("the kernel answers for {domain}, absent names included"));
         }
         _ if rules.is_from_kube_dns() => report.ok(CHECK, "the settings of kube-dns are followed"),
+        _ if desired.cluster_dns == ClusterDns::ReflexOnly => {
+            report.ok(CHECK, "none is needed, since Reflex is the only DNS");
+        }
         _ => report.warn(
             CHECK,
             "none was found, so only the audit guards its rules",
@@ -82,6 +87,31 @@ pub fn check_rules(rules: &DnsRules, agent: Option<&Status>, report: &mut Report
     }
     for RuleSummary { source, covers, .. } in &rules.summaries {
         report.ok(CHECK, format!("cluster DNS is asked for the names of {source} ({covers})"));
+    }
+}
+
+/// CoreDNS cannot log a query that Reflex has answered, and sees the others come from the node.
+pub fn check_query_logs(config: &Config, desired: &DesiredState, report: &mut Report) {
+    const CHECK: &str = "query log";
+    const FIX: &str = "Set --query-log, which records every query with its pod";
+    let rules = &desired.dns_config.rules;
+    let serves_nothing = desired.hooks.served.is_empty() && config.sockets.listen.is_empty();
+    if rules.query_logs.is_empty() || serves_nothing {
+        return;
+    }
+    let lines = first_few(&Vec::from_iter(rules.query_logs.iter().map(ToString::to_string)));
+    if desired.mode != Mode::Serve && config.sockets.listen.is_empty() {
+        let finding = format!(
+            "CoreDNS logs queries ({lines}), and will miss most once Reflex serves. Set \
+             --query-log before that"
+        );
+        report.ok(CHECK, finding);
+    } else {
+        let finding = format!(
+            "CoreDNS logs queries ({lines}), but misses those that Reflex answers, and may see the \
+             rest come from the node"
+        );
+        report.warn(CHECK, finding, FIX);
     }
 }
 
@@ -95,7 +125,8 @@ pub fn check_policies(config: &Config, desired: &DesiredState, report: &mut Repo
         return report.warn(CHECK, finding, "Check --node-name against `kubectl get nodes`");
     }
     let servable = desired.pods_with(None).count();
-    report.ok(CHECK, format!("{servable} of the node's {} pods may be served", desired.pods.len()));
+    let running = desired.node_pods().filter(|pod| !pod.has_finished).count();
+    report.ok(CHECK, format!("{servable} of the node's {running} pods may be served"));
     for reason in BypassReason::COUNTED {
         let fix = match reason {
             BypassReason::Policy(PolicyObstacle::Unread) => APPLY_RBAC,

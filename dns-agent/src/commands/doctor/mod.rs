@@ -9,5 +9,6 @@ mod loops;
 mod node;
 mod pods;
 mod report;
+mod timed;
 
 pub use self::checks::run;

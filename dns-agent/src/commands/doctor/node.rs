@@ -9,7 +9,10 @@ use reflex_core::{
 use reflex_kernel::{Datapath, hooks, preflight};
 
 use super::report::{IF_INTENDED, Level, Report, first_few};
-use crate::{config::Config, control::Status};
+use crate::{
+    config::{Config, DatapathSettings},
+    control::Status,
+};
 
 /// With tcx, a hook is one program at ingress or XDP and one at egress.
 const PROGRAMS_PER_HOOK: usize = 2;
@@ -32,7 +35,11 @@ pub fn check_kernel(config: &Config, report: &mut Report) -> bool {
         );
     }
     report.ok("privileges", "CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW");
-    let verified = Datapath::load(1, config.datapath.capacity).and_then(|mut datapath| {
+    true
+}
+
+pub fn check_programs(settings: DatapathSettings, report: &mut Report) {
+    let verified = Datapath::load(1, settings.capacity).and_then(|mut datapath| {
         datapath.programs.verify()?;
         datapath.programs.tc("reflex_node")?;
         datapath.programs.xdp().map(drop)
@@ -43,7 +50,6 @@ pub fn check_kernel(config: &Config, report: &mut Report) -> bool {
         }
         Err(error) => report.add_error("programs", Level::Problem, error, ""),
     }
-    true
 }
 
 pub async fn check_interfaces(

@@ -4,4 +4,4 @@ mod screen;
 mod view;
 mod window;
 
-pub use self::screen::run;
+pub use self::{screen::run, window::Order};

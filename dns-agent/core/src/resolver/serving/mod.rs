@@ -3,6 +3,7 @@
 //! Every method that takes the time may queue `Effect`s. The caller takes them with `next_effect`.
 
 mod forwarding;
+mod preview;
 
 use std::{
     collections::{BTreeSet, VecDeque},
