@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::AtomicU64},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use prometheus_client::{
@@ -42,6 +42,7 @@ fn registry(EngineView { resolver, records }: EngineView) -> Registry {
     let waiting = ConstGauge::new(resolver.waiting() as i64);
     registry.register("resolver_waiting", "Queries that the agent holds", waiting);
     register_servers(resolver.pools(), &mut registry);
+    register_outside_domains(resolver.pools(), &mut registry);
     register_zone(resolver.routes(), &mut registry);
     register_audits(resolver.audit_counts(), &mut registry);
 
@@ -57,7 +58,11 @@ fn registry(EngineView { resolver, records }: EngineView) -> Registry {
 fn register_servers(pools: &[Pool], registry: &mut Registry) {
     let up = Family::<ServerLabels, Gauge>::default();
     let round_trip = Family::<ServerLabels, Gauge<f64, AtomicU64>>::default();
-    for pool in pools {
+    let down = Family::<[(&'static str, String); 1], Gauge>::default();
+    // Under `onlyDns`, cluster DNS has no servers and is not missed.
+    for pool in pools.iter().filter(|pool| !pool.members().is_empty()) {
+        let is_down = pool.has_no_working_server(Instant::now());
+        down.get_or_create(&[("pool", pool.route().label())]).set(is_down.into());
         for member in pool.members() {
             let labels = [("pool", pool.route().label()), ("server", member.server.to_string())];
             up.get_or_create(&labels).set((member.health == Health::Up).into());
@@ -68,6 +73,17 @@ fn register_servers(pools: &[Pool], registry: &mut Registry) {
     }
     registry.register("backend_up", "Whether a server is in good health", up);
     registry.register("backend_rtt_seconds", "A server's smoothed round-trip time", round_trip);
+    registry.register("pool_down", "Whether every server of a pool is down or looping", down);
+}
+
+fn register_outside_domains(pools: &[Pool], registry: &mut Registry) {
+    let counts = Vec::from_iter(pools.iter().map(|pool| pool.outside_domains(Instant::now())));
+    let results = [
+        ("answered", counts.iter().map(|counts| counts.answered).sum()),
+        ("failed", counts.iter().map(|counts| counts.failed).sum()),
+    ];
+    let help = "Outside domains that were asked about in the last 2 minutes, by the latest result";
+    registry.register("outside_domains", help, labelled_gauges("result", results));
 }
 
 fn register_zone(routes: &RouteTable, registry: &mut Registry) {

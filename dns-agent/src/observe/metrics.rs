@@ -35,12 +35,39 @@ pub enum SynResult {
     Passed,
 }
 
+/// What the client has got, for a query that the zone could not answer.
+#[derive(Clone, Copy, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+enum LookupResult {
+    Answered,
+    Nxdomain,
+    Stale,
+    /// SERVFAIL or REFUSED. Other errors are about the query itself.
+    Error,
+    NoReply,
+}
+
+impl LookupResult {
+    /// `None` if the zone has answered, or the query is left to the ordinary path.
+    fn of(source: ReplySource, rcode: Option<ResponseCode>) -> Option<Self> {
+        Some(match (source, rcode) {
+            (ReplySource::Zone | ReplySource::HandedBack, _) => return None,
+            (ReplySource::Stale, _) => Self::Stale,
+            (_, None) => Self::NoReply,
+            (_, Some(ResponseCode::ServFail | ResponseCode::Refused)) => Self::Error,
+            (_, Some(ResponseCode::NXDomain)) => Self::Nxdomain,
+            (_, Some(_)) => Self::Answered,
+        })
+    }
+}
+
 pub struct Metrics {
     replies: Family<Label, Counter>,
     rcodes: Family<Label, Counter>,
     /// The counters of those two families by index, which spares each reply two lookups.
     by_source: Vec<Counter>,
     by_rcode: Vec<Counter>,
+    by_result: [Counter; LookupResult::VARIANTS.len()],
     miss_duration: Histogram,
     slow_replies: Counter,
     attempts: Family<Label, Counter>,
@@ -75,6 +102,7 @@ impl Default for Metrics {
             syns: Default::default(),
             by_source: ReplySource::VARIANTS.iter().map(of_source).collect(),
             by_rcode: (0..=RCODE as u8).map(of_rcode).collect(),
+            by_result: Default::default(),
             replies,
             rcodes,
             miss_duration: Histogram::new(MISS_BUCKETS),
@@ -91,6 +119,9 @@ impl Metrics {
         self.slow_replies.inc_by((took > SLOW).into());
         if let Some(rcode) = rcode {
             self.by_rcode[usize::from(rcode.low())].inc();
+        }
+        if let Some(result) = LookupResult::of(source, rcode) {
+            self.by_result[result as usize].inc();
         }
     }
 
@@ -137,6 +168,12 @@ impl Metrics {
         registry.register("resolver_replies", help, self.replies.clone());
         let help = "The agent's replies, by response code";
         registry.register("resolver_rcodes", help, self.rcodes.clone());
+        let results = Family::<Label, Counter>::default();
+        for (result, count) in LookupResult::VARIANTS.iter().zip(&self.by_result) {
+            results.get_or_create(&[("result", result.into())]).inc_by(count.get());
+        }
+        let help = "Queries that needed a server or the cache, by what the client got";
+        registry.register("resolver_results", help, results);
         let help = "How long the agent held a query";
         registry.register("miss_duration_seconds", help, self.miss_duration.clone());
         let help = "Packets that the agent has sent to servers, by kind";

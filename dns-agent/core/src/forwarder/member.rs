@@ -200,6 +200,10 @@ impl Member {
         }
     }
 
+    pub(super) fn was_heard_within(&self, time: Duration, now: Instant) -> bool {
+        self.heard_at.is_some_and(|at| now < at + time)
+    }
+
     pub(super) fn measure(&mut self, sent_at: Instant, is_probe: bool, now: Instant) {
         let took = now.duration_since(sent_at);
         self.answered_through = self.answered_through.max(Some(sent_at));

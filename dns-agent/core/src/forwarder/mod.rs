@@ -9,6 +9,7 @@ mod floods;
 mod history;
 mod loops;
 mod member;
+mod outside_domains;
 mod pool;
 mod question;
 mod rtt;
@@ -24,6 +25,7 @@ pub use self::{
     dispatch::{Forwarder, ForwarderEvent, Request},
     loops::is_loop_probe,
     member::{Health, Member},
+    outside_domains::DomainCounts,
     pool::Pool,
     question::Waiter,
     shares::{Origin, Shares},

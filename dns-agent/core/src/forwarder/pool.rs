@@ -11,10 +11,11 @@ use hickory_proto::{op::ResponseCode, rr::RecordType};
 use rand::{Rng, rngs::StdRng};
 
 use super::{
-    attempt::{Attempt, AttemptKind, AttemptResult, Purpose},
+    attempt::{Attempt, AttemptKind, AttemptResult, Failure, Purpose},
     budget::{Budget, Priority},
     loops::LoopDetector,
     member::{Health, Member, Patience},
+    outside_domains::{DomainCounts, OutsideDomains},
 };
 use crate::{
     routes::{Route, RouteServers},
@@ -28,6 +29,8 @@ const MIN_SLOW_AFTER: Duration = Duration::from_millis(20);
 const MAX_PACING: Duration = Duration::from_secs(1);
 /// For this long after a TCP client's hedge or retry has won, such clients' queries do not risk UDP.
 const DATAGRAM_LOSS_MEMORY: Duration = Duration::from_secs(10);
+/// For this long after its last reply, a standby is taken to work.
+const STANDBY_MEMORY: Duration = Duration::from_secs(60);
 const MAX_RANKED: usize = 1024;
 
 pub struct Pool {
@@ -42,10 +45,11 @@ pub struct Pool {
     probes_sent: usize,
     /// When a TCP client's hedge or retry was last the answer.
     rescued_at: Option<Instant>,
+    outside_domains: OutsideDomains,
 }
 
 impl Pool {
-    pub(super) fn new(route: Route, now: Instant) -> Self {
+    pub(super) fn new(route: Route, hash_seed: u64, now: Instant) -> Self {
         Self {
             route,
             zone: Name::default(),
@@ -56,6 +60,7 @@ impl Pool {
             known_good: None,
             probes_sent: 0,
             rescued_at: None,
+            outside_domains: OutsideDomains::new(hash_seed),
         }
     }
 
@@ -109,9 +114,40 @@ impl Pool {
         self.best_health().is_none_or(|health| health >= Health::Down)
     }
 
+    /// As `is_down`, but a standby has to have replied lately to count as up. Nothing asks one while
+    /// the kernel steers every miss, so its health may be only the default.
+    pub fn has_no_working_server(&self, now: Instant) -> bool {
+        self.members.iter().all(|member| {
+            member.health >= Health::Down
+                || member.is_standby && !member.was_heard_within(STANDBY_MEMORY, now)
+        })
+    }
+
     /// Whether no server is answering, even if that is too recent for them to be down.
     pub fn is_failing(&self) -> bool {
         self.members.iter().all(Member::is_failing)
+    }
+
+    /// The domains that its servers have lately been asked about, less the cluster's and stub zones.
+    pub fn outside_domains(&self, now: Instant) -> DomainCounts {
+        self.outside_domains.counts(now)
+    }
+
+    /// Records how a question has ended.
+    pub(super) fn note_outcome(
+        &mut self,
+        name: &Name,
+        outcome: Result<ResponseCode, &Failure>,
+        now: Instant,
+    ) {
+        // Reverse zones are so often broken that they say nothing about the servers.
+        if name.is_reverse() || !self.zone.is_root() && name.within(&self.zone).is_some() {
+            return;
+        }
+        match outcome {
+            Ok(rcode) => self.outside_domains.note_reply(name, rcode, now),
+            Err(failure) => self.outside_domains.note_failure(name, failure, now),
+        }
     }
 
     pub(super) fn reset_health(&mut self, now: Instant) {

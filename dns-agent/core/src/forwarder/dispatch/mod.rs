@@ -184,7 +184,10 @@ impl<W> Forwarder<W> {
                 for (loser, has_failed) in open.schedule.losers(server) {
                     pool.iter_mut().for_each(|pool| pool.note_lost_race(loser, has_failed, now));
                 }
-                pool.iter_mut().for_each(|pool| pool.note_winner(attempt, now));
+                if let Some(pool) = pool {
+                    pool.note_winner(attempt, now);
+                    pool.note_outcome(&attempt.question.name, Ok(reply.rcode()), now);
+                }
                 self.history.note_answer(open.parent, now.duration_since(attempt.sent_at));
                 let (key, waiters) = self.close(id, true, now);
                 events.push(ForwarderEvent::Answered { key, server, reply, origin, waiters });
@@ -354,6 +357,7 @@ impl<W> Forwarder<W> {
                 let leaving = open.waiters.extract_if(.., |waiter| !waiter.is_patient);
                 let waiters = release(&mut self.waiter_shares, &open.key, leaving);
                 let key = open.key.clone();
+                pool.note_outcome(&key.question.name, Err(&Failure::Timeout), now);
                 events.push(ForwarderEvent::Failed { key, failure: Failure::Timeout, waiters });
             }
             Some(Timeout::End) => return self.fail(id, Failure::Timeout, now, events),
@@ -397,6 +401,9 @@ impl<W> Forwarder<W> {
 
     fn fail(&mut self, id: QuestionId, failure: Failure, now: Instant, events: &mut Events<W>) {
         let (key, waiters) = self.close(id, false, now);
+        if let Some(pool) = find_pool(&mut self.pools, &key.route) {
+            pool.note_outcome(&key.question.name, Err(&failure), now);
+        }
         events.push(ForwarderEvent::Failed { key, failure, waiters });
     }
 

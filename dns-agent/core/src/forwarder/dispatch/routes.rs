@@ -14,7 +14,8 @@ impl<W> Forwarder<W> {
         let mut old = std::mem::take(&mut self.pools);
         for servers in routes {
             let known = old.extract_if(.., |pool| *pool.route() == servers.route).next();
-            let mut pool = known.unwrap_or_else(|| Pool::new(servers.route.clone(), now));
+            let mut pool =
+                known.unwrap_or_else(|| Pool::new(servers.route.clone(), self.hash_seed, now));
             pool.configure(servers);
             self.pools.push(pool);
         }

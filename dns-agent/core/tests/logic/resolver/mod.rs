@@ -5,6 +5,7 @@ mod backends;
 mod caching;
 mod limits;
 mod load;
+mod outside_domains;
 mod retention;
 mod routing;
 mod simulation;
