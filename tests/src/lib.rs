@@ -19,6 +19,7 @@ pub mod node;
 pub mod objects;
 pub mod outages;
 pub mod process;
+pub mod prometheus;
 pub mod real_clients;
 mod sandbox;
 pub mod scratch;

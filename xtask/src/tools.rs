@@ -34,6 +34,7 @@ pub const HELM: &[Tool] = &[("helm", CondaForge("kubernetes-helm"))];
 
 pub const SHIPPING: &[Tool] = &[
     ("kubectl", CondaForge("kubernetes-client=1.34.3")),
+    ("prometheus", Unpacked("prometheus")),
     ("promtool", Unpacked("prometheus")),
     ("runc", Debian("runc")),
     ("umoci", Debian("umoci")),

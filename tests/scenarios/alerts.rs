@@ -1,1 +1,0 @@
-//! Each alert, caused for real under Prometheus.
