@@ -1,11 +1,12 @@
-//! The running agent: three threads, started and stopped in order.
+//! The running agent: its threads, started and stopped in order.
 //!
 //! The main thread follows the cluster, and serves HTTP and the control socket. The engine answers
-//! queries. The third thread attaches programs. So neither a large list nor a slow verifier can hold
-//! a query up.
+//! queries. Others attach programs, read the kernel's traces and write the query log. So no large list,
+//! slow verifier or slow disk can hold a query up.
 
 use std::{io, sync::Arc, time::Instant};
 
+use dns_common::limits::TRACE_RING_BYTES;
 use reflex_cluster::{Informer, ObjectSource, OpenError};
 use reflex_core::{
     desired::{DesiredState, Mode},
@@ -19,7 +20,7 @@ use reflex_kernel::{
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     task::JoinSet,
 };
 use tracing::info;
@@ -31,11 +32,15 @@ use crate::{
     heap,
     inspect::{self, Inspector},
     lock,
-    observe::{Telemetry, http},
+    observe::{TRIAL_BACKLOG, Telemetry, TraceReader, Tracer, http},
+    query_log,
     sockets::{BindError, RootsError, Sockets, set_roots},
     threads,
     upstreams::{ResolvConfError, Upstreams},
 };
+
+/// While every query is traced, the ring has to hold what comes during a short wait for the CPU.
+const LARGE_TRACE_RING_BYTES: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,6 +58,8 @@ pub enum Error {
     Roots(#[from] RootsError),
     #[error(transparent)]
     Bind(#[from] BindError),
+    #[error(transparent)]
+    QueryLog(#[from] query_log::OpenError),
     #[error("{0}. Queries take the ordinary path until the agent is started again")]
     Io(#[from] io::Error),
 }
@@ -65,7 +72,10 @@ pub fn run(config: &Config) -> Result<(), Error> {
 
 /// The sentinel needs a loopback interface. Without one, the lease alone covers the agent's death.
 fn load_datapath(config: &Config) -> Result<(Datapath, Option<Sentinel>), reflex_kernel::Error> {
-    let mut datapath = Datapath::load(rand::random(), config.datapath.capacity)?;
+    let traces_all = config.query_log.is_some() || config.cluster.mode == Mode::Observe;
+    let ring_bytes = if traces_all { LARGE_TRACE_RING_BYTES } else { TRACE_RING_BYTES };
+    let mut datapath =
+        Datapath::load_with_trace_ring(rand::random(), config.datapath.capacity, ring_bytes)?;
     datapath.programs.verify()?;
     datapath.controls.set_nic_rate(config.datapath.nic_rate)?;
     datapath.controls.set_observing(config.cluster.mode != Mode::Serve)?;
@@ -85,6 +95,8 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let source = ObjectSource::open(config.source.clone()).await?;
     let upstreams = Upstreams::open(&config.upstreams, &config.sockets.listen)?;
     let sockets = Sockets::open(&config.sockets, &config.state_dir)?;
+    let query_log = config.query_log.as_ref().map(|it| query_log::start(it, &config.cluster.node));
+    let (query_log, _log_writer) = query_log.transpose()?.unzip();
     let (datapath, _sentinel) = load_datapath(config)?;
     let Datapath {
         programs,
@@ -108,13 +120,13 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let initial = DesiredState { mode: config.cluster.mode, ..DesiredState::default() };
     let desired = watch::Sender::new(Arc::new(initial));
     let (commands, engine_commands) = mpsc::channel(64);
+    let (tracer, handed_back) = Tracer::new(query_log);
     let telemetry =
-        Arc::new(Telemetry::new(counters, hook_status.subscribe(), desired.subscribe()));
+        Arc::new(Telemetry::new(counters, tracer, hook_status.subscribe(), desired.subscribe()));
 
     let mut tasks = JoinSet::new();
     tasks.spawn(relay_log(log));
     tasks.spawn(flows.sweep());
-    tasks.spawn(inspect::relay_traces(traces, telemetry.clone()));
     let inspector =
         Arc::new(Inspector::new(&config.cluster.node, started_at, &commands, telemetry.clone()));
     if let Some(socket) = sockets.control {
@@ -125,7 +137,13 @@ async fn serve(config: &Config) -> Result<(), Error> {
 
     let tc_mode = config.datapath.tc_mode;
     let hooks = HookManager::new(config.hooks.clone(), tc_mode, programs, permissions, hook_status);
-    let mut hooks = threads::spawn("hooks", move || hooks.run(requested_hooks))?;
+    let is_tracing = telemetry.tracer.switch.subscribe();
+    let mut hooks = threads::spawn("hooks", move || hooks.run(requested_hooks, is_tracing))?;
+
+    let ((to_trial, observed), (stop_reader, stopping)) =
+        (mpsc::channel(TRIAL_BACKLOG), oneshot::channel());
+    let reader = TraceReader::new(telemetry.clone(), handed_back, to_trial);
+    let reader = threads::spawn("traces", move || reader.run(traces, stopping))?;
 
     let zone = config.cluster.zone(&DnsRules::default());
     let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
@@ -133,8 +151,9 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let maps = EngineMaps { records, controls, lease, permits, exchanges, senders, streams };
     let conntrack = if config.cluster.skips_node { None } else { Conntrack::open() };
     let engine = Engine::new(resolver, maps, conntrack, telemetry.clone())?;
-    let mut engine =
-        threads::spawn("engine", move || engine.run(punts, sockets.dns, engine_commands))?;
+    let mut engine = threads::spawn("engine", move || {
+        engine.run(punts, sockets.dns, engine_commands, observed)
+    })?;
 
     let (mut informer, restored) =
         Informer::start(source, config.cluster.clone(), Some(&config.state_dir));
@@ -158,5 +177,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
     // ends. Its last replies need the hooks, so those are detached afterwards.
     tokio::join!(engine, informer.close()).0?;
     drop(hook_requests);
-    Ok(hooks.await?)
+    hooks.await?;
+    drop(stop_reader);
+    Ok(reader.await?)
 }

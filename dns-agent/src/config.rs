@@ -10,6 +10,8 @@ use reflex_core::{
 };
 use reflex_kernel::hooks::TcMode;
 
+use crate::query_log::QueryLogSettings;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub source: SourceSettings,
@@ -21,6 +23,7 @@ pub struct Config {
     pub hooks: HookSettings,
     pub datapath: DatapathSettings,
     pub sockets: SocketSettings,
+    pub query_log: Option<QueryLogSettings>,
     /// The folder of the lock, the snapshot and the control socket.
     pub state_dir: PathBuf,
 }

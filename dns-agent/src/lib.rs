@@ -18,6 +18,7 @@ mod inspect;
 mod lock;
 pub mod logging;
 mod observe;
+pub mod query_log;
 mod sockets;
 mod threads;
 mod upstreams;

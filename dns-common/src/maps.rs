@@ -74,7 +74,7 @@ pub struct State {
     pub nic_interval_ns: u32,
     /// If set, every query passes, and is counted by whether it could have been answered.
     pub only_observes: u16,
-    /// If set, each query that is not punted is described in `reflex_traces`.
+    /// If set, `reflex_traces` describes each query that is not punted, and the replies to clients.
     pub traces: u16,
 }
 
@@ -104,6 +104,9 @@ pub const SERVED_EXTRA: u8 = 8;
 pub const SERVED_BEHIND_NAT: u8 = 16;
 /// As `SERVED_BALANCED`, for the node's own sockets.
 pub const SERVED_BALANCED_ON_NODE: u8 = 32;
+/// A bit in `reflex_served` for an address at which another node cache answers. It counts as served
+/// only while the datapath observes.
+pub const SERVED_BY_CACHE: u8 = 64;
 
 /// A hook is known by the index of its interface. Every pod's own interface may have the same one,
 /// so a hook inside a pod has this bit and a number that the agent has chosen.
@@ -258,7 +261,8 @@ pub const fn backends_index(bank: u8, ipv6: bool) -> u32 {
 /// An item of `reflex_punts` is the interface's index, in host order, and then the frame.
 pub const PUNT_HEADER_LEN: usize = size_of::<u32>();
 
-/// An item of `reflex_traces` is this header, and then the start of the reply or else of the query.
+/// An item of `reflex_traces` is this header, a `TracedFlow`, and the start of the packet's payload.
+/// For a query that the kernel has answered, that is the reply.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct TraceHeader {
@@ -282,8 +286,25 @@ pub struct Traced {
     pub outcome: u32,
 }
 
-/// The most bytes of a DNS message in a trace: enough for its header and the longest question.
-pub const TRACED_BYTES: usize = 272;
+/// What a trace says of its packet besides the addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TracedFlow {
+    /// In network order, the client's first.
+    pub ports: [u16; 2],
+    /// The length of the whole payload, as far as the packet's headers tell.
+    pub len: u16,
+    /// `TRACED_*` bits.
+    pub kind: u16,
+}
+
+/// The packet is on its way to the client. `source` is still the client, and `destination` the server.
+pub const TRACED_REPLY: u16 = 1;
+/// The payload is a TCP segment's, and the trace has no outcome.
+pub const TRACED_TCP: u16 = 2;
+
+/// The most bytes of a payload in a trace: a little more than an Ethernet frame holds.
+pub const TRACED_BYTES: usize = 1536;
 
 /// The packet mark on a punted query that the agent hands back to the ordinary path. The agent can
 /// only transmit on the interface, so the egress program redirects a marked frame to ingress.

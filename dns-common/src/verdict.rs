@@ -159,7 +159,7 @@ pub enum Tally {
     Affirmed,
     /// Answers that are NXDOMAIN.
     Denied,
-    /// Queries that were not traced because `reflex_traces` was full.
+    /// Packets that were not traced because `reflex_traces` was full.
     Untraced,
     /// TCP connections to a served address that the kernel has left to the ordinary path.
     PassedSyn,

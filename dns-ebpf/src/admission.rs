@@ -8,7 +8,7 @@ use dns_common::{
     maps::{
         Address, MAX_CLIENT_HOP_LIMIT, ON_NODE, PERMIT_ASSUMED, PERMIT_DENIED, PERMIT_IDLE,
         POD_CHECKED, PodKey, SERVED_BACKEND, SERVED_BALANCED, SERVED_BALANCED_ON_NODE,
-        SERVED_BEHIND_NAT, SERVED_EXTRA, SERVED_SERVICE, State,
+        SERVED_BEHIND_NAT, SERVED_BY_CACHE, SERVED_EXTRA, SERVED_SERVICE, State,
     },
     verdict::{AnyHook, Outcome},
     wire::PORT,
@@ -56,6 +56,7 @@ pub fn admit_query(
     }
     let kind = kind_of(scratch.destination) & !(SERVED_BEHIND_NAT | SERVED_BALANCED_ON_NODE);
     let kind = if hook == AnyHook::Pod { kind } else { kind & !SERVED_BALANCED };
+    let kind = if state.only_observes != 0 { kind } else { kind & !SERVED_BY_CACHE };
     let is_to_backend = kind & (SERVED_BACKEND | SERVED_BALANCED) != 0;
     let is_served = kind != 0
         && scratch.frame.be16(UDP + 2) == if is_to_backend { state.backend_port } else { PORT };
@@ -75,7 +76,8 @@ pub fn admit_query(
         let key = PodKey { address: scratch.source, ifindex: scratch.link.get().into() };
         let permit = read_permit(&key, &key, kind)?;
         scratch.permit.set(permit);
-        if !is_to_backend {
+        // A change of mode revokes nothing, so what depends on it must not be cached.
+        if !is_to_backend && kind & SERVED_BY_CACHE == 0 {
             scratch.last_admission = admission_key;
             scratch.last_permit.set(permit);
         }

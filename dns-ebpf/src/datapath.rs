@@ -38,9 +38,7 @@ pub fn process_packet(packet: &impl Packet, hook: AnyHook, link: u32) -> Action 
         return Action::Continue;
     };
     let action = match hook {
-        _ if protocol == PROTOCOL_TCP => {
-            streams::take_segment(packet, hook, family, link, state).then_some(Action::Consume)
-        }
+        _ if protocol == PROTOCOL_TCP => handle_segment(packet, hook, family, link, state),
         AnyHook::Pod => handle_pod_query(packet, family, link, state),
         AnyHook::Node => handle_node_query(packet, family, link, state),
         _ => handle_query(packet, hook, family, link, state),
@@ -75,6 +73,23 @@ fn find_query(
             _ => true,
         };
     is_query.then_some((family, if takes_tcp { protocol } else { PROTOCOL_UDP }, state))
+}
+
+#[inline(always)]
+fn handle_segment(
+    packet: &impl Packet,
+    hook: AnyHook,
+    family: Family,
+    link: u32,
+    state: &State,
+) -> Option<Action> {
+    if streams::take_segment(packet, hook, family, link, state) {
+        return Some(Action::Consume);
+    }
+    if state.traces != 0 && headers::read_hop_limit(packet, family)? != AGENT_HOP_LIMIT {
+        trace::trace_segment(packet.as_tc()?, link, hook);
+    }
+    None
 }
 
 /// This is a function of its own, so that its stack is not added to that of TCP's.
@@ -123,7 +138,7 @@ fn handle_query(
     } else {
         events::log_outcome(packet, scratch, outcome);
     }
-    trace::finish_trace(scratch, hook, outcome);
+    trace::finish_trace(packet, scratch, hook, outcome);
     Some(match outcome.verdict() {
         Verdict::Answer => Action::SendBack,
         Verdict::Punt => Action::Consume,
@@ -160,8 +175,11 @@ fn decide_outcome(
         (Outcome::SteerLeaseLapsed, Outcome::PassLeaseLapsed)
     } else {
         let punted = match find_answer(scratch, state) {
-            Some(_) if state.only_observes != 0 => return Err(Outcome::PassObservedHit),
-            Some(answered) if reply::resize_packet(packet, scratch) => {
+            Some(_) if state.only_observes != 0 => match reply::frame_len(scratch) {
+                Some(_) => return Err(Outcome::PassObservedHit),
+                None => None,
+            },
+            Some(answered) if reply::frame_len(scratch).is_some_and(|len| packet.resize(len)) => {
                 headers::prepare_checksums(scratch, hook);
                 reply::build(scratch);
                 return headers::write_reply(packet, scratch)

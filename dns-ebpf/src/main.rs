@@ -76,6 +76,7 @@ pub fn reflex_pod(context: TcContext) -> i32 {
 pub fn reflex_pod_out(context: TcContext) -> i32 {
     redirect_handed_back(&context).unwrap_or_else(|| {
         exchanges::note_reply(&context, context.ifindex(), true);
+        trace::trace_reply(&context, context.ifindex(), AnyHook::Pod);
         restore::restore_source(&context);
         TCX_NEXT
     })
@@ -100,6 +101,7 @@ pub fn reflex_inside(context: TcContext) -> i32 {
 pub fn reflex_inside_in(context: TcContext) -> i32 {
     let link = take_link(&context);
     exchanges::note_reply(&context, link, false);
+    trace::trace_reply(&context, link, AnyHook::Pod);
     if link & INSIDE_POD != 0 {
         restore::restore_source(&context);
     }
@@ -141,6 +143,12 @@ pub fn reflex_node_bare(context: TcContext) -> i32 {
 /// Netfilter still sees the reply, and undoes the NAT.
 #[classifier]
 pub fn reflex_node_in(context: TcContext) -> i32 {
+    if trace::is_on() {
+        let link = ON_NODE | context.ifindex();
+        let is_bare = maps::get_link(link | NO_LINK_HEADER).is_some();
+        let link = if is_bare { link | NO_LINK_HEADER } else { link };
+        trace::trace_reply(&context, link, AnyHook::Node);
+    }
     // SAFETY: the context is valid while the program runs.
     if unsafe { (*context.skb.skb).mark } != REPLY_MARK {
         return TCX_NEXT;
@@ -207,7 +215,10 @@ pub fn reflex_nic_tc(context: TcContext) -> i32 {
 /// Egress of a NIC.
 #[classifier]
 pub fn reflex_nic_out(context: TcContext) -> i32 {
-    redirect_handed_back(&context).unwrap_or(TCX_NEXT)
+    redirect_handed_back(&context).unwrap_or_else(|| {
+        trace::trace_reply(&context, context.ifindex(), AnyHook::NicTc);
+        TCX_NEXT
+    })
 }
 
 /// Redirects a query that the agent hands back to the interface's ingress, so that it takes the

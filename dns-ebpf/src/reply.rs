@@ -11,7 +11,6 @@ use crate::{
     buffer::{Volatile, bounded_range},
     headers::{ETHERNET_LEN, Family},
     maps,
-    packet::Packet,
     query::question_end,
     scratch::{DNS, Scratch, UDP_LEN},
 };
@@ -19,10 +18,9 @@ use crate::{
 /// Every IP link carries a packet of this size.
 const MIN_MTU: usize = 576;
 
-/// Resizes the packet for the reply. Returns false if the reply exceeds the client's UDP size, the
-/// link's MTU or the packet's buffer.
+/// The length of the reply's frame, unless the reply exceeds the client's UDP size or the link's MTU.
 #[inline(always)]
-pub fn resize_packet(packet: &impl Packet, scratch: &Scratch) -> bool {
+pub fn frame_len(scratch: &Scratch) -> Option<usize> {
     let mut len = question_end(scratch) - DNS + usize::from(scratch.head.body_len);
     let mut limit = MIN_UDP_SIZE;
     if scratch.has_edns.get() {
@@ -30,11 +28,11 @@ pub fn resize_packet(packet: &impl Packet, scratch: &Scratch) -> bool {
         limit = scratch.edns_size.get().min(MAX_REPLY as u16);
     }
     let packet_len = Family::of(scratch).header_len() + UDP_LEN + len;
-    len <= usize::from(limit)
+    let fits = len <= usize::from(limit)
         && (packet_len <= MIN_MTU
             || maps::get_link(scratch.link.get())
-                .is_some_and(|link| packet_len <= link.mtu as usize))
-        && packet.resize(ETHERNET_LEN + packet_len)
+                .is_some_and(|link| packet_len <= link.mtu as usize));
+    fits.then_some(ETHERNET_LEN + packet_len)
 }
 
 /// Points the SOA of an NXDOMAIN reply at the zone's name within the question.

@@ -3,14 +3,22 @@
 use std::net::SocketAddr;
 
 use dns_common::{
-    maps::{Address, MISSES_STEER, TraceHeader},
+    maps::MISSES_STEER,
     verdict::{Hook, Outcome},
 };
 use hickory_proto::{op::Message, rr::RecordType::A};
-use reflex_core::wire::frame::Datagram;
+use reflex_core::{
+    traces::{PacketKind, TracedPacket},
+    wire::frame::Datagram,
+};
+use reflex_kernel::{TraceClock, read_trace};
 use reflex_lab::client::{query, shop_fqdn};
 
 use crate::harness::{Family, Harness};
+
+fn next_trace(harness: &mut Harness) -> Option<TracedPacket> {
+    harness.datapath.traces.next().map(|item| read_trace(&item, TraceClock::now()).unwrap())
+}
 
 #[test]
 fn a_trace_has_the_source_and_the_original_destination() {
@@ -35,13 +43,12 @@ fn a_trace_has_the_source_and_the_original_destination() {
             assert_eq!(output.outcome, Some(outcome));
             assert_eq!(Datagram::parse(&output.frame).unwrap().to.socket, rewritten_destination);
 
-            let item = harness.datapath.traces.next().expect("the query is traced").to_vec();
-            let (header, message) = item.split_at(size_of::<TraceHeader>());
-            let TraceHeader { destination, traced } = bytemuck::pod_read_unaligned(header);
-            assert_eq!(traced.source, Address::from(pod.ip()), "{family:?} {outcome:?}");
-            assert_eq!(destination, Address::from(service.ip()), "{family:?} {outcome:?}");
-            assert_eq!(Outcome::ALL[traced.outcome as usize], outcome);
-            assert_eq!(Message::from_vec(message).unwrap().queries, query.queries);
+            let traced = next_trace(&mut harness).expect("the query is traced");
+            assert_eq!((traced.client, traced.server), (pod, service), "{family:?} {outcome:?}");
+            assert_eq!(traced.kind, PacketKind::Query(outcome));
+            let message = Message::from_vec(&traced.payload).unwrap();
+            assert_eq!(message.queries, query.queries);
+            assert_eq!(message.answers.len(), usize::from(outcome == Outcome::AnswerRecord));
             assert!(harness.datapath.traces.next().is_none(), "a query is traced once");
         }
     }

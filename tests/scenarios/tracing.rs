@@ -2,23 +2,26 @@
 
 use std::{io::Read, net::SocketAddr, process::Stdio};
 
+use aya::programs::{SchedClassifier, TcAttachType};
 use hickory_proto::rr::{DNSClass, Name, RecordType};
 use nix::{
     pty::{Winsize, openpty},
     sys::signal::Signal,
 };
+use reflex_core::wire::text;
 use reflex_lab::{
     agent,
-    client::{Client, query, shop_fqdn, with_edns},
+    client::{Client, ReplyExt, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
     eventually,
     node::DNS,
+    objects,
     process::{self, Process},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::checks::{assert_contains, parse_json_lines};
+use crate::checks::{assert_contains, assert_resolves, parse_json_lines};
 
 #[test]
 fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
@@ -51,7 +54,7 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
     odd.queries[0].name = Name::from_labels([&b"\x1b[2J\n"[..], b"example"]).unwrap();
     pod.lookup(&shop_fqdn("WEB"));
     pod.lookup(&shop_fqdn("gone"));
-    [chaos, odd].iter().for_each(|query| drop(pod.exchange(query).unwrap()));
+    let [unusual, _] = [chaos, odd].map(|query| text::rcode(pod.exchange(&query).unwrap().code()));
     Client::new(&node.host).lookup(&shop_fqdn("web"));
     Client::connect(node, ([127, 0, 0, 1], 53)).lookup(&shop_fqdn("web"));
     let [all, denied, from_host] = traces.map(|mut trace| {
@@ -72,7 +75,7 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
             "- xdp answer record NOERROR web.shop.svc.cluster.local.",
             "shop/client tc answer proof NXDOMAIN gone.shop.svc.cluster.local.",
             "shop/client tc answer record NOERROR web.shop.svc.cluster.local.",
-            "shop/client tc pass unsupported - web.shop.svc.cluster.local.",
+            &format!("shop/client tc pass unsupported {unusual} web.shop.svc.cluster.local."),
             r"shop/client tc punt backend NOERROR \027\0912j\010.example.",
         ]
     );
@@ -85,6 +88,7 @@ fn trace_shows_every_path_and_leaves_the_kernel_alone_when_it_ends() {
         assert_eq!(trace["destination"], asked, "{trace}");
         let names_backend = backends.iter().any(|backend| trace["server"] == *backend);
         assert_eq!(names_backend, trace["reason"] == "backend", "{trace}");
+        assert_eq!(trace["server"] == format!("{DNS}:53"), trace["verdict"] == "pass", "{trace}");
     }
     assert_contains(&denied, &["shop/client answer proof NXDOMAIN"]);
     assert_contains(&from_host, &["192.168.50.2 answer record NOERROR"]);
@@ -117,6 +121,42 @@ fn trace_and_top_show_tcp_the_nodes_queries_and_those_with_do() {
         assert!(trace.log().contains(&format!("{}{mark}\n", shop_fqdn(name))), "{name}");
         top.await_log(&shop_fqdn(name));
     }
+}
+
+#[test]
+fn trace_hooks_a_pod_that_has_opted_out_only_while_it_runs() {
+    let cluster = Cluster::start("");
+    let mut object = objects::pod("client", &cluster.pod);
+    object["metadata"]["annotations"] = json!({"reflex.dns/intercept": "false"});
+    cluster.api.apply(&object);
+    let agent = cluster.start_agent("--nxdomain example");
+    let veth = &cluster.pod.veth;
+    let is_hooked = || {
+        cluster.node.enter(|| {
+            let ingress = SchedClassifier::query_tcx(veth, TcAttachType::Ingress).unwrap();
+            !ingress.1.is_empty()
+        })
+    };
+    assert!(!is_hooked());
+    let words = "trace --json --pod shop/client --count 2";
+    let mut trace = Process::start(&mut agent::command(&cluster.node, words));
+    trace.await_log("\n");
+    assert!(is_hooked());
+    assert_resolves(&Client::new(&cluster.pod), "a.example");
+    assert_eq!(Connection::new(&cluster.pod).lookup(&shop_fqdn("web")), WEB);
+    assert!(trace.wait().success());
+    let traced = parse_json_lines(&trace.log());
+    let summary = |trace: &Value| {
+        ["transport", "verdict", "reason", "rcode"]
+            .map(|key| trace[key].as_str().unwrap())
+            .join(" ")
+    };
+    assert_eq!(
+        [&traced[1], &traced[2]].map(summary),
+        ["udp pass source NOERROR", "tcp pass connection NOERROR"]
+    );
+    assert_eq!(agent.metric("hooked_interfaces", &["tc"]), 0);
+    eventually("the hook is gone", || !is_hooked());
 }
 
 #[test]

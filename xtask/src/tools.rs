@@ -61,8 +61,9 @@ pub const LAB: &[Tool] = &[
 pub const CLIENT_COMPILERS: &[Tool] =
     &[("go", CondaForge("go-nocgo")), ("javac", Debian("default-jdk-headless"))];
 
-/// Programs with resolvers of their own. Only the scenarios on this machine's kernel run them.
+/// Programs with resolvers of their own, and a dnstap reader. Only the scenarios on this machine's kernel run them.
 pub const CLIENTS: &[Tool] = &[
+    ("dnstap", Debian("golang-github-dnstap-golang-dnstap-cli")),
     ("nginx", Unpacked("nginx-light")),
     ("node", Debian("nodejs")),
     ("/usr/lib/python3/dist-packages/dns/resolver.py", Debian("python3-dnspython")),
@@ -80,6 +81,7 @@ pub const KUBELET: &[Tool] = &[
 ];
 
 pub const PEERS: &[Tool] = &[
+    ("dnstap", Debian("golang-github-dnstap-golang-dnstap-cli")),
     ("dnsperf", Debian("dnsperf")),
     ("iperf3", Unpacked("iperf3")),
     ("knotd", Unpacked("knot")),

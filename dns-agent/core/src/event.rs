@@ -1,4 +1,4 @@
-//! What became of one query. `trace`, `top` and the log are all made from this.
+//! What became of one query. `trace`, `top`, the logs and a trial are all made from this.
 
 use std::{
     fmt,
@@ -6,6 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
 use dns_common::verdict::{AnyHook, Outcome, Verdict};
 use hickory_proto::op::ResponseCode;
 
@@ -26,13 +27,20 @@ pub struct QueryEvent {
     pub source: IpAddr,
     /// The address that the query was sent to.
     pub destination: IpAddr,
+    /// The client's, and the server's. Either is zero if it is not known.
+    pub ports: [u16; 2],
+    pub id: u16,
     pub question: Question,
     pub is_over_tcp: bool,
     pub handler: Handler,
-    /// `None` if Reflex did not give the reply.
+    /// `None` if no reply was seen.
     pub rcode: Option<ResponseCode>,
+    /// The reply, if all of it was seen.
+    pub reply: Option<Bytes>,
+    /// The client has had no reply. Without this and without `rcode`, that is not known.
+    pub is_unanswered: bool,
     pub is_truncated: bool,
-    /// The server whose reply the agent relayed.
+    /// The server whose reply the agent relayed, or the sender of the reply to a query that passed.
     pub server: Option<Upstream>,
 }
 
@@ -40,6 +48,8 @@ pub struct QueryEvent {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Handler {
     Kernel(AnyHook, Outcome),
+    /// The query is in a TCP connection that takes the ordinary path.
+    Connection(AnyHook),
     /// The hook that punted the query to the agent, or `None` if it came to `--listen`.
     Agent(Option<AnyHook>, ReplySource),
 }
@@ -48,7 +58,9 @@ pub enum Handler {
 impl Handler {
     pub fn hook(self) -> &'static str {
         match self {
-            Self::Kernel(hook, _) | Self::Agent(Some(hook), _) => hook.label(),
+            Self::Kernel(hook, _) | Self::Connection(hook) | Self::Agent(Some(hook), _) => {
+                hook.label()
+            }
             Self::Agent(None, _) => "socket",
         }
     }
@@ -56,6 +68,7 @@ impl Handler {
     pub fn verdict(self) -> &'static str {
         match self {
             Self::Kernel(_, outcome) => outcome.verdict().label(),
+            Self::Connection(_) => Verdict::Pass.label(),
             Self::Agent(Some(_), _) => Verdict::Punt.label(),
             Self::Agent(None, _) => "listen",
         }
@@ -64,7 +77,20 @@ impl Handler {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Kernel(_, outcome) => outcome.reason(),
+            Self::Connection(_) => "connection",
             Self::Agent(_, source) => source.label(),
+        }
+    }
+
+    fn answerer(self) -> &'static str {
+        match self {
+            Self::Kernel(_, outcome) if outcome.verdict() == Verdict::Answer => "kernel",
+            Self::Kernel(_, outcome) if outcome.verdict() == Verdict::Steer => "backend",
+            Self::Kernel(..) | Self::Connection(_) | Self::Agent(_, ReplySource::HandedBack) => {
+                "ordinary_path"
+            }
+            Self::Agent(_, ReplySource::Backend) => "backend",
+            Self::Agent(..) => "agent",
         }
     }
 }
@@ -75,6 +101,11 @@ pub fn transport_label(is_over_tcp: bool) -> &'static str {
 }
 
 impl QueryEvent {
+    /// Who has made the reply, if one was seen.
+    pub fn answerer(&self) -> Option<&'static str> {
+        self.rcode.map(|_| self.handler.answerer())
+    }
+
     /// The pod, or else the source address.
     pub fn sender(&self) -> String {
         self.pod.as_ref().map_or_else(|| self.source.to_string(), Key::to_string)

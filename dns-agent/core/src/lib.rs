@@ -24,6 +24,8 @@ pub mod resolver;
 pub mod routes;
 pub mod rules;
 pub mod streams;
+pub mod traces;
+pub mod trial;
 pub mod upstream;
 pub mod wire;
 pub mod zone;

@@ -64,6 +64,10 @@ impl Controls {
         self.state.edit(|state| state.only_observes = only_observes.into())
     }
 
+    pub fn is_observing(&self) -> bool {
+        self.state.get().only_observes != 0
+    }
+
     pub fn set_tracing(&self, traces: bool) -> Result<(), Error> {
         self.state.edit(|state| state.traces = traces.into())
     }

@@ -47,5 +47,5 @@ pub use self::{
     rings::{AsyncRing, DatapathLog, Punt, Punted, ReadyRing, Ring, relay_log},
     sentinel::Sentinel,
     streams::StreamMap,
-    traces::read_trace,
+    traces::{TraceClock, read_trace},
 };

@@ -2,6 +2,7 @@
 
 use aya::{EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
+use dns_common::limits::TRACE_RING_BYTES;
 use reflex_core::records::{Capacity, RecordTable};
 
 use crate::{
@@ -41,7 +42,17 @@ pub struct Datapath {
 impl Datapath {
     /// Nothing is attached yet, and without a lease the programs would pass everything.
     pub fn load(seed: u64, capacity: Capacity) -> Result<Self, Error> {
+        Self::load_with_trace_ring(seed, capacity, TRACE_RING_BYTES)
+    }
+
+    /// `bytes` is the size of `reflex_traces`, a power of two.
+    pub fn load_with_trace_ring(
+        seed: u64,
+        capacity: Capacity,
+        bytes: usize,
+    ) -> Result<Self, Error> {
         let mut loader = EbpfLoader::new();
+        loader.map_max_entries("reflex_traces", bytes as u32);
         for (map, entries) in capacity.by_map() {
             loader.map_max_entries(map, entries as u32);
         }

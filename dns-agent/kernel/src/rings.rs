@@ -28,6 +28,16 @@ impl AsyncRing {
     pub async fn ready(&mut self) -> io::Result<ReadyRing<'_>> {
         self.0.readable_mut().await.map(ReadyRing)
     }
+
+    /// Returns when the ring may have items. `read_now` must then be called until it is empty.
+    pub async fn wait(&mut self) -> io::Result<()> {
+        self.0.readable().await.map(|mut ready| ready.clear_ready())
+    }
+
+    /// Like `ReadyRing::read`, but with no wait for the kernel's notice.
+    pub fn read_now(&mut self, max_items: usize, mut take: impl FnMut(&[u8])) -> bool {
+        (0..max_items).any(|_| self.0.get_mut().next().map(|item| take(&item)).is_none())
+    }
 }
 
 impl ReadyRing<'_> {

@@ -21,6 +21,10 @@ impl SharedState {
         Ok(state)
     }
 
+    pub fn get(&self) -> State {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).0
+    }
+
     /// An edit that changes nothing costs no system call.
     pub fn edit(&self, edit: impl FnOnce(&mut State)) -> Result<(), Error> {
         let (current, map) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);

@@ -28,6 +28,7 @@ use super::values;
 use crate::{
     config::{Config, DatapathSettings, SocketSettings, UpstreamSettings},
     logging::LogFormat,
+    query_log::{LogTarget, QueryLogSettings},
 };
 
 pub const STATE_DIR: &str = "/var/lib/reflex";
@@ -111,7 +112,7 @@ pub struct RunFlags {
     )]
     list_jitter: Duration,
 
-    /// `observe` counts and audits but passes every query; `off` detaches
+    /// `observe` passes every query, and reports what serving would change; `off` detaches
     #[arg(long, value_parser = values::one_of::<Mode>(), default_value = "serve", help_heading = "Hooks")]
     mode: Mode,
     /// The ConfigMap whose key `mode` overrides --mode on every node
@@ -258,6 +259,28 @@ pub struct RunFlags {
     /// How to write the log
     #[arg(long, value_parser = values::one_of::<LogFormat>(), default_value = "text", help_heading = "Process")]
     pub log_format: LogFormat,
+    /// Record every query: as JSON lines to `-` or a file, or to dnstap+unix://PATH or
+    /// dnstap+tcp://IP:PORT
+    #[arg(long, value_name = "TARGET", help_heading = "Process")]
+    query_log: Option<LogTarget>,
+    /// The size at which that file is rotated
+    #[arg(
+        long,
+        value_name = "MIB",
+        default_value_t = 100,
+        value_parser = clap::value_parser!(u32).range(1..),
+        help_heading = "Process"
+    )]
+    query_log_size: u32,
+    /// How many rotated files are kept
+    #[arg(
+        long,
+        value_name = "FILES",
+        default_value_t = 5,
+        value_parser = clap::value_parser!(u32).range(1..=1000),
+        help_heading = "Process"
+    )]
+    query_log_files: u32,
     /// The most records that the kernel holds; a Service has about four. The agent answers the rest
     #[arg(
         long,
@@ -350,6 +373,11 @@ impl RunFlags {
                 tc_mode: self.tc_mode,
                 nic_rate: self.nic_rate,
             },
+            query_log: self.query_log.map(|target| QueryLogSettings {
+                target,
+                max_file_bytes: u64::from(self.query_log_size) << 20,
+                rotated_files: self.query_log_files,
+            }),
             state_dir: self.state_dir,
         }
     }

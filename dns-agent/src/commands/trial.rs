@@ -28,15 +28,18 @@ pub fn text(trial: &Trial) -> String {
         ),
         format!("Failed    {} queries, of which {} need not have", failed.total, failed.avoidable),
     ];
+    let (transient, lasting): (Vec<_>, Vec<_>) =
+        trial.differences.iter().partition(|it| it.changed_while_cached);
     [
         format!("\n\n{}", lines.join("\n")),
-        findings("WOULD DIFFER", &trial.differences),
-        findings("NEED NOT STALL OR FAIL", &trial.avoidable_lookups),
+        findings("WOULD DIFFER", &lasting),
+        findings("CHANGED WHILE CACHED", &transient),
+        findings("NEED NOT STALL OR FAIL", &Vec::from_iter(&trial.avoidable_lookups)),
     ]
     .concat()
 }
 
-fn findings(title: &str, findings: &[TrialFinding]) -> String {
+fn findings(title: &str, findings: &[&TrialFinding]) -> String {
     let cut = |text: &str| match text.char_indices().nth(MAX_CELL) {
         Some((at, _)) => format!("{}...", &text[..at]),
         None => text.to_owned(),

@@ -54,7 +54,7 @@ impl From<&QueryEvent> for TracedQuery {
             verdict: event.handler.verdict().to_owned(),
             reason: event.handler.reason().to_owned(),
             rcode: event.rcode.map(|rcode| text::rcode(rcode).to_owned()),
-            unanswered: false,
+            unanswered: event.is_unanswered,
             server: event.server.map(|server| server.to_string()),
             seconds: event.duration.as_secs_f64(),
         }

@@ -16,7 +16,7 @@ pub struct Trial {
     pub stalled: TrialProblems,
     /// Queries that got an error, or no reply at all.
     pub failed: TrialProblems,
-    /// One for each question, the most frequent first.
+    /// One for each question: the most frequent first, and those that a cache may explain last.
     pub differences: Vec<TrialFinding>,
     /// The questions that have stalled or failed and need not have, the most frequent first.
     pub avoidable_lookups: Vec<TrialFinding>,
@@ -27,7 +27,7 @@ pub struct Trial {
 pub struct TrialAnswers {
     pub same: u64,
     pub differs: u64,
-    /// A server's answer has changed while Reflex would still have had the old one cached.
+    /// The name has changed within its TTL, and one side still had the old answer cached.
     pub differs_cached: u64,
     /// Reflex would have asked a server too.
     pub forwarded: u64,
@@ -51,6 +51,8 @@ pub struct TrialFinding {
     pub from: String,
     /// What Reflex would have answered from: `zone`, `flag`, `cache`, `stale` or `backend`.
     pub source: String,
+    /// Whether the name has changed within its TTL, so that a cache may explain the difference.
+    pub changed_while_cached: bool,
     /// What it would have answered, unless it would have had to ask a backend.
     pub reflex: Option<String>,
     /// What the client got.

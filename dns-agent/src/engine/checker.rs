@@ -7,10 +7,14 @@ use std::{
     collections::{BTreeMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
-use dns_common::{maps::PERMIT_ASSUMED, wire::PORT};
+use dns_common::{
+    maps::{ON_NODE, PERMIT_ASSUMED},
+    verdict::{AnyHook, Outcome},
+    wire::PORT,
+};
 use rand::seq::IteratorRandom;
 use reflex_core::{
     desired::DesiredState,
@@ -21,6 +25,7 @@ use reflex_core::{
         Progress, Release, Targets, TcpPermits, TcpStanding,
     },
     streams::StreamRoute,
+    traces::{PacketKind, TracedPacket},
     wire::{Question, frame::Datagram},
 };
 use reflex_kernel::{Exchanges, Injector, PermitMap};
@@ -28,7 +33,10 @@ use tokio::{sync::watch, task::JoinSet};
 use tracing::{debug, info, warn};
 
 use super::probes::{self, Prober};
-use crate::{observe::Telemetry, sockets::PodSender};
+use crate::{
+    observe::{HandedBack, Telemetry},
+    sockets::PodSender,
+};
 
 /// What has come of a probe.
 struct Probed {
@@ -179,7 +187,7 @@ impl Checker {
             self.permits.hurry(own, now);
         }
         if let Some(refused) = self.held.hold(own, (link, query), is_private, now) {
-            return release(injector, &refused, Release::HandBack);
+            return release(injector, &self.telemetry, &refused, Release::HandBack);
         }
         self.poll(injector, now);
     }
@@ -211,7 +219,7 @@ impl Checker {
             _ if self.permits.awaits_check(own) => Progress::Delayed,
             _ => Progress::NotServed,
         };
-        self.held.poll(progress, now, |query, how| release(injector, query, how));
+        self.held.poll(progress, now, |query, how| release(injector, &self.telemetry, query, how));
         let of_checks = [&self.permits, &self.tcp.checks].map(|permits| permits.wakes_at(now));
         self.wakes_at = of_checks.into_iter().chain([self.held.wakes_at()]).flatten().min();
     }
@@ -329,7 +337,27 @@ impl Checker {
 }
 
 /// A query that cannot be put back counts as a lost packet, which its client sends again.
-fn release(injector: &mut Injector, (link, query): &(u32, Datagram), how: Release) {
+fn release(
+    injector: &mut Injector,
+    telemetry: &Telemetry,
+    (link, query): &(u32, Datagram),
+    how: Release,
+) {
+    // A pod's hook traces such a query again, and the node's takes it for one of the agent's own.
+    if how == Release::HandBack && link & ON_NODE != 0 && telemetry.tracer.is_on() {
+        telemetry.tracer.hand_back(HandedBack::Packet(TracedPacket {
+            kind: PacketKind::Query(Outcome::PassNoPermit),
+            link: *link,
+            hook: AnyHook::Node,
+            client: query.from.socket,
+            server: query.to.socket,
+            at: Instant::now(),
+            time: SystemTime::now(),
+            took: Duration::ZERO,
+            payload: query.payload.clone(),
+            len: query.payload.len(),
+        }));
+    }
     let frame = if how == Release::Serve { query.repeat() } else { query.hand_back() };
     frame.into_iter().for_each(|frame| _ = injector.hand_back(*link, &frame));
 }

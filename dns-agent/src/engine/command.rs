@@ -15,7 +15,7 @@ use reflex_kernel::BpfRecordMaps;
 use tokio::sync::oneshot;
 
 use super::responder::ReplyPath;
-use crate::control::Flushed;
+use crate::control::{Flushed, Trial};
 
 pub enum Command {
     ApplyChanges(Vec<Change>),
@@ -25,6 +25,7 @@ pub enum Command {
     SetObserving(bool),
     SetUpstreams(Vec<Upstream>),
     Flush(FlushedNames, oneshot::Sender<Flushed>),
+    ReportTrial(oneshot::Sender<Option<Trial>>),
     /// The engine replies once its own answers follow all earlier commands.
     NotifyWhenApplied(oneshot::Sender<()>),
     /// The engine replies once the effects of all earlier commands are in the maps.

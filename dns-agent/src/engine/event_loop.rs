@@ -12,6 +12,7 @@ use std::{
 
 use dns_common::maps::{MISSES_AS_CLIENT, MISSES_BY_ZONE};
 use reflex_core::{
+    desired::Mode,
     forwarder::{Attempt, AttemptResult, DEADLINE, Origin, Pool, Purpose},
     permits::check_question,
     promptness::Promptness,
@@ -37,10 +38,11 @@ use super::{
     log,
     reach::ReachFinder,
     responder::{ReplyPath, Responder},
+    trial::RunningTrial,
 };
 use crate::{
     control::Flushed,
-    observe::Telemetry,
+    observe::{Observed, Telemetry},
     sockets::{Exchanged, Listener, ReceivedQuery, close_idle_connections, exchange},
 };
 
@@ -87,6 +89,7 @@ pub struct Engine {
     /// By link, those that wait for a check.
     pub(super) held_syns: HashMap<u32, Vec<Segment>>,
     pub(super) is_stopping: bool,
+    trial: Option<RunningTrial>,
     pub(super) telemetry: Arc<Telemetry>,
 }
 
@@ -116,9 +119,11 @@ impl Engine {
             conntrack,
             held_syns: HashMap::new(),
             is_stopping: false,
+            trial: None,
             telemetry,
         };
         engine.update_controls().map_err(io::Error::other)?;
+        engine.update_tracing(Instant::now()).map_err(io::Error::other)?;
         Ok(engine)
     }
 
@@ -128,6 +133,7 @@ impl Engine {
         punts: Ring,
         listeners: Vec<Listener>,
         mut commands: mpsc::Receiver<Command>,
+        mut observed: mpsc::Receiver<Observed>,
     ) -> io::Result<()> {
         let mut punts = AsyncRing::new(punts)?;
         let (sender, mut received) = mpsc::channel(BATCH);
@@ -164,6 +170,7 @@ impl Engine {
                         ends_at = Some(Instant::now() + LINGER);
                     }
                 },
+                Some(batch) = observed.recv() => self.handle_observed(batch),
                 () = self.checker.next() => self.checker.poll(&mut self.responder.injector, Instant::now()),
                 () = self.responder.tcp.next(|| self.resolver.spend_budget(Instant::now())) => {}
                 () = yield_now(), if has_work => {}
@@ -250,7 +257,11 @@ impl Engine {
         match command {
             Command::ApplyChanges(changes) => {
                 for change in changes {
-                    self.records.invalidate(self.resolver.apply(change));
+                    let scopes = self.resolver.apply(change);
+                    if let Some(trial) = &mut self.trial {
+                        trial.shadow.note_changes(&scopes, self.resolver.routes(), now);
+                    }
+                    self.records.invalidate(scopes);
                 }
             }
             Command::SetFreshness(freshness) => {
@@ -263,20 +274,33 @@ impl Engine {
             }
             Command::SetRules(rules, zone) => {
                 self.resolver.set_rules(rules, zone, now);
+                self.trial.iter_mut().for_each(|trial| trial.shadow.clear_cache());
                 self.checker.set_question(check_question(self.resolver.routes().zone().domain()));
                 self.update_controls()?;
             }
-            Command::SetObserving(only_observes) => self.controls.set_observing(only_observes)?,
+            Command::SetObserving(only_observes) => {
+                if !only_observes {
+                    self.end_trial();
+                }
+                self.controls.set_observing(only_observes)?;
+            }
             Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
             Command::Flush(names, reply) => {
                 let dropped = self.resolver.flush(&names);
+                self.trial.iter_mut().for_each(|trial| trial.shadow.clear_cache());
                 let kernel =
                     self.records.remove_hot(|name, uses_zone| dropped.may_cover(name, uses_zone));
                 let _ = reply.send(Flushed { agent: dropped.count, kernel });
             }
+            Command::ReportTrial(reply) => {
+                self.update_tracing(now)?;
+                let _ = reply.send(self.trial.as_ref().map(|trial| trial.report(now)));
+            }
             Command::NotifyWhenApplied(notify) => _ = notify.send(()),
             Command::NotifyWhenSynced(notify) => self.waiting_for_sync.push(notify),
             Command::NotifyWhenChecked(notify) => {
+                // A trial has begun by the time that the agent is ready.
+                self.update_tracing(now)?;
                 self.checker.poll(&mut self.responder.injector, now);
                 self.waiting_for_checks.push(notify);
             }
@@ -285,7 +309,7 @@ impl Engine {
             }
             Command::Inspect(inspect) => {
                 // `trace` relies on this to know that tracing has begun.
-                self.controls.set_tracing(self.telemetry.tracer.is_on())?;
+                self.update_tracing(now)?;
                 inspect(EngineView { resolver: &self.resolver, records: &self.records });
             }
         }
@@ -317,7 +341,44 @@ impl Engine {
         }
         self.telemetry.vitals.note_progress();
         self.resolver.poll_audit(|| self.telemetry.zone_answers(), now);
-        self.controls.set_tracing(self.telemetry.tracer.is_on())
+        if let Some((trial, backends)) = self.trial.as_mut().zip(self.resolver.backends()) {
+            trial.shadow.note_backends(backends, now);
+        }
+        self.update_tracing(now)
+    }
+
+    /// Starts or ends the trial, and has the kernel trace while anything needs it.
+    fn update_tracing(&mut self, now: Instant) -> KernelResult {
+        if self.controls.is_observing() && self.telemetry.desired.borrow().mode == Mode::Observe {
+            self.trial.get_or_insert_with(|| RunningTrial::new(self.telemetry.clone(), now));
+        } else {
+            self.end_trial();
+        }
+        self.controls.set_tracing(self.trial.is_some() || self.telemetry.tracer.is_on())
+    }
+
+    /// A trial's hot replies are those that clients got, and a pod can forge its own. So they must be
+    /// gone before the kernel answers again.
+    fn end_trial(&mut self) {
+        if self.trial.take().is_some() {
+            self.records.remove_hot(|_, _| true);
+        }
+    }
+
+    fn handle_observed(&mut self, Observed { queries, missed, overdue_since }: Observed) {
+        let Some(trial) = &mut self.trial else { return };
+        let now = Instant::now();
+        trial.add_missed(missed);
+        for query in &queries {
+            trial.judge(query, self.resolver.routes(), &mut self.records, now);
+        }
+        // Nothing shows which backend a query has gone to, so each is probed.
+        if let Some(sent_at) = overdue_since {
+            let members = self.resolver.backends().map_or(&[][..], Pool::members);
+            for backend in Vec::from_iter(members.iter().map(|it| it.server.address)) {
+                self.resolver.suspect(backend, sent_at, now);
+            }
+        }
     }
 
     fn tick_pods(&mut self, now: Instant) {
@@ -362,7 +423,13 @@ impl Engine {
             self.waiting_for_checks.drain(..).for_each(|notify| _ = notify.send(()));
         }
         for question in self.records.poll(now) {
-            self.resolver.refresh(&question, now);
+            match &mut self.trial {
+                Some(trial) => {
+                    let hot = trial.shadow.refresh(&question, self.resolver.routes(), now);
+                    hot.into_iter().for_each(|hot| self.records.insert_hot(hot, now));
+                }
+                None => self.resolver.refresh(&question, now),
+            }
         }
         self.resolver.poll(now);
         self.apply_effects(now);

@@ -226,7 +226,8 @@ impl Engine {
         channel: Channel,
     ) {
         let now = Instant::now();
-        let mut channel = ReplyPath { channel, arrived_at: now };
+        let id = message.first_chunk().copied().map_or(0, u16::from_be_bytes);
+        let mut channel = ReplyPath { channel, arrived_at: now, id };
         match Query::parse(message) {
             Ok(mut query) => {
                 query.is_over_tcp = channel.channel.is_tcp();

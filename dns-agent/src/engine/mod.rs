@@ -11,6 +11,7 @@ mod reach;
 mod relays;
 mod responder;
 mod stream_server;
+mod trial;
 
 pub use self::{
     command::{Command, EngineView},

@@ -6,11 +6,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use bytes::Bytes;
 use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
     event::{Handler, QueryEvent},
     resolver::{Client, Reply, ReplySource},
+    traces::Passed,
     upstream::Upstream,
     wire::{Question, Rejection},
 };
@@ -18,7 +20,10 @@ use reflex_kernel::{Injector, Senders, StreamMap};
 use tracing::{Level, debug, field, warn};
 
 use super::stream_server::StreamServer;
-use crate::{observe::Telemetry, sockets::Channel};
+use crate::{
+    observe::{HandedBack, Telemetry},
+    sockets::Channel,
+};
 
 /// The least time between two warnings about a flood.
 const SHED_WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -27,20 +32,22 @@ const SHED_WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct ReplyPath {
     pub channel: Channel,
     pub arrived_at: Instant,
+    pub id: u16,
 }
 
 /// What a client has been given.
 #[derive(Clone, Copy)]
-struct Ending {
+struct Ending<'a> {
     source: ReplySource,
     rcode: Option<ResponseCode>,
+    reply: Option<&'a [u8]>,
     server: Option<Upstream>,
     is_truncated: bool,
 }
 
-impl Ending {
+impl Ending<'_> {
     fn without_reply(source: ReplySource) -> Self {
-        Self { source, rcode: None, server: None, is_truncated: false }
+        Self { source, rcode: None, reply: None, server: None, is_truncated: false }
     }
 }
 
@@ -74,7 +81,11 @@ impl Responder {
         let message = answer.render(&query, limit, ttl, rand::random::<u32>() as usize);
         let is_truncated = u16::from_be_bytes([message[2], message[3]]) & flag::TRUNCATED != 0;
         let rcode = Some(answer.rcode());
-        self.record(&path, &query.question, Ending { source, rcode, server, is_truncated });
+        self.record(
+            &path,
+            &query.question,
+            Ending { source, rcode, reply: Some(&message), server, is_truncated },
+        );
         self.send(path.channel, message);
         is_truncated
     }
@@ -82,13 +93,10 @@ impl Responder {
     /// A query that has no ordinary path gets SERVFAIL. One that cannot be put back counts as a lost
     /// packet or connection, which its client tries again.
     pub fn hand_back(&mut self, client: Client<ReplyPath>) {
-        if self.put_back(&client.channel.channel) {
-            let ending = Ending::without_reply(ReplySource::HandedBack);
-            self.record(&client.channel, &client.query.question, ending);
-        } else if client.channel.channel.punted_at().is_some() {
-            self.give_up(&client);
-        } else {
+        if client.channel.channel.punted_at().is_none() {
             self.reply(client, Reply::servfail(ReplySource::Failed), None);
+        } else {
+            self.put_back(&client.channel, Some(&client.query.question));
         }
     }
 
@@ -107,25 +115,48 @@ impl Responder {
         rejection: Rejection,
     ) {
         match rejection {
-            _ if may_leave && self.put_back(&path.channel) => {
-                let ending = Ending::without_reply(ReplySource::HandedBack);
-                question.iter().for_each(|question| self.record(&path, question, ending));
+            _ if may_leave && path.channel.punted_at().is_some() => {
+                self.put_back(&path, question.as_ref());
             }
-            Rejection::Reply(reply) if !(may_leave && path.channel.punted_at().is_some()) => {
+            Rejection::Reply(reply) => {
+                if let Some(question) = question.filter(|_| self.telemetry.tracer.is_on()) {
+                    let rcode = Some(ResponseCode::from_low(reply[3] & flag::RCODE as u8));
+                    let failed = Ending::without_reply(ReplySource::Failed);
+                    let ending = Ending { rcode, reply: Some(&reply), ..failed };
+                    self.telemetry.tracer.publish(self.describe(&path, &question, ending));
+                }
                 self.send(path.channel, reply);
             }
-            _ => self.leave_unanswered(&path.channel),
+            Rejection::Ignore => self.leave_unanswered(&path.channel),
         }
     }
 
-    /// Returns whether the query is now on the ordinary path. Only one that a hook has taken can be.
-    fn put_back(&mut self, channel: &Channel) -> bool {
-        match channel {
+    /// Puts a query that a hook has taken on the ordinary path.
+    fn put_back(&mut self, path: &ReplyPath, question: Option<&Question>) {
+        let tracer = &self.telemetry.tracer;
+        let handed_back = Ending::without_reply(ReplySource::HandedBack);
+        // The hook is about to see the query again, and its reply, so the tracer has to know first.
+        if let Some((question, link)) =
+            question.zip(path.channel.punted_at()).filter(|_| tracer.is_on())
+        {
+            let event = self.describe(path, question, handed_back);
+            tracer.hand_back(HandedBack::Query(Passed {
+                event,
+                link: link.id,
+                asked_at: path.arrived_at,
+            }));
+        }
+        let is_back = match &path.channel {
             Channel::Punt(link, datagram) => {
                 datagram.hand_back().is_some_and(|it| self.injector.hand_back(link.id, &it).is_ok())
             }
             Channel::Stream(_, query) => self.tcp.relay(query),
             Channel::Udp(_) | Channel::Tcp { .. } => false,
+        };
+        let ending = if is_back { handed_back } else { Ending::without_reply(ReplySource::Failed) };
+        question.iter().for_each(|question| self.count(path, question, ending));
+        if !is_back {
+            self.leave_unanswered(&path.channel);
         }
     }
 
@@ -147,34 +178,24 @@ impl Responder {
         }
     }
 
-    /// Counts a query. Its event is built only if something is going to read it.
+    /// Counts a query and traces it. Its event is built only if something is going to read it.
     fn record(&mut self, path: &ReplyPath, question: &Question, ending: Ending) {
-        let Telemetry { metrics, tracer, hooks, .. } = &*self.telemetry;
-        let ReplyPath { channel, arrived_at } = path;
-        let Ending { source, rcode, server, is_truncated } = ending;
-        let duration = arrived_at.elapsed();
-        metrics.count_reply(source, rcode, duration);
-        metrics.count_transport(channel.is_tcp(), is_truncated);
-        let warns = source == ReplySource::Shed
+        self.count(path, question, ending);
+        if self.telemetry.tracer.is_on() {
+            self.telemetry.tracer.publish(self.describe(path, question, ending));
+        }
+    }
+
+    fn count(&mut self, path: &ReplyPath, question: &Question, ending: Ending) {
+        let metrics = &self.telemetry.metrics;
+        metrics.count_reply(ending.source, ending.rcode, path.arrived_at.elapsed());
+        metrics.count_transport(path.channel.is_tcp(), ending.is_truncated);
+        let warns = ending.source == ReplySource::Shed
             && self.warned_at.is_none_or(|at| at.elapsed() >= SHED_WARNING_INTERVAL);
-        if !(warns || tracer.is_on() || tracing::enabled!(Level::DEBUG)) {
+        if !(warns || tracing::enabled!(Level::DEBUG)) {
             return;
         }
-        let punted_at = channel.punted_at();
-        let (source_address, destination) = channel.addresses();
-        let event = QueryEvent {
-            time: SystemTime::now() - duration,
-            duration,
-            pod: punted_at.and_then(|link| hooks.borrow().pod_on(link.id).cloned()),
-            source: source_address,
-            destination: hooks.borrow().asked_address(punted_at.map_or(0, |it| it.id), destination),
-            question: question.clone(),
-            is_over_tcp: channel.is_tcp(),
-            is_truncated,
-            handler: Handler::Agent(punted_at.map(|link| link.hook), source),
-            rcode,
-            server,
-        };
+        let event = self.describe(path, question, ending);
         debug!(
             source = %event.source,
             destination = %event.destination,
@@ -182,12 +203,35 @@ impl Responder {
             seconds = event.duration.as_secs_f64(),
             "{event}"
         );
-        tracer.publish(&event);
         if warns {
             let sender = event.sender();
-            let question = event.question;
             warn!("shedding queries from {sender}, such as {question}: too many are unanswered");
             self.warned_at = Some(Instant::now());
+        }
+    }
+
+    fn describe(&self, path: &ReplyPath, question: &Question, ending: Ending) -> QueryEvent {
+        let ReplyPath { channel, arrived_at, id } = path;
+        let Ending { source, rcode, reply, server, is_truncated } = ending;
+        let (hooks, duration) = (self.telemetry.hooks.borrow(), arrived_at.elapsed());
+        let punted_at = channel.punted_at();
+        let (source_address, destination) = channel.addresses();
+        QueryEvent {
+            time: SystemTime::now() - duration,
+            duration,
+            pod: punted_at.and_then(|link| hooks.pod_on(link.id).cloned()),
+            source: source_address,
+            destination: hooks.asked_address(punted_at.map_or(0, |it| it.id), destination),
+            ports: channel.ports(),
+            id: *id,
+            question: question.clone(),
+            is_over_tcp: channel.is_tcp(),
+            handler: Handler::Agent(punted_at.map(|link| link.hook), source),
+            rcode,
+            reply: reply.map(Bytes::copy_from_slice),
+            is_unanswered: reply.is_none() && source == ReplySource::Failed,
+            is_truncated,
+            server,
         }
     }
 }

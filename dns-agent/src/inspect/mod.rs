@@ -16,4 +16,4 @@ mod status;
 mod trace;
 mod trial;
 
-pub use self::{inspector::Inspector, metrics::engine_metrics, server::serve, trace::relay_traces};
+pub use self::{inspector::Inspector, metrics::engine_metrics, server::serve};

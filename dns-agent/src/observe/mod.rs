@@ -4,10 +4,14 @@ pub mod http;
 mod metrics;
 mod scrape;
 mod telemetry;
+mod trace_reader;
 mod tracer;
+mod trial_metrics;
 mod vitals;
 
 pub use self::{
     metrics::{Label, PREFIX, SynResult, labelled_gauges},
     telemetry::Telemetry,
+    trace_reader::{Observed, TRIAL_BACKLOG, TraceReader},
+    tracer::{HandedBack, Tracer},
 };

@@ -25,6 +25,8 @@ use super::{
 pub fn registry(telemetry: &Telemetry) -> Registry {
     let mut registry = Registry::with_prefix(PREFIX);
     telemetry.metrics.register(&mut registry);
+    telemetry.trial.register(&mut registry);
+    telemetry.tracer.log.iter().for_each(|log| log.register(&mut registry));
     telemetry
         .metrics
         .register_transports(telemetry.counters.tally(Tally::PassedSyn), &mut registry);

@@ -12,7 +12,7 @@ use reflex_core::{
 use reflex_kernel::Counters;
 use tokio::sync::watch;
 
-use super::{metrics::Metrics, tracer::Tracer, vitals::Vitals};
+use super::{metrics::Metrics, tracer::Tracer, trial_metrics::TrialMetrics, vitals::Vitals};
 
 pub struct Telemetry {
     /// The agent's counts.
@@ -21,6 +21,7 @@ pub struct Telemetry {
     pub counters: Counters,
     pub vitals: Vitals,
     pub tracer: Tracer,
+    pub trial: TrialMetrics,
     pub hooks: watch::Receiver<HookStatus>,
     pub desired: watch::Receiver<Arc<DesiredState>>,
     /// What the checks have shown.
@@ -30,6 +31,7 @@ pub struct Telemetry {
 impl Telemetry {
     pub fn new(
         counters: Counters,
+        tracer: Tracer,
         hooks: watch::Receiver<HookStatus>,
         desired: watch::Receiver<Arc<DesiredState>>,
     ) -> Self {
@@ -39,7 +41,8 @@ impl Telemetry {
             metrics: Metrics::default(),
             counters,
             vitals,
-            tracer: Tracer::default(),
+            tracer,
+            trial: TrialMetrics::default(),
             hooks,
             desired,
             bases: watch::Sender::default(),

@@ -61,6 +61,18 @@ impl Channel {
         }
     }
 
+    /// The client's port and the server's, or zero for one that is not kept.
+    pub fn ports(&self) -> [u16; 2] {
+        match self {
+            Self::Punt(_, datagram) => [datagram.from.socket.port(), datagram.to.socket.port()],
+            Self::Stream(_, StreamQuery { route, .. }) => {
+                [route.client.port(), route.server.port()]
+            }
+            Self::Udp(peer) => [peer.address.port(), 0],
+            Self::Tcp { .. } => [0, 0],
+        }
+    }
+
     /// The largest reply that the client takes. One over the MTU is sent in fragments, as cluster DNS
     /// sends it.
     pub fn max_reply(&self, query: &Query, max_udp_reply: Option<u16>) -> usize {

@@ -1,5 +1,5 @@
-//! Stands in for a CNI's programs in the tests: a stateful firewall and a policy at tc, a filter at
-//! XDP, and a socket load balancer.
+//! Stands in for a CNI's programs in the tests: a stateful firewall, a policy and a shortcut into pods
+//! at tc, a filter at XDP, and a socket load balancer.
 #![no_std]
 #![no_main]
 
@@ -9,7 +9,7 @@ mod runtime;
 use aya_ebpf::{
     bindings::{TC_ACT_OK, TC_ACT_SHOT, xdp_action},
     btf_maps::{Array, HashMap},
-    helpers::bpf_get_prandom_u32,
+    helpers::{bpf_get_prandom_u32, bpf_redirect_peer},
     macros::{btf_map, cgroup_sock_addr, classifier, xdp},
     programs::{SockAddrContext, TcContext, XdpContext},
 };
@@ -59,6 +59,20 @@ pub fn foreign_deny_dns(context: TcContext) -> i32 {
         TC_ACT_SHOT
     } else {
         TC_ACT_OK
+    }
+}
+
+/// By a pod's address, the index of the node's end of its veth.
+#[btf_map]
+static VETHS: HashMap<u32, u32, 16> = HashMap::new();
+
+/// Delivers a datagram straight into its pod, past the egress of that pod's veth.
+#[classifier]
+pub fn foreign_deliver(context: TcContext) -> i32 {
+    match read_endpoints(&context).and_then(|[_, to]| VETHS.get_ptr(to[0])) {
+        // SAFETY: the value stays mapped while the program runs, and the helper takes no pointers.
+        Some(index) => unsafe { bpf_redirect_peer(*index, 0) as i32 },
+        None => TC_ACT_OK,
     }
 }
 

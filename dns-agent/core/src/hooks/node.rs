@@ -11,8 +11,8 @@ pub struct NodeNetwork {
     pub uplinks: HashSet<u32>,
     /// The node's own addresses, each with the index of its interface.
     pub addresses: Vec<(IpAddr, u32)>,
-    /// Those of them at which a socket gets queries, and no proxy takes them first. Only served
-    /// addresses are looked at.
+    /// Those of them at which a socket gets queries, and no proxy takes them first. Only
+    /// `cache_candidates` are looked at.
     pub answered_locally: Vec<IpAddr>,
     /// Whether a socket that connects to the DNS Service is given a backend in its place.
     pub balances_in_socket: bool,
@@ -21,6 +21,22 @@ pub struct NodeNetwork {
     /// The indices of the interfaces by which the node reaches cluster DNS.
     pub dns_exits: HashSet<u32>,
     pub sandboxes: Vec<Sandbox>,
+}
+
+/// Where NodeLocal DNSCache puts its addresses.
+const NODE_CACHE_INTERFACE: &str = "nodelocaldns";
+
+impl NodeNetwork {
+    /// The node's addresses at which a node cache may be: a `served` one, or one of its own.
+    pub fn cache_candidates(&self, served: &[IpAddr]) -> Vec<IpAddr> {
+        let device = self.interfaces.iter().find(|it| it.name == NODE_CACHE_INTERFACE);
+        let is_candidate = |&&(address, index): &&(IpAddr, u32)| {
+            served.contains(&address)
+                || device.is_some_and(|it| it.index == index)
+                || matches!(address, IpAddr::V4(it) if it.is_link_local())
+        };
+        self.addresses.iter().filter(is_candidate).map(|&(address, _)| address).collect()
+    }
 }
 
 /// A network namespace, by its name. A descriptor would keep it alive after its pod.

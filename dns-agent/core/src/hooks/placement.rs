@@ -59,6 +59,8 @@ pub enum TrustedClients {
         /// Unless this is set, an address is served only while its checks allow it.
         no_check: Option<NoCheck>,
     },
+    /// The hook is there only to trace the queries of a pod that is not served.
+    Nobody { key: Key },
     /// Other hosts, from the networks of `HookGoal::allowed_hosts`.
     AllowedHosts,
     /// The node's own sockets.
@@ -67,7 +69,15 @@ pub enum TrustedClients {
 
 impl TrustedClients {
     pub fn pod(&self) -> Option<&Key> {
-        if let Self::Pod { key, .. } = self { key.as_ref() } else { None }
+        match self {
+            Self::Pod { key, .. } => key.as_ref(),
+            Self::Nobody { key } => Some(key),
+            Self::AllowedHosts | Self::Node { .. } => None,
+        }
+    }
+
+    pub fn is_nobody(&self) -> bool {
+        matches!(self, Self::Nobody { .. })
     }
 
     /// Whether its clients are served only as far as their checks allow.

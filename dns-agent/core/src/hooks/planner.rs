@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     sync::Arc,
     time::Instant,
 };
@@ -30,6 +30,10 @@ pub struct HookPlan {
     pub served: Vec<IpAddr>,
     /// Those of `served` that may have nothing behind them.
     pub extra: Vec<IpAddr>,
+    /// The addresses at which another node cache answers. Only observe mode looks at their queries.
+    pub node_caches: Vec<IpAddr>,
+    /// Whether the pods that are not served have hooks too, which only trace.
+    pub traces_all_pods: bool,
     /// The backends whose hits every hook answers.
     pub served_backends: Vec<IpAddr>,
     /// The backends that pods' sockets are given in place of the DNS Service.
@@ -70,11 +74,18 @@ pub struct Planner {
     has_tcx: bool,
     bindings: Bindings,
     node_hooks: NodeHooks,
+    pub traces_all_pods: bool,
 }
 
 impl Planner {
     pub fn new(settings: HookSettings, has_tcx: bool) -> Self {
-        Self { settings, has_tcx, bindings: Bindings::default(), node_hooks: NodeHooks::default() }
+        Self {
+            settings,
+            has_tcx,
+            bindings: Bindings::default(),
+            node_hooks: NodeHooks::default(),
+            traces_all_pods: false,
+        }
     }
 
     pub fn evidence_needed(
@@ -115,6 +126,7 @@ impl Planner {
             node_addresses: node_hooks::source_addresses(node, goal),
             encrypts_only_pods: node.interfaces.iter().any(|it| it.name == POD_TUNNEL),
             allowed_hosts: goal.allowed_hosts.clone(),
+            traces_all_pods: self.traces_all_pods,
             awaits_addresses: goal.pods.is_none() && evidence.peers.values().any(Vec::is_empty),
             ..HookPlan::default()
         };
@@ -141,7 +153,7 @@ impl Planner {
         plan.hooks.retain(|hook| goal.is_on && hook.interface.index <= INDEX_BITS);
         let is_blocked =
             |hook: &mut PlannedHook| !self.has_tcx && hook.interface.has_foreign_filter();
-        for hook in plan.hooks.extract_if(.., is_blocked) {
+        for hook in plan.hooks.extract_if(.., is_blocked).filter(|it| !it.trusted.is_nobody()) {
             plan.warnings.insert(format!(
                 "{:?} has another tc filter, which would shadow the hook or be bypassed by it. \
                  Without tcx, its queries take the ordinary path",
@@ -189,11 +201,11 @@ impl Planner {
             .no_check
             .or_else(|| why_no_check(&candidate, pod, &addresses, self.has_tcx))
             .or(is_backend.then_some(NoCheck::IsBackend));
-        let is_left_out = |pod: &Pod| {
+        let left_out = pod.filter(|pod| {
             goal.bypassed.contains(&pod.uid)
                 || no_check.is_some() && goal.needs_permit.contains(&pod.uid)
-        };
-        if addresses.is_empty() || pod.is_some_and(is_left_out) {
+        });
+        if addresses.is_empty() || left_out.is_some() && !self.traces_all_pods {
             return None;
         }
         let inside = candidate.inside.filter(|_| no_check != Some(NoCheck::OwnStack));
@@ -212,7 +224,10 @@ impl Planner {
             link,
             interface: interface.clone(),
             attach_point,
-            trusted: TrustedClients::Pod { key, addresses, may_steer, no_check },
+            trusted: match left_out {
+                Some(pod) => TrustedClients::Nobody { key: pod.key.clone() },
+                None => TrustedClients::Pod { key, addresses, may_steer, no_check },
+            },
             pod_side: candidate.pod_side().filter(|_| needs_pod_side),
         })
     }
@@ -221,12 +236,13 @@ impl Planner {
     fn add_served(&self, node: &NodeNetwork, goal: &HookGoal, plan: &mut HookPlan) {
         let names = node.interfaces.iter().map(|interface| (interface.index, &*interface.name));
         let names = HashMap::<u32, &str>::from_iter(names);
+        let is_agents = |address: &IpAddr| {
+            let mut own = self.settings.listen.iter().filter(|own| own.port() == PORT);
+            own.any(|own| own.ip() == *address || own.ip().is_unspecified())
+        };
+        plan.node_caches.extend(node.answered_locally.iter().filter(|it| !is_agents(it)));
         for &served in &goal.served {
-            let covers = |own: &SocketAddr| {
-                own.port() == PORT && (own.ip() == served || own.ip().is_unspecified())
-            };
-            let is_cache =
-                node.answered_locally.contains(&served) && !self.settings.listen.iter().any(covers);
+            let is_cache = plan.node_caches.contains(&served);
             match node.addresses.iter().find(|&&(address, _)| is_cache && address == served) {
                 Some((_, index)) => {
                     let name = names.get(index).copied().unwrap_or_default();

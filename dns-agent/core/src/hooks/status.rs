@@ -16,9 +16,15 @@ pub struct HookStatus {
     pub generation: u64,
     /// By link.
     pub interfaces: HashMap<u32, AttachedHook>,
+    /// By link, the hooks that only trace.
+    pub tracing: HashMap<u32, AttachedHook>,
+    /// Whether every pod that can have such a hook has it.
+    pub traces_all_pods: bool,
     /// The links that have just been unhooked, and can still take replies.
     pub leaving: HashMap<u32, PodSide>,
     pub served: Vec<IpAddr>,
+    /// As `HookPlan::node_caches`.
+    pub node_caches: Vec<IpAddr>,
     /// As `HookPlan::extra`.
     pub extra: Vec<IpAddr>,
     /// As `HookPlan::node_addresses`.
@@ -40,8 +46,13 @@ pub struct AttachedHook {
 }
 
 impl HookStatus {
+    /// The hook at a link, whether it serves or only traces.
+    pub fn at(&self, link: u32) -> Option<&AttachedHook> {
+        self.interfaces.get(&link).or_else(|| self.tracing.get(&link))
+    }
+
     pub fn pod_on(&self, link: u32) -> Option<&Key> {
-        self.interfaces.get(&link)?.trusted.pod()
+        self.at(link)?.trusted.pod()
     }
 
     /// The address that a client has asked. The node's hook sees its packets only after NAT.
@@ -52,7 +63,7 @@ impl HookStatus {
     }
 
     pub fn pod_side(&self, link: u32) -> Option<&PodSide> {
-        self.interfaces.get(&link).map_or(self.leaving.get(&link), |it| it.pod_side.as_ref())
+        self.at(link).and_then(|it| it.pod_side.as_ref()).or_else(|| self.leaving.get(&link))
     }
 
     /// While its sandbox is being replaced, a pod may have two.

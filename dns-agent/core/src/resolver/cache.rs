@@ -8,10 +8,12 @@ use std::{
 
 use quick_cache::{Weighter, unsync};
 
+use super::effect::HotReply;
 use crate::{
-    forwarder::{Failure, RoutedQuestion},
+    forwarder::{Failure, Origin, RoutedQuestion},
     routes::{Retention, Route},
     wire::{Answer, Question},
+    zone::Scope,
 };
 
 const BYTES: u64 = 16 << 20;
@@ -54,6 +56,17 @@ impl CachedReply {
     pub fn ttl(&self, now: Instant) -> Option<u32> {
         let left = self.expires_at.checked_duration_since(now).filter(|left| !left.is_zero())?;
         Some(left.as_secs_f64().ceil() as u32 + self.ttl_surplus)
+    }
+
+    pub fn to_hot(&self, question: &Question, scopes: Vec<Scope>, origin: Origin) -> HotReply {
+        HotReply {
+            question: question.clone(),
+            answer: self.answer.clone(),
+            expires_at: self.expires_at,
+            ttl_surplus: self.ttl_surplus,
+            scopes,
+            origin,
+        }
     }
 
     /// A client that comes back over TCP for the rest of a stale reply has already waited over UDP.

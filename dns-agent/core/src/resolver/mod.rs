@@ -14,3 +14,4 @@ pub use self::{
     flush::{Dropped, FlushedNames},
     serving::{Resolver, Sender},
 };
+pub(crate) use self::{cache::CachedReply, fallback::overrides};

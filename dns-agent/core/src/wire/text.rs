@@ -35,9 +35,15 @@ fn escaped(bytes: &[u8], special: &[u8]) -> String {
 }
 
 pub fn record(record: &Record, ttl: u32) -> String {
+    let (name, qtype) = (Name::from(&record.name), qtype(record.record_type()));
+    format!("{name} {ttl} IN {qtype} {}", data(record))
+}
+
+/// What follows a record's type.
+pub fn data(record: &Record) -> String {
     // hickory would turn punycode into Unicode, and print text as it is.
     let name = |name: &rr::Name| Name::from(name).to_string();
-    let data = match &record.data {
+    match &record.data {
         RData::CNAME(target) => name(target),
         RData::NS(target) => name(target),
         RData::PTR(target) => name(target),
@@ -49,8 +55,7 @@ pub fn record(record: &Record, ttl: u32) -> String {
             Vec::from_iter(quoted).join(" ")
         }
         other => escaped(other.to_string().as_bytes(), b""),
-    };
-    format!("{} {ttl} IN {} {data}", name(&record.name), qtype(record.record_type()))
+    }
 }
 
 #[cfg(test)]

@@ -85,7 +85,7 @@ fn pod_hook(plan: &HookPlan) -> Option<(AttachPoint, Option<NoCheck>)> {
             assert_eq!(addresses, &[IpAddr::from(POD)]);
             Some((hook.attach_point, *no_check))
         }
-        TrustedClients::AllowedHosts | TrustedClients::Node { .. } => None,
+        _ => None,
     })
 }
 

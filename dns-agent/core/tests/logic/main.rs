@@ -22,4 +22,5 @@ mod routes;
 mod rules;
 mod store;
 mod streams;
+mod traces;
 mod verdicts;

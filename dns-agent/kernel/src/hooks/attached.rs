@@ -11,7 +11,7 @@ use std::{
 use dns_common::{
     maps::{
         INDEX_BITS, ON_NODE, SERVED_BACKEND, SERVED_BALANCED, SERVED_BALANCED_ON_NODE,
-        SERVED_BEHIND_NAT, SERVED_EXTRA, SERVED_SERVICE,
+        SERVED_BEHIND_NAT, SERVED_BY_CACHE, SERVED_EXTRA, SERVED_SERVICE,
     },
     verdict::AnyHook,
 };
@@ -74,6 +74,8 @@ impl AttachedHooks {
         is_outdated: impl Fn() -> bool,
     ) -> BTreeSet<String> {
         let mut warnings = std::mem::take(&mut plan.warnings);
+        // Serving is more urgent than tracing.
+        plan.hooks.sort_by_key(|hook| hook.trusted.is_nobody());
         let planned = HashMap::from_iter(plan.hooks.iter().map(|hook| (hook.link, hook)));
         self.revoke_addresses(&planned);
         warnings.extend(self.set_addresses(node, &plan));
@@ -121,7 +123,7 @@ impl AttachedHooks {
             let (index, name) = (&hook.link, &hook.interface.name);
             let is_new = !self.hooks.contains_key(index);
             warnings.extend(match self.attach_or_update(hook) {
-                Ok(OtherPrograms::InFront) => Some(format!(
+                Ok(OtherPrograms::InFront) if !hook.trusted.is_nobody() => Some(format!(
                     "another program runs ahead of the hook on {name:?}, and may shadow it"
                 )),
                 Ok(_) => None,
@@ -133,7 +135,10 @@ impl AttachedHooks {
                 return warnings;
             }
         }
-        self.status.send_modify(|status| status.generation = generation);
+        self.status.send_modify(|status| {
+            status.generation = generation;
+            status.traces_all_pods = plan.traces_all_pods;
+        });
         warnings
     }
 
@@ -152,10 +157,12 @@ impl AttachedHooks {
                 (&plan.served_backends, SERVED_BACKEND),
                 (&plan.balanced_backends, SERVED_BALANCED),
                 (&plan.node_backends, on_node),
+                (&plan.node_caches, SERVED_BY_CACHE),
             ]),
         ];
         self.status.send_modify(|status| {
             status.served = plan.served.clone();
+            status.node_caches = plan.node_caches.clone();
             status.extra = plan.extra.clone();
             status.node_addresses = plan.node_addresses.clone();
             status.balances_in_socket = node.balances_in_socket;
@@ -189,7 +196,10 @@ impl AttachedHooks {
             self.leaving.insert(index, LeavingPod { side, _stubs, ends_at });
         }
         drop(live);
-        self.status.send_modify(|status| _ = status.interfaces.remove(&index));
+        self.status.send_modify(|status| {
+            status.interfaces.remove(&index);
+            status.tracing.remove(&index);
+        });
         debug!("released interface {index}");
         true
     }
@@ -207,6 +217,7 @@ impl AttachedHooks {
                     TrustedClients::Pod { addresses, .. } => {
                         debug!("serving {addresses:?} on {name:?}")
                     }
+                    TrustedClients::Nobody { key } => debug!("tracing {key} on {name:?}"),
                     TrustedClients::Node { .. } => debug!("serving the node on {name:?}"),
                     TrustedClients::AllowedHosts => {
                         info!("serving other hosts on {name:?}, hook {}", attachment.hook.label());
@@ -238,7 +249,14 @@ impl AttachedHooks {
             // told that it is served before it is. So both happen under the status's lock.
             let mut allowed = Ok(());
             self.status.send_modify(|status| {
-                status.interfaces.insert(index, attached);
+                let HookStatus { interfaces, tracing, .. } = status;
+                let (own, other) = if live.trusted.is_nobody() {
+                    (tracing, interfaces)
+                } else {
+                    (interfaces, tracing)
+                };
+                other.remove(&index);
+                own.insert(index, attached);
                 let mut addresses = live.trusted.pod_addresses().iter();
                 allowed =
                     addresses.try_for_each(|&it| self.permissions.allow(index, it, is_checked));

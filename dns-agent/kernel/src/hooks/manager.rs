@@ -49,14 +49,20 @@ impl HookManager {
         Self { settings, has_tcx, attached }
     }
 
-    /// Runs until the sender of `requests` is dropped, and then detaches everything.
-    pub async fn run(mut self, mut requests: watch::Receiver<HookRequest>) -> io::Result<()> {
+    /// Runs until the sender of `requests` is dropped, and then detaches everything. While
+    /// `is_tracing`, the pods that are not served are hooked too.
+    pub async fn run(
+        mut self,
+        mut requests: watch::Receiver<HookRequest>,
+        mut is_tracing: watch::Receiver<bool>,
+    ) -> io::Result<()> {
         let (netlink, notices) = Netlink::open()?;
         let mut survey = Survey::new(netlink, self.settings, self.has_tcx);
         let mut notices = pin!(notices.fuse());
         let mut logged = BTreeSet::new();
         while requests.has_changed().is_ok() {
             let HookRequest { goal, generation } = requests.borrow_and_update().clone();
+            survey.planner.traces_all_pods = *is_tracing.borrow_and_update();
             let mut recheck = RECHECK;
             let warnings = match survey.plan(&goal).await {
                 Ok((node, plan)) => {
@@ -76,6 +82,7 @@ impl HookManager {
             let mut notice = loop {
                 tokio::select! {
                     _ = requests.changed() => break None,
+                    Ok(()) = is_tracing.changed() => break None,
                     Some(notice) = notices.next() => break Some(notice),
                     () = &mut timer => break None,
                     () = survey.sandboxes.wait() => {}

@@ -13,7 +13,7 @@ const BALANCER_RECHECK: Duration = Duration::from_secs(10);
 pub struct Survey {
     pub netlink: Netlink,
     pub sandboxes: Sandboxes,
-    planner: Planner,
+    pub planner: Planner,
     balances_in_socket: bool,
     balances_on_node: bool,
     /// When that was found, and whether from inside a pod.
@@ -40,9 +40,7 @@ impl Survey {
         let mut node = self.netlink.node_network().await?;
         self.sandboxes.refresh(&self.netlink, &goal.served, true).await;
         node.sandboxes = self.sandboxes.all();
-        let local = node.addresses.iter().map(|&(address, _)| address);
-        node.answered_locally =
-            services::answered_locally(local.filter(|it| goal.served.contains(it)).collect());
+        node.answered_locally = services::answered_locally(node.cache_candidates(&goal.served));
         let now = Instant::now();
         self.look_for_balancer(&node, goal, now);
         node.balances_in_socket = self.balances_in_socket;

@@ -6,6 +6,7 @@ mod chart;
 mod churn;
 mod edits;
 mod footprint;
+mod forecast;
 mod freshness;
 mod generator;
 mod kinds;
@@ -15,6 +16,7 @@ mod meter;
 mod misses;
 mod node_clients;
 mod peers;
+mod query_log;
 mod scalable_cluster;
 mod services;
 mod sizes;
@@ -43,6 +45,10 @@ enum Part {
     Node,
     /// Queries that the agent answers or forwards.
     Misses,
+    /// The query log and observe mode, at 10,000 and 50,000 queries a second.
+    QueryLog,
+    /// Observe mode's forecast, beside what serving then gives.
+    Forecast,
     /// Traffic that is not DNS.
     Bystanders,
     /// Zones of 100 to 100,000 Services.
@@ -100,6 +106,10 @@ fn main() {
             Part::Tcp => tcp::run(bench.get_or_insert_with(start_cluster)),
             Part::Node => node_clients::run(bench.get_or_insert_with(start_cluster)),
             Part::Misses => misses::run(bench.get_or_insert_with(start_cluster)),
+            Part::QueryLog => query_log::run(rounds),
+            Part::Forecast => {
+                print("The share of queries that the kernel answers", forecast::run())
+            }
             Part::Bystanders => bystanders::run(rounds),
             Part::Sizes => sizes::run(rounds),
             Part::Footprint => footprint::run(rounds),

@@ -104,8 +104,13 @@ impl NodeLocal<'_> {
     }
 
     pub fn coredns(&self) -> Server {
+        self.coredns_with("")
+    }
+
+    pub fn coredns_with(&self, plugins: &str) -> Server {
         self.start("CoreDNS as a node cache", 10, "coredns -conf FILE", |address| {
-            format!(".:53 {{\nbind {address}\ncache 600\nforward . {DNS} {{\nforce_tcp\n}}\n}}\n")
+            let forward = format!("forward . {DNS} {{\nforce_tcp\n}}");
+            format!(".:53 {{\nbind {address}\ncache 600\n{forward}\n{plugins}\n}}\n")
         })
     }
 

@@ -17,7 +17,7 @@ use quick_cache::unsync;
 use super::{
     audit::{Audit, AuditCounts, AuditNotice},
     cache::{Cache, CachedReply},
-    effect::{Client, Effect, HotReply, Reply, ReplySource},
+    effect::{Client, Effect, Reply, ReplySource},
     flush::{Dropped, FlushedNames},
 };
 use crate::{
@@ -350,14 +350,7 @@ impl<C> Resolver<C> {
         scopes: Vec<Scope>,
         origin: Origin,
     ) {
-        self.effects.push_back(Effect::InsertHotReply(HotReply {
-            question: question.clone(),
-            answer: cached.answer.clone(),
-            expires_at: cached.expires_at,
-            ttl_surplus: cached.ttl_surplus,
-            scopes,
-            origin,
-        }));
+        self.effects.push_back(Effect::InsertHotReply(cached.to_hot(question, scopes, origin)));
     }
 
     fn reply(&mut self, client: Client<C>, reply: Reply) {
