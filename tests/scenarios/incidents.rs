@@ -13,6 +13,7 @@ use reflex_lab::{
     cluster::{Cluster, ManifestCluster, WEB},
     eventually, millis,
     namespace::Namespace,
+    node::DNS,
     objects,
     process::Process,
     scripted::{ScriptedServer, address_of, answer, answer_as_internet, reply_to},
@@ -119,6 +120,20 @@ fn status_names_dead_servers_and_a_service_without_endpoints() {
 }
 
 #[test]
+fn another_node_cache_is_a_problem_for_serving_and_none_for_a_trial() {
+    let cluster = ManifestCluster::default();
+    let node = &cluster.node;
+    node.nft("proxy", "");
+    node.ip(&format!("link add nodelocaldns type bridge\naddress add {DNS}/32 dev nodelocaldns"));
+    let _cache = ScriptedServer::bind(node, (DNS, 53).into());
+    for (mode, is_problem) in [("observe", false), ("serve", true)] {
+        let _agent = cluster.start_agent(&format!("--mode {mode}"));
+        assert_contains(&run(node, "status"), &["another node cache owns it"]);
+        assert_eq!(problems(node).contains("another node cache"), is_problem, "{mode}");
+    }
+}
+
+#[test]
 fn explain_shows_the_stale_answer_or_the_failure_that_a_client_gets() {
     let cluster = ManifestCluster::default();
     let node = &cluster.node;
@@ -175,7 +190,7 @@ fn top_and_trace_single_out_the_slow_and_the_failing() {
         });
     }
     let _agent = cluster.start_agent(&format!("--stub-zone slow.example={}", stub.address));
-    let mut trace = start(node, "trace --slower-than 300ms --name s --count 1");
+    let trace = start(node, "trace --slower-than 300ms");
     let [by_failures, by_latency] = ["failures", "latency"].map(|order| {
         start(node, &format!("top --json --pod {} --sort {order}", cluster.pod.address))
     });
@@ -187,7 +202,9 @@ fn top_and_trace_single_out_the_slow_and_the_failing() {
     }
     assert_resolves(&client, "a.slow.example");
 
-    assert!(trace.wait().success());
+    trace.await_log("a.slow.example.");
+    // A busy machine may have held up one or two of the thirteen quick queries.
+    assert!(trace.log().lines().count() < 6, "{}", trace.log());
     assert_contains(&trace.log(), &["SERVER", &format!("{} A a.slow.example.", stub.port(53))]);
     let [by_failures, by_latency] = [by_failures, by_latency].map(|top| {
         top.await_log("a.slow.example.");

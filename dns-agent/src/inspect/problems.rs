@@ -3,6 +3,7 @@
 use reflex_core::{
     desired::{DesiredState, Mode, ModeSource},
     forwarder::{Health, Pool},
+    hooks::HookStatus,
     resolver::ReplySource,
     routes::{ClusterDns, Freshness, Route, ZoneTrust},
     rules::Deferral,
@@ -63,6 +64,7 @@ impl EngineProblems {
 pub fn problems(
     status: &Status,
     desired: &DesiredState,
+    hooks: &HookStatus,
     engine: EngineProblems,
     latest: &Counts,
 ) -> Vec<String> {
@@ -76,7 +78,7 @@ pub fn problems(
         .chain(of_queries(latest, engine.is_ordinary_path_dead))
         .chain(engine.zone)
         .chain(of_settings(status, desired))
-        .chain(of_node(status, desired));
+        .chain(of_node(status, desired, hooks));
     all.map(|problem| problem.replace(char::is_control, " ")).collect()
 }
 
@@ -111,7 +113,7 @@ fn of_pool(pool: &Pool) -> Option<String> {
 }
 
 fn of_queries(counts: &Counts, is_ordinary_path_dead: bool) -> Vec<String> {
-    let seconds = counts.span.as_secs().max(1);
+    let seconds = counts.span.as_secs_f64().round().max(1.0);
     let matters =
         |part: u64, all: u64| part >= MIN_AFFECTED && part as f64 > MIN_SHARE * all as f64;
     let (lookups, queries) = (counts.lookups(), counts.queries());
@@ -169,7 +171,7 @@ fn of_settings(status: &Status, desired: &DesiredState) -> impl Iterator<Item = 
     [forbidden, unknown_mode, kube_dns].into_iter().flatten()
 }
 
-fn of_node(status: &Status, desired: &DesiredState) -> Vec<String> {
+fn of_node(status: &Status, desired: &DesiredState, hooks: &HookStatus) -> Vec<String> {
     let mut problems = Vec::new();
     if desired.mode == Mode::Off {
         return problems;
@@ -179,7 +181,13 @@ fn of_node(status: &Status, desired: &DesiredState) -> Vec<String> {
     if status.ready && desired.hooks.served.is_empty() && !has_upstreams {
         problems.push("There is no DNS Service to serve. Name it with --dns-service.".to_owned());
     }
-    if let [first, rest @ ..] = &status.warnings[..] {
+    // A trial is meant to run beside another node cache, whose warning begins with its address.
+    let is_expected = |warning: &&String| {
+        let subject = warning.split(' ').next().and_then(|word| word.parse().ok());
+        desired.mode == Mode::Observe && subject.is_some_and(|it| hooks.node_caches.contains(&it))
+    };
+    let warnings = Vec::from_iter(status.warnings.iter().filter(|it| !is_expected(it)));
+    if let [first, rest @ ..] = &warnings[..] {
         let more =
             if rest.is_empty() { String::new() } else { format!(" (and {} more)", rest.len()) };
         problems.push(format!("The hooks have a warning{more}: {first}. Run `doctor`."));

@@ -80,7 +80,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         forbidden: desired.forbidden.iter().map(|kind| kind.resource()).collect(),
         warnings: hooks.warnings.iter().cloned().collect(),
     };
-    Ok(Status { problems: problems(&status, &desired, of_engine, &latest), ..status })
+    Ok(Status { problems: problems(&status, &desired, &hooks, of_engine, &latest), ..status })
 }
 
 fn engine_status(

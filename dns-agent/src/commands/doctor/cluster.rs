@@ -100,7 +100,10 @@ pub fn check_query_logs(config: &Config, desired: &DesiredState, report: &mut Re
         return;
     }
     let lines = first_few(&Vec::from_iter(rules.query_logs.iter().map(ToString::to_string)));
-    if desired.mode != Mode::Serve && config.sockets.listen.is_empty() {
+    if config.query_log.is_some() {
+        report
+            .ok(CHECK, format!("--query-log has the queries that CoreDNS does not see ({lines})"));
+    } else if desired.mode != Mode::Serve && config.sockets.listen.is_empty() {
         let finding = format!(
             "CoreDNS logs queries ({lines}), and will miss most once Reflex serves. Set \
              --query-log before that"

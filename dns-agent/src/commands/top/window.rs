@@ -131,7 +131,11 @@ impl Window {
     fn domain_of<'a>(&self, name: &'a str) -> &'a str {
         match name.strip_suffix(&self.cluster_domain) {
             Some(front) if front.is_empty() || front.ends_with('.') => &name[front.len()..],
-            _ => psl::domain_str(name).unwrap_or(name),
+            _ => {
+                // The library leaves the final dot out of some domains, and not of others.
+                let bare = name.trim_end_matches('.');
+                psl::domain_str(bare).map_or(name, |domain| &name[bare.len() - domain.len()..])
+            }
         }
     }
 
