@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use reflex_cluster::{Delta, Informer};
 use reflex_core::{
-    desired::{BypassReason, ClusterSettings, DesiredState, Mode},
+    desired::{BypassReason, ClusterSettings, DesiredState, Mode, ModeSource},
     model::{Change, Key, Object, Store, WatchKind},
     policy::PolicyObstacle,
 };
@@ -27,11 +27,20 @@ const BYTES_IN_FLIGHT: usize = 1 << 20;
 const MIN_RECONCILE_PAUSE: Duration = Duration::from_millis(10);
 /// The mode `off` removes the hooks after this long, even if the engine has stalled.
 const MAX_DRAIN: Duration = Duration::from_secs(5);
+/// After a restart, the snapshot's mode holds if an API server has neither given the present one
+/// nor failed within this time. A busy one may queue a request for 15 s.
+const MAX_MODE_WAIT: Duration = Duration::from_secs(20);
+/// The same, where some queries have no ordinary path to take meanwhile.
+const SHORT_MODE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Controller {
     settings: ClusterSettings,
     listen: Vec<SocketAddr>,
     has_plain_upstreams: bool,
+    /// Whether flags name zones or addresses that only the agent serves.
+    serves_more_than_cluster_dns: bool,
+    /// When the wait for the mode began. `None` once it has been given up.
+    awaits_mode_since: Option<Instant>,
     engine: mpsc::Sender<Command>,
     hooks: watch::Sender<HookRequest>,
     desired: watch::Sender<Arc<DesiredState>>,
@@ -60,6 +69,9 @@ impl Controller {
             settings,
             listen,
             has_plain_upstreams: config.upstreams.are_plain(),
+            serves_more_than_cluster_dns: config.routes.private_zones().next().is_some()
+                || !config.cluster.extra_addresses.is_empty(),
+            awaits_mode_since: Some(Instant::now()),
             engine,
             hooks,
             desired,
@@ -74,9 +86,6 @@ impl Controller {
 
     /// Runs for as long as it is polled.
     pub async fn run(mut self, informer: &mut Informer, first: Delta) {
-        if self.settings.mode != Mode::Serve {
-            info!("the mode is {}", self.settings.mode.label());
-        }
         self.apply(first, informer).await;
         while !informer.is_synced() {
             self.take_next(informer).await;
@@ -89,7 +98,17 @@ impl Controller {
     }
 
     async fn take_next(&mut self, informer: &mut Informer) {
+        let mode_wait = self.mode_wait();
+        let gives_up_at = self.awaits_mode_since.zip(mode_wait).map(|(since, wait)| since + wait);
         tokio::select! {
+            () = sleep_until(gives_up_at.unwrap_or_else(Instant::now)), if gives_up_at.is_some() => {
+                self.awaits_mode_since = None;
+                if informer.use_saved_mode() {
+                    let wait = mode_wait.unwrap_or_default();
+                    info!("the mode has not been read within {wait:?}, so the snapshot's holds until it is");
+                    self.needs_reconcile = true;
+                }
+            }
             delta = informer.next() => self.apply(delta, informer).await,
             () = sleep_until(self.may_reconcile_at), if self.needs_reconcile => {
                 self.reconcile(informer.store()).await;
@@ -98,6 +117,13 @@ impl Controller {
         }
         // Updates may always be waiting, and signals and HTTP share this thread.
         yield_now().await;
+    }
+
+    /// For how long pods may pass for want of the mode. `None` once it is known.
+    fn mode_wait(&self) -> Option<Duration> {
+        let desired = self.desired.borrow();
+        let is_needed = self.serves_more_than_cluster_dns || !desired.cluster_dns.is_ready();
+        (!desired.knows_mode).then_some(if is_needed { SHORT_MODE_WAIT } else { MAX_MODE_WAIT })
     }
 
     async fn apply(&mut self, delta: Delta, informer: &Informer) {
@@ -174,10 +200,12 @@ impl Controller {
         if new.mode != old.mode {
             self.send(Command::SetObserving(new.mode != Mode::Serve)).await;
         }
-        // The engine reads queries between commands, so a new hook's could meet old rules, or no
-        // backend. Other changes do not wait, so that they take effect even if the engine has stalled.
+        // The engine reads queries between commands, so a new hook's could meet old rules, an old
+        // mode or no backend. Other changes do not wait, so that they take effect even if the engine
+        // has stalled.
         let gains_servers = new.cluster_dns != old.cluster_dns && !old.cluster_dns.is_ready();
-        if gains_servers || *rules != old.dns_config.rules {
+        let gains_hooks = new.hooks.is_on && !old.hooks.is_on;
+        if gains_servers || gains_hooks || *rules != old.dns_config.rules {
             self.wait_for_engine(Command::NotifyWhenApplied).await;
         }
         if new.hooks.is_on {
@@ -230,6 +258,14 @@ impl Controller {
     }
 }
 
+fn place_of(source: ModeSource, settings: &ClusterSettings) -> String {
+    match source {
+        ModeSource::Flag => "--mode".to_owned(),
+        ModeSource::Label => format!("the label reflex.dns/mode of the Node {}", settings.node),
+        ModeSource::ConfigMap => format!("the ConfigMap {}", settings.mode_config_map),
+    }
+}
+
 fn log_changes(old: &DesiredState, new: &DesiredState, settings: &ClusterSettings) {
     let service = &new.dns_service;
     if let Some(key) =
@@ -244,11 +280,12 @@ fn log_changes(old: &DesiredState, new: &DesiredState, settings: &ClusterSetting
         warn!(
             "{}: the mode {word:?} is unknown, so queries are only observed. Write serve, observe \
              or off",
-            settings.mode_config_map
+            place_of(new.mode_source, settings)
         );
     }
-    if new.mode != old.mode {
-        info!("the mode is {}", new.mode.label());
+    let known = |state: &DesiredState| state.knows_mode.then_some((state.mode, state.mode_source));
+    if let Some((mode, source)) = known(new).filter(|_| known(new) != known(old)) {
+        info!("the mode is {}, as set by {}", mode.label(), place_of(source, settings));
     }
     for (pod, reason) in new.pods.iter().filter(|(pod, reason)| old.pods.get(pod) != Some(reason)) {
         match reason {

@@ -149,6 +149,12 @@ impl Informer {
         delta
     }
 
+    /// Stops waiting for the API server's word on the mode, so that the snapshot's holds. Returns
+    /// whether it was waiting.
+    pub fn use_saved_mode(&mut self) -> bool {
+        WatchKind::MODE_SOURCES.map(|kind| self.store.set_outdated(kind, false)).contains(&true)
+    }
+
     /// Stops following the source, and writes the snapshot.
     pub async fn close(mut self) {
         self.follower.abort_all();
@@ -180,6 +186,8 @@ impl Informer {
                 delta.zone_changes.extend(kind.is_zone_input().then_some(change));
             }
         }
+        // The operator may have turned Reflex off since, perhaps because this agent had died.
+        WatchKind::MODE_SOURCES.into_iter().for_each(|kind| _ = store.set_outdated(kind, true));
         self.store = store;
         delta.is_from_large_list = true;
         self.confirmed_at = Some(SystemTime::UNIX_EPOCH + Duration::from_secs(live_at));
@@ -208,6 +216,7 @@ impl Informer {
                 self.store.set_forbidden(kind, matches!(update, Update::Forbidden(_)));
                 delta.affects_desired_state = true;
             }
+            Update::Unreachable => delta.affects_desired_state |= self.use_saved_mode(),
             Update::Manifests(objects) => {
                 for (kind, event) in manifests::as_lists(&objects) {
                     self.apply(kind, event, delta);
@@ -221,6 +230,7 @@ impl Informer {
         let ends_list = matches!(event, StoreEvent::Listed(_) | StoreEvent::ListEnded);
         let is_first = ends_list && !self.store.has_listed(kind);
         delta.is_from_large_list |= kind.is_large() && ends_list;
+        delta.affects_desired_state |= ends_list && !self.store.is_settled(kind);
         let mut changes = self.store.apply(kind, event);
         changes.iter().for_each(|change| self.omissions.log(change, Instant::now()));
         // Until its first list has ended, only the zone takes a kind's objects.

@@ -15,6 +15,7 @@ mod health;
 mod informer;
 pub mod manifests;
 mod omissions;
+mod outage;
 mod outline;
 mod proxy;
 pub mod raw;

@@ -68,7 +68,7 @@ fn effect(kind: WatchKind) -> &'static str {
     match kind {
         WatchKind::Services | WatchKind::Slices => "Cluster DNS is asked for the names affected",
         WatchKind::ServerSlices => "The endpoints affected are not used",
-        WatchKind::Node => "Backends are used whatever their zone",
+        WatchKind::Node => "Queries are only observed, unless the ConfigMap sets a mode",
         WatchKind::Corefile
         | WatchKind::CorefileImports
         | WatchKind::SecondImports

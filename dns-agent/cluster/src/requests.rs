@@ -22,7 +22,7 @@ const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=met
 const PAGE_SIZE: &str = "500";
 
 fn needs_only_metadata(kind: WatchKind) -> bool {
-    matches!(kind, WatchKind::Namespaces | WatchKind::ApiGroups)
+    matches!(kind, WatchKind::Namespaces | WatchKind::ApiGroups | WatchKind::Node)
 }
 
 fn path(selection: &Selection, parameters: &[(&str, &str)]) -> String {

@@ -2,7 +2,10 @@
 
 use std::{
     future::pending,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -16,12 +19,13 @@ use tokio::{
     sync::{mpsc, watch},
     time::{sleep, sleep_until},
 };
-use tracing::{info, warn};
+use tracing::warn;
 
 use crate::{
     api::{ApiSettings, Candidate, Connection, Error, STAGGER},
     evidence::CACHE_WAIT,
     health::ServerHealth,
+    outage::OutageLog,
     throttle::Throttle,
     update::Update,
     watch::{Session, Stop, Watch, WatchContext},
@@ -64,6 +68,7 @@ pub(crate) async fn follow(
         discovered,
         updates,
         health: watch::Sender::new(ServerHealth::new(Instant::now())),
+        outage: OutageLog::default(),
     });
     let mut watches =
         Vec::from_iter(WatchKind::all().map(|kind| Watch::new(kind, context.clone())));
@@ -72,7 +77,7 @@ pub(crate) async fn follow(
     let mut stays_until = Instant::now();
     let mut connection = servers.find_any().await;
     loop {
-        info!("watching the API server {}", connection.client);
+        context.outage.note_connection(&connection.client);
         if is_ahead(&watches, &connection) {
             start_over(&mut watches).await;
         }
@@ -101,7 +106,7 @@ pub(crate) async fn follow(
                 if is_ahead(&watches, &better) { servers.probe_again(better).await } else { better }
             }
             Err(error) => {
-                warn!("{error}; will keep trying");
+                context.outage.note_error(&error);
                 sleep(next_wait(&mut reconnects)).await;
                 servers.find_any().await
             }
@@ -164,10 +169,9 @@ impl Servers<'_> {
             let ServerHealth { search_at, is_busy, .. } = *health.borrow_and_update();
             let search = async {
                 sleep_until(search_at.into()).await;
-                warn!(
-                    "the API server {} does not show that it is current, so cluster DNS is asked; \
-                     looking for another. Check its load, and its path to etcd",
-                    session.client
+                self.context.outage.note(
+                    format!("the API server {} does not show that it is current", session.client),
+                    "Check its load, its path to etcd, and that this node can reach it",
                 );
                 let mut candidates = self.candidates().await;
                 candidates.retain(|candidate| candidate != present);
@@ -184,7 +188,7 @@ impl Servers<'_> {
 
     async fn candidates(&self) -> Vec<Candidate> {
         let discovered = self.context.discovered.borrow().api_endpoints.clone();
-        keep_trying(RECONNECT, || self.settings.candidates(&discovered)).await
+        self.keep_trying(RECONNECT, || self.settings.candidates(&discovered), || true).await
     }
 
     /// Each server is retried at its own pace, so that one which hangs holds up no other.
@@ -197,39 +201,49 @@ impl Servers<'_> {
         if candidates.is_empty() {
             return pending().await;
         }
-        let attempts = (0..).zip(&candidates).map(|(rank, candidate)| {
-            Box::pin(async move {
-                sleep(STAGGER * rank).await;
-                let mut backoff = pace.build();
-                loop {
-                    let connection = keep_trying(pace, || self.settings.connect(candidate)).await;
-                    if connection.probe.latency() < max_latency {
-                        return connection;
+        let failures = &Vec::from_iter(candidates.iter().map(|_| AtomicBool::new(false)));
+        let attempts =
+            (0..).zip(&candidates).zip(failures).map(|((rank, candidate), has_failed)| {
+                let note_failure = move || {
+                    has_failed.store(true, Relaxed);
+                    failures.iter().all(|other| other.load(Relaxed))
+                };
+                Box::pin(async move {
+                    sleep(STAGGER * rank).await;
+                    let mut backoff = pace.build();
+                    loop {
+                        let connect = || self.settings.connect(candidate);
+                        let connection = self.keep_trying(pace, connect, note_failure).await;
+                        if connection.probe.latency() < max_latency {
+                            return connection;
+                        }
+                        drop(connection);
+                        sleep(next_wait(&mut backoff)).await;
                     }
-                    drop(connection);
-                    sleep(next_wait(&mut backoff)).await;
-                }
-            })
-        });
+                })
+            });
         select_all(attempts).await.0
     }
-}
 
-async fn keep_trying<T, F: Future<Output = Result<T, Error>>>(
-    pace: ExponentialBuilder,
-    attempt: impl Fn() -> F,
-) -> T {
-    let mut backoff = pace.build();
-    let mut last_warning = String::new();
-    loop {
-        let error = match attempt().await {
-            Ok(success) => return success,
-            Err(error) => error,
-        };
-        if error.to_string() != last_warning {
-            last_warning = error.to_string();
-            warn!("{last_warning}; will keep trying");
+    /// `note_failure` returns whether every server has now failed.
+    async fn keep_trying<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        pace: ExponentialBuilder,
+        attempt: impl Fn() -> F,
+        note_failure: impl Fn() -> bool,
+    ) -> T {
+        let mut backoff = pace.build();
+        loop {
+            let error = match attempt().await {
+                Ok(success) => return success,
+                Err(error) => error,
+            };
+            self.context.outage.note_error(&error);
+            // A server that asks for patience is there, and may soon answer.
+            if error.retry_after().is_none() && note_failure() {
+                let _ = self.context.updates.send(Update::Unreachable).await;
+            }
+            sleep(next_wait(&mut backoff).max(error.retry_after().unwrap_or_default())).await;
         }
-        sleep(next_wait(&mut backoff).max(error.retry_after().unwrap_or_default())).await;
     }
 }

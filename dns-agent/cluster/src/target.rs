@@ -97,13 +97,9 @@ impl WatchTarget {
                     sources.config_map(kind).as_ref().map_or(Self::Nothing, config_map)
                 }
             },
-            WatchKind::Node => match discovered.needs_zone {
-                None => Self::Unknown,
-                Some(false) => Self::Nothing,
-                Some(true) => {
-                    select("/api/v1/nodes", None, Some(format!("metadata.name={}", settings.node)))
-                }
-            },
+            WatchKind::Node => {
+                select("/api/v1/nodes", None, Some(format!("metadata.name={}", settings.node)))
+            }
             WatchKind::ModeOverride => config_map(&settings.mode_config_map),
             WatchKind::Foreign(policy) => match &discovered.api_groups {
                 None => Self::Unknown,

@@ -16,6 +16,8 @@ pub enum Update {
     Retargeted(WatchKind),
     /// The server refuses the kind to the agent, or fails for this kind alone.
     Forbidden(WatchKind),
+    /// Every API server has been tried, and none works.
+    Unreachable,
     /// Every object in the manifests.
     Manifests(Vec<Object>),
 }

@@ -44,8 +44,6 @@ pub struct DnsService {
     pub endpoints: Vec<Upstream>,
     /// For those that kube-proxy would not use from this node, how far down the order they come.
     pub distances: BTreeMap<Upstream, u8>,
-    /// Whether that depends on the node's zone.
-    pub has_zone_hints: bool,
     pub selector: Option<String>,
 }
 
@@ -78,7 +76,6 @@ impl DnsService {
             addresses: service.cluster_ips().to_vec(),
             external_addresses: service.external_addresses.clone(),
             distances: distances(&endpoints, node, zone),
-            has_zone_hints: endpoints.values().flatten().any(|hints| !hints.zones.is_empty()),
             endpoints: endpoints.into_keys().collect(),
             selector: service.selector.as_deref().map(str::to_owned),
         }

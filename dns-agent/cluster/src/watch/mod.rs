@@ -25,6 +25,7 @@ use crate::{
     client::{Client, Error},
     evidence::{Evidence, Position, Probe, is_older},
     health::ServerHealth,
+    outage::OutageLog,
     target::{Selection, WatchTarget},
     throttle::Throttle,
     update::{LIVE_FOR, Update},
@@ -63,6 +64,7 @@ pub struct WatchContext {
     pub discovered: watch::Receiver<Discovered>,
     pub updates: mpsc::Sender<Update>,
     pub health: watch::Sender<ServerHealth>,
+    pub outage: OutageLog,
 }
 
 /// A server, and what lasts only as long as it is used.
@@ -199,6 +201,10 @@ impl Watch {
         let resource = selection.path.rsplit('/').next().unwrap_or_default();
         let is_custom = matches!(self.kind, WatchKind::Foreign(_));
         let mut wait = self.backoff.next().expect("the backoff has no limit on attempts");
+        let outage = &self.context.outage;
+        if self.kind == WatchKind::Services && !matches!(error.status(), Some(403 | 410)) {
+            outage.note_services_failure();
+        }
         match error.status() {
             Some(410) => {
                 info!("the API server no longer has the changes to {resource}: listing again");
@@ -211,7 +217,10 @@ impl Watch {
                 wait = REFUSAL_RETRY;
             }
             Some(403) => {
-                let fix = format!("Let the agent's account list and watch {resource}");
+                let mut fix = format!("Let the agent's account list and watch {resource}");
+                if self.kind == WatchKind::Node {
+                    fix += ". Until then, the label reflex.dns/mode has no effect";
+                }
                 self.report_refusal(error, &fix).await;
                 self.update_health(ServerHealth::note_activity);
                 wait = if self.kind.is_later_addition() { SLOW_RETRY } else { REFUSAL_RETRY };
@@ -220,7 +229,7 @@ impl Watch {
             // list either works without that cache or returns the cause.
             _ if is_custom && self.position.is_some() => self.forget_position(),
             // This happens when the CRD's conversion webhook is down.
-            Some(500..) if is_custom => {
+            Some(500..) if is_custom && !outage.is_suspected() => {
                 let fix = match self.kind.is_later_addition() {
                     true => {
                         format!("Until {resource} can be listed, they are not taken into account")
@@ -232,6 +241,11 @@ impl Watch {
             }
             // One such failure is usual: a proxy has cut the watch, or the server is restarting.
             _ if wait < STEADY && error.retry_after().is_none() => debug!("{resource}: {error}"),
+            _ if self.kind == WatchKind::Services => outage.note(
+                format!("the API server does not serve {resource}: {error}"),
+                "Check its load, its path to etcd, and that this node can reach it",
+            ),
+            _ if outage.is_suspected() => debug!("{resource}: {error}"),
             _ if std::mem::replace(&mut self.has_reported_failure, true) => {}
             _ => warn!("the API server does not serve {resource}: {error}; will keep trying"),
         }
@@ -300,7 +314,12 @@ impl Watch {
 
     async fn send_current(&self, until: Option<Instant>) {
         if let Some(until) = until {
-            self.update_health(|health, _| health.note_current(until));
+            self.update_health(|health, now| {
+                if until > health.services_current_until.max(now) {
+                    self.context.outage.note_current();
+                }
+                health.note_current(until);
+            });
             self.send(Update::Current(self.kind, until)).await;
         }
     }

@@ -17,8 +17,6 @@ pub struct Discovered {
     pub has_services: bool,
     /// `None` until Services, and the DNS Service's pods, have been listed.
     pub config_sources: Option<ConfigSources>,
-    /// Whether the choice of backends depends on the node's zone. `None` until they are listed.
-    pub needs_zone: Option<bool>,
     /// The DNS Service's namespace and selector.
     pub dns_pods: Option<(String, String)>,
     /// `None` until APIServices are listed.
@@ -37,11 +35,9 @@ impl Discovered {
         let config_sources = (has_services && (has_pods || known.is_some())).then(|| {
             ConfigSources::find(store, &dns, settings, known.unwrap_or(&Default::default()))
         });
-        let has_backends = has_services && store.has_listed(WatchKind::ServerSlices);
         Self {
             has_services,
             config_sources,
-            needs_zone: has_backends.then_some(dns.has_zone_hints),
             api_endpoints: dns_service::api_endpoints(store),
             dns_pods: dns.key.map(|key| key.namespace).zip(dns.selector),
             api_groups: store.has_listed(WatchKind::ApiGroups).then(|| groups.collect()),

@@ -63,7 +63,7 @@ impl BypassReason {
         match self {
             Self::OptedOut => ("opted_out", "it is annotated reflex.dns/intercept: \"false\""),
             Self::Policy(PolicyObstacle::Unread) => {
-                ("policy_unread", "the policies or the Corefile have not been read")
+                ("policy_unread", "the mode, the policies or the Corefile have not been read")
             }
             Self::Policy(PolicyObstacle::ForeignKind) => (
                 "foreign_policy",

@@ -35,6 +35,8 @@ pub struct DesiredState {
     pub dns_config: DnsConfig,
     pub mode: Mode,
     pub mode_source: ModeSource,
+    /// Until then `mode` is only the last that was known, and nothing is hooked.
+    pub knows_mode: bool,
     /// The value that the label or the ConfigMap sets, if it is not a valid mode.
     pub unknown_mode: Option<String>,
     /// The node's pods, each with the reason, if any, that the cluster's objects give for not
@@ -67,9 +69,11 @@ impl DesiredState {
         let mode_in_force = *mode.as_ref().unwrap_or(&Mode::Observe);
         let policies = Policies::new(store, &dns_service, settings.assumes_dns_allowed);
         let verdicts = Arc::new(previous.verdicts.updated(&policies));
-        let knows_config = sources.are_settled(store) && store.is_settled(WatchKind::ModeOverride);
+        let knows_mode = WatchKind::MODE_SOURCES.into_iter().all(|kind| store.is_settled(kind));
+        let knows_config = sources.are_settled(store) && knows_mode;
         let (pods, mut hooks) =
             hook_goal(knows_config, settings, &dns_service, &verdicts, mode_in_force);
+        hooks.is_on &= knows_mode;
         hooks.no_check = match cluster_dns {
             _ if settings.assumes_dns_allowed => Some(NoCheck::Assumed),
             ClusterDns::Ready(_) | ClusterDns::NoReadyEndpoint { .. } if settings.watches_pods => {
@@ -85,6 +89,7 @@ impl DesiredState {
             dns_config,
             mode: mode_in_force,
             mode_source,
+            knows_mode,
             unknown_mode: mode.err(),
             pods,
             verdicts,

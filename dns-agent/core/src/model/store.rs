@@ -35,6 +35,8 @@ pub struct Store {
     /// The kinds whose last list has begun and not ended.
     listing: BTreeSet<WatchKind>,
     forbidden: BTreeSet<WatchKind>,
+    /// The kinds whose objects are too old to act on, until they are listed again.
+    outdated: BTreeSet<WatchKind>,
     /// How many bytes were free for each kind when it last had to leave an object out.
     free_when_full: BTreeMap<WatchKind, usize>,
 }
@@ -62,6 +64,7 @@ impl Store {
             StoreEvent::ListEnded => {
                 self.listing.remove(&kind);
                 self.listed.insert(kind);
+                self.outdated.remove(&kind);
                 self.collection(kind).end_list()
             }
             StoreEvent::Listed(objects) => {
@@ -130,6 +133,12 @@ impl Store {
     pub fn forget(&mut self, kind: WatchKind) {
         self.collections.remove(&kind);
         self.listed.remove(&kind);
+        self.outdated.remove(&kind);
+    }
+
+    /// A kind that is outdated is not settled before its next list. Returns whether that has changed.
+    pub fn set_outdated(&mut self, kind: WatchKind, is_outdated: bool) -> bool {
+        if is_outdated { self.outdated.insert(kind) } else { self.outdated.remove(&kind) }
     }
 
     /// Records whether the API server refuses to list a kind. Returns whether that has changed.
@@ -154,7 +163,7 @@ impl Store {
 
     /// Whether there is nothing more to wait for about a kind.
     pub fn is_settled(&self, kind: WatchKind) -> bool {
-        self.has_listed(kind) || self.is_unavailable(kind)
+        self.has_listed(kind) && !self.outdated.contains(&kind) || self.is_unavailable(kind)
     }
 
     /// The objects of a first list are not shown until it has ended.

@@ -30,7 +30,7 @@ pub enum WatchKind {
     SecondImports,
     ThirdImports,
     KubeDns,
-    /// This node, while the DNS Service has hints for zones.
+    /// This node, for the labels with its mode and its zone.
     Node,
     /// The ConfigMap that sets every agent's mode.
     #[serde(rename = "switch")]
@@ -117,6 +117,9 @@ impl WatchKind {
     /// Each is one ConfigMap that CoreDNS's pods mount beside the Corefile's.
     pub const IMPORTS: [Self; 3] = [Self::CorefileImports, Self::SecondImports, Self::ThirdImports];
 
+    /// The kinds that can override `--mode`.
+    pub const MODE_SOURCES: [Self; 2] = [Self::Node, Self::ModeOverride];
+
     pub fn all() -> impl Iterator<Item = Self> {
         Self::iter().chain(ForeignPolicy::iter().map(Self::Foreign))
     }
@@ -127,7 +130,7 @@ impl WatchKind {
 
     /// As `ForeignPolicy::is_later_addition`.
     pub fn is_later_addition(self) -> bool {
-        matches!(self, Self::Foreign(policy) if policy.is_later_addition())
+        self == Self::Node || matches!(self, Self::Foreign(policy) if policy.is_later_addition())
     }
 
     /// What it lists, in words for a message about RBAC.

@@ -205,7 +205,9 @@ impl<'a> Policies<'a> {
 
     pub(super) fn has_unread(&self) -> bool {
         let is_unread = |kind: WatchKind| match kind {
-            _ if kind.is_later_addition() => !self.store.is_settled(kind),
+            WatchKind::Foreign(policy) if policy.is_later_addition() => {
+                !self.store.is_settled(kind)
+            }
             WatchKind::Policies | WatchKind::Namespaces | WatchKind::Foreign(_) => {
                 !self.store.has_listed(kind)
             }

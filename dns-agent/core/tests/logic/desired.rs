@@ -285,3 +285,15 @@ fn hints_order_the_backends_as_kube_proxy_would() {
         assert_eq!(actual, expected, "{hints:?} from {zone:?}");
     }
 }
+
+#[test]
+fn nothing_is_hooked_while_the_mode_may_be_outdated() {
+    for kind in WatchKind::MODE_SOURCES {
+        let mut cluster = Cluster::new();
+        cluster.settings.assumes_dns_allowed = true;
+        cluster.store.set_outdated(kind, true);
+        assert!(!cluster.compute().hooks.is_on);
+        cluster.store.apply(kind, StoreEvent::Listed(Vec::new()));
+        assert!(cluster.compute().hooks.is_on);
+    }
+}
