@@ -288,6 +288,8 @@ fn the_chart_runs_as_the_only_dns() {
     cluster.node.write("etc/resolv.conf", format!("nameserver {}\n", cluster.upstream.address));
     let values =
         json!({"privileged": false, "onlyDns": {"enabled": true, "clusterIP": "10.96.0.53"}});
+    let agent = render_pod(values.clone())["containers"][0].take();
+    assert_eq!(agent["lifecycle"]["preStop"]["sleep"]["seconds"], 5);
     helm_install(&cluster, "kube-system", values);
     // What the controller and kube-proxy would make of the Service.
     let mut slice = objects::slice("kube-system/reflex-dns", &[("", GATEWAY)]);

@@ -102,6 +102,13 @@ spec:
               port: http
             periodSeconds: 5
             timeoutSeconds: 3
+          {{- if and .Values.onlyDns.enabled (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
+          # It answers until every kube-proxy has taken it out of the Service.
+          lifecycle:
+            preStop:
+              sleep:
+                seconds: 5
+          {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
