@@ -17,6 +17,7 @@ use crate::{
 };
 
 pub const FEATURE: &str = "reflex-lab/privileged";
+const PLUGIN: &str = "kubectl-reflex";
 const INSTALL_SCENARIO: &str = "main_job::services_resolve_in_the_kernel";
 
 fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
@@ -31,9 +32,13 @@ fn run_as_root(built: &[(String, PathBuf)], program: &str, arguments: &[String])
     let agent = format!("LAB_AGENT={}", find_executable(built, "dns-agent")?.display());
     let image = format!("LAB_IMAGE={}", test_image().display());
     let clients = format!("LAB_CLIENTS={}", clients::folder().display());
+    // Only the tests have it built.
+    let plugin =
+        find_executable(built, PLUGIN).map(|path| format!("LAB_PLUGIN={}", path.display()));
     shell::run(
         shell::as_root()?
             .args([agent, image, clients])
+            .args(plugin.ok())
             .arg(find_executable(built, program)?)
             .args(arguments),
     )
@@ -77,10 +82,12 @@ pub enum Suite {
 fn test_under_kubelet(steps: &[String]) -> Result<()> {
     [tools::KUBELET, tools::HELM].into_iter().try_for_each(tools::install)?;
     image::write(&[Arch::HOST], "dev", &test_image())?;
-    let built = build(&["build", "--workspace", "--features", FEATURE, "--bin", "kubelet_suite"])?;
+    let programs = ["--bin", "kubelet_suite", "--bin", PLUGIN];
+    let built = build(&[&["build", "--workspace", "--features", FEATURE][..], &programs].concat())?;
     let variables = node::prepare()?;
     let mut command = shell::as_root()?;
     command.args(variables).arg(format!("LAB_IMAGE={}", test_image().display()));
+    command.arg(format!("LAB_PLUGIN={}", find_executable(&built, PLUGIN)?.display()));
     shell::run(command.arg(find_executable(&built, "kubelet_suite")?).args(steps))
 }
 
@@ -109,7 +116,8 @@ pub fn test(only: Option<Suite>, arguments: &[String]) -> Result<()> {
     }
     let programs = |suite| {
         let privileged = ["--workspace", "--features", FEATURE];
-        let mut built = build(&[&["build", "--bin", "dns-agent"][..], &privileged].concat())?;
+        let mut built =
+            build(&[&["build", "--bin", "dns-agent", "--bin", PLUGIN][..], &privileged].concat())?;
         built.extend(build(&[&["test", "--no-run", "--test", suite][..], &privileged].concat())?);
         anyhow::Ok(built)
     };

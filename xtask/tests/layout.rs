@@ -13,10 +13,11 @@ use syn::{UseTree, visit::Visit};
 type Module = Vec<String>;
 type Imports = BTreeMap<Module, BTreeSet<Module>>;
 
-const CRATE_ROOTS: [&str; 12] = [
+const CRATE_ROOTS: [&str; 13] = [
     "dns-agent/cluster/src",
     "dns-agent/core/src",
     "dns-agent/kernel/src",
+    "dns-agent/kubectl/src",
     "dns-agent/src",
     "dns-common/src",
     "dns-ebpf/src",
@@ -48,6 +49,7 @@ fn each_crate_uses_only_what_the_layout_allows() {
         ("reflex-core", "dns-common", &["aya", "clap", "k8s-openapi", "kube", "nix", "tokio"][..]),
         ("reflex-cluster", "kube", &["aya", "clap", "reflex-kernel"]),
         ("reflex-kernel", "aya", &["clap", "kube", "reflex-cluster"]),
+        ("kubectl-reflex", "clap", &["aya", "dns-common", "kube", "nix", "reflex-kernel"]),
     ] {
         let used = dependencies(package);
         assert!(used.contains(needed), "{used:?}");

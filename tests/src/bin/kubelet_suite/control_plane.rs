@@ -1,7 +1,7 @@
 //! etcd, the API server, the scheduler and the controller manager. They run outside the guest, at
 //! full speed, and `kubectl` and `helm` beside them.
 
-use std::process::Command;
+use std::{env, path::Path, process::Command};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reflex_lab::{
@@ -48,6 +48,10 @@ fn command(host: &Namespace, line: &str) -> Command {
     let mut command = host.command(words.next().unwrap());
     command.args(words).current_dir(&host.root);
     command.env("HOME", &host.root).env("KUBECONFIG", host.root.join("lab/kubeconfig"));
+    // kubectl looks for its plugins on PATH.
+    let plugin = env::var("LAB_PLUGIN").expect("`cargo xtask` sets LAB_PLUGIN");
+    let folder = Path::new(&plugin).parent().unwrap().display();
+    command.env("PATH", format!("{}:{folder}", env::var("PATH").unwrap()));
     command
 }
 
