@@ -76,7 +76,7 @@ fn every_query_is_logged_once_whoever_answers_it() {
     Client::new(&opted_out).lookup("out.example");
     Connection::new(&opted_out).lookup("out-tcp.example");
     elsewhere(&opted_out)
-        .exchange(&with_edns(query("many-200.example", RecordType::A), 4096))
+        .exchange(&with_edns(query("many-110.example", RecordType::A), 4096))
         .unwrap();
     Client::new(node).lookup("node.example");
     Client::new(node).exchange(&of_node).unwrap();
@@ -102,7 +102,7 @@ fn every_query_is_logged_once_whoever_answers_it() {
             "chaos.example. - udp socket listen failed REFUSED agent Some(0)",
             "elsewhere.example. shop/client udp tc pass not_served NOERROR ordinary_path Some(1)",
             "gone.shop.svc.cluster.local. shop/client udp tc answer proof NXDOMAIN kernel Some(0)",
-            "many-200.example. shop/out udp tc pass not_served NOERROR ordinary_path None",
+            "many-110.example. shop/out udp tc pass not_served NOERROR ordinary_path None",
             "node-back.example. - udp node punt handed_back NOERROR ordinary_path Some(1)",
             "node.example. - udp node punt backend NOERROR backend Some(1)",
             "out-tcp.example. shop/out tcp tc pass connection NOERROR ordinary_path Some(1)",

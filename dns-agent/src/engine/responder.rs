@@ -144,6 +144,7 @@ impl Responder {
                 event,
                 link: link.id,
                 asked_at: path.arrived_at,
+                is_unusual: false,
             }));
         }
         let is_back = match &path.channel {

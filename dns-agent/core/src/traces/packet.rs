@@ -72,9 +72,9 @@ impl TracedMessage {
         event.reply = self.is_whole.then_some(self.bytes);
     }
 
-    /// The question with the options that an answer depends on.
-    pub fn full_question(&self) -> Option<Question> {
-        Query::parse(&self.bytes).ok().map(|query| query.question)
+    /// The question with the options that an answer depends on, if the agent would answer it.
+    pub fn lookup(&self) -> Option<Question> {
+        Query::parse(&self.bytes).ok().filter(|query| !query.is_unusual).map(|query| query.question)
     }
 }
 

@@ -30,6 +30,8 @@ pub struct Passed {
     pub event: QueryEvent,
     pub link: u32,
     pub asked_at: Instant,
+    /// The agent would leave it to cluster DNS, whatever its name.
+    pub is_unusual: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,10 +91,11 @@ impl Pairing {
             };
             let is_answered =
                 matches!(handler, Handler::Kernel(_, it) if it.verdict() == Verdict::Answer);
-            let question = (!is_answered).then(|| message.full_question()).flatten();
-            let Some(question) = question.or(message.question.take()) else { continue };
+            let lookup = (!is_answered).then(|| message.lookup()).flatten();
+            let is_unusual = !is_answered && lookup.is_none();
+            let Some(question) = lookup.or(message.question.take()) else { continue };
             let event = packet.event(message.id, question, handler, hooks);
-            let mut query = Passed { event, link: packet.link, asked_at: packet.at };
+            let mut query = Passed { event, link: packet.link, asked_at: packet.at, is_unusual };
             if is_answered {
                 message.complete(&mut query.event);
                 done(query);
@@ -154,9 +157,9 @@ impl Pairing {
     fn is_known(&self, query: &Passed) -> bool {
         let mut alike = self.alike(Flow::of(query)).map(|(_, it)| &it.event);
         match query.event.handler {
-            Handler::Kernel(_, Outcome::PassFromAgent) => alike.any(|it| {
-                matches!(it.handler, Handler::Agent(..)) && it.question == query.event.question
-            }),
+            Handler::Kernel(_, Outcome::PassFromAgent) => {
+                alike.any(|it| matches!(it.handler, Handler::Agent(..)))
+            }
             Handler::Connection(_) => alike.any(|it| it.question == query.event.question),
             _ => false,
         }

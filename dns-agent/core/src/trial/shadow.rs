@@ -123,6 +123,7 @@ impl Shadow {
             answer: None,
         };
         let (is_hit, hook) = match *handler {
+            _ if query.is_unusual => return (judgement, None),
             Handler::Kernel(hook, Outcome::PassObservedHit) => (true, hook),
             Handler::Kernel(hook, Outcome::PassObservedMiss) | Handler::Connection(hook) => {
                 (false, hook)
@@ -170,7 +171,7 @@ impl Shadow {
         (judgement, update.filter(|_| !is_hit && !routes.steers_all_misses()))
     }
 
-    fn find_problem(&mut self, Passed { event, link, asked_at }: &Passed) -> Option<Problem> {
+    fn find_problem(&mut self, Passed { event, link, asked_at, .. }: &Passed) -> Option<Problem> {
         let key = (*link, event.question.clone());
         match event.rcode {
             Some(rcode) if is_conclusive(rcode) => {
@@ -188,7 +189,7 @@ impl Shadow {
 
     /// Whether a query that was lost or slow would have been answered by another try, which Reflex
     /// makes within milliseconds.
-    fn had_other_way(&self, Passed { event, link, asked_at }: &Passed) -> bool {
+    fn had_other_way(&self, Passed { event, link, asked_at, .. }: &Passed) -> bool {
         let later = self.answered.peek(&(*link, event.question.clone()));
         let was_lost =
             event.is_unanswered && later.is_some_and(|(at, is_prompt)| at > asked_at && *is_prompt);

@@ -182,9 +182,27 @@ fn a_trial_refreshes_a_hot_reply_only_as_far_as_a_server_would() {
 }
 
 #[test]
+fn a_trial_does_not_judge_what_the_agent_would_relay() {
+    let routes = route_table(RouteSettings::default(), &[service("shop/web", "10.96.0.20")]);
+    let (mut hook, asked) = (Hook::new(true), "web.shop.svc.cluster.local");
+    let mut chaos = query(1, asked);
+    *chaos.last_mut().unwrap() = 3;
+    for (message, comparison) in
+        [(query(1, asked), Comparison::Differs), (chaos, Comparison::Forwarded)]
+    {
+        hook.see(PacketKind::Segment, message);
+        hook.see(PacketKind::Reply { is_over_tcp: true }, reply(1, asked, 5));
+        assert_eq!(
+            Shadow::default().judge(&hook.done.pop().unwrap(), &routes).0.comparison,
+            comparison
+        );
+    }
+}
+
+#[test]
 fn a_difference_just_after_a_change_is_put_down_to_a_cache() {
     const WEB: &str = "web.shop.svc.cluster.local";
-    let web = service("web", "10.96.0.20");
+    let web = service("shop/web", "10.96.0.20");
     let mut routes = route_table(RouteSettings::default(), &[]);
     let (mut hook, mut shadow) = (Hook::new(true), Shadow::default());
     for change in [added(web.clone()), deleted(web)] {

@@ -70,7 +70,7 @@ pub fn summarize_times(times: Vec<Duration>) -> String {
 ///
 /// The kernel samples busy time but measures idle time exactly, so this subtracts idle time from
 /// elapsed time.
-pub fn measure_cpu_time(work: impl FnOnce()) -> Duration {
+fn measure_cpu_time(work: impl FnOnce()) -> Duration {
     let unused = || {
         let stat = fs::read_to_string("/proc/stat").unwrap();
         let ticks = |field| stat.split_whitespace().nth(field).unwrap().parse::<u64>().unwrap();

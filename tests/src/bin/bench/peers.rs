@@ -49,7 +49,7 @@ impl Reflector {
 pub struct Server {
     pub title: String,
     pub address: IpAddr,
-    _process: Process,
+    pub process: Process,
 }
 
 /// Runs servers as NodeLocal DNSCache is run: at a link-local address that conntrack ignores.
@@ -87,7 +87,7 @@ impl NodeLocal<'_> {
             process.assert_running();
             client.lookup(name) == wanted.to_string()
         });
-        Server { title: title.to_owned(), address, _process: process }
+        Server { title: title.to_owned(), address, process }
     }
 
     /// The version of each, as it prints it.

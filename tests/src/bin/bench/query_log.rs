@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::time::ClockId;
 use reflex_lab::{agent::Agent, client::Client, millis, process::Process};
 
 use crate::{
     generator::Generator,
-    meter::{BATCH, Contender, MedianRange, measure_cpu_time, percentiles},
+    meter::{BATCH, Contender, MedianRange, percentiles},
     timing_cluster::TimingCluster,
 };
 
@@ -27,7 +28,7 @@ const CONTENDERS: [&str; 7] = [
 
 struct Figures {
     rate: f64,
-    /// Percent of one core, for the whole machine and for the agent.
+    /// Percent of one core, for client and servers together, and for the agent.
     cpu: [f64; 2],
     /// The median and the 99th percentile, in microseconds.
     latency: [f64; 2],
@@ -35,23 +36,33 @@ struct Figures {
 }
 
 /// Each millisecond it sends one query alone, which is timed, and then the rest in batches.
-fn measure(mut generator: Generator, rate: usize, agent: Option<&Agent>) -> Figures {
+///
+/// CPU time is that of the processes, since a machine that sleeps this often misreports its idle
+/// time. The hooks run in the client's.
+fn measure(
+    mut generator: Generator,
+    rate: usize,
+    servers: &[&Process],
+    agent: Option<&Agent>,
+) -> Figures {
     generator.warm_up();
-    let agent_cpu = || agent.map_or(Duration::ZERO, |it| it.cpu_time());
-    let (before, cpu_before, started) = (generator.answered(), agent_cpu(), Instant::now());
+    let cpu_times = || {
+        let of_agent = agent.map_or(Duration::ZERO, |it| it.cpu_time());
+        let of_client = Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
+        [of_client + of_agent + servers.iter().map(|it| it.cpu_time()).sum::<Duration>(), of_agent]
+    };
+    let (before, cpu_before, started) = (generator.answered(), cpu_times(), Instant::now());
     let mut latencies = Vec::new();
-    let cpu = measure_cpu_time(|| {
-        while started.elapsed() < LENGTH {
-            let sent_at = Instant::now();
-            generator.exchange(1);
-            latencies.push(sent_at.elapsed());
-            let rest = rate / 1000 - 1;
-            (0..rest).step_by(BATCH).for_each(|done| generator.exchange(BATCH.min(rest - done)));
-            thread::sleep(millis(latencies.len() as u64).saturating_sub(started.elapsed()));
-        }
-    });
-    let seconds = started.elapsed().as_secs_f64();
-    let cpu = [cpu, agent_cpu() - cpu_before].map(|time| 100.0 * time.as_secs_f64() / seconds);
+    while started.elapsed() < LENGTH {
+        let sent_at = Instant::now();
+        generator.exchange(1);
+        latencies.push(sent_at.elapsed());
+        let rest = rate / 1000 - 1;
+        (0..rest).step_by(BATCH).for_each(|done| generator.exchange(BATCH.min(rest - done)));
+        thread::sleep(millis(latencies.len() as u64).saturating_sub(started.elapsed()));
+    }
+    let (seconds, cpu_after) = (started.elapsed().as_secs_f64(), cpu_times());
+    let cpu = [0, 1].map(|at| 100.0 * (cpu_after[at] - cpu_before[at]).as_secs_f64() / seconds);
     let [median, tail, _] = percentiles(latencies).map(|time| time.as_secs_f64() * 1e6);
     // The agent counts its losses a few times a second.
     thread::sleep(millis(300));
@@ -69,13 +80,14 @@ fn run_round(bench: &TimingCluster, rate: usize) -> [Figures; 7] {
     let of_reflex = |flags: &str| {
         let agent = bench.cluster.start_agent(flags);
         let generator = Generator::new([Client::new(&bench.cluster.pod)], &bench.hot);
-        let figures = measure(generator, rate, Some(&agent));
+        let figures =
+            measure(generator, rate, &Vec::from_iter(&bench.cluster.coredns), Some(&agent));
         agent.terminate();
         figures
     };
     let of_coredns = |plugins| {
         let server = bench.node_local().coredns_with(plugins);
-        measure(bench.generator_for(server.address, &bench.hot), rate, None)
+        measure(bench.generator_for(server.address, &bench.hot), rate, &[&server.process], None)
     };
     [
         of_reflex(""),
