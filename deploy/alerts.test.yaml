@@ -222,6 +222,21 @@ tests:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 15m
         exp_samples: []
+  - name: a changed outside answer is no difference, and one burst of drops is a gap in the log
+    interval: 1m
+    input_series:
+      - {series: 'reflex_trial_answers_total{job="reflex", instance="a", result="differs_cached"}', values: 0+60x30}
+      - {series: 'reflex_trial_answers_total{job="reflex", instance="a", result="differs"}', values: 0x30}
+      - {series: 'reflex_query_log_entries_total{job="reflex", instance="a", result="dropped"}', values: 0x19 7x10}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 22m
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", job="reflex", alertname="ReflexQueryLogDropping", severity="warning", problem="query_log_dropping"}'
+            value: 1
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 30m
+        exp_samples: []
   - name: a lasting bypass and a full map
     interval: 1m
     input_series:

@@ -107,6 +107,12 @@ groups:
       - record: instance:reflex_problem:active
         labels: {problem: map_nearly_full}
         expr: max by (job, instance) (reflex_map_entries / reflex_map_capacity) > 0.7
+      - record: instance:reflex_problem:active
+        labels: {problem: trial_differs}
+        expr: sum by (job, instance) (rate(reflex_trial_answers_total{result="differs"}[5m])) > 0
+      - record: instance:reflex_problem:active
+        labels: {problem: query_log_dropping}
+        expr: sum by (job, instance) (rate(reflex_query_log_entries_total{result="dropped"}[5m])) > 0
 
       # In a large cluster some node always has a passing problem, as during a rollout. So a warning
       # counts only the nodes that also had theirs a while ago.
@@ -119,7 +125,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Most outside names fail, or get only stale replies, on {{ $value }} node(s).
-          description: Check the servers that outside names are forwarded to. `kubectl reflex status` shows each node's failures, and `kubectl reflex trace POD --rcode SERVFAIL` the names.
+          description: Check the servers that outside names are forwarded to. `kubectl reflex status` shows each node's failures, and `kubectl reflex trace --node NODE --rcode SERVFAIL` the names.
           nodes: &worst_nodes >-
             {{ range $at, $node := printf "sort_desc(topk(5, instance:reflex_problem:active{job=%q, problem=%q}))" $labels.job $labels.problem | query }}{{ if $at }}, {{ end }}{{ $node.Labels.instance }}{{ end }}
           runbook: docs/alerts.md#reflexoutsidenamesfailing
@@ -129,7 +135,7 @@ groups:
         labels: {severity: critical}
         annotations: &cluster_dns_unreachable
           summary: Cluster DNS does not answer {{ $value }} node(s), whose queries are still sent to it.
-          description: Check the pods of cluster DNS, and the network between them and these nodes. `kubectl reflex doctor` tests both.
+          description: Check the pods of cluster DNS, and the network between them and these nodes. `kubectl reflex doctor --node NODE` tests both.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexclusterdnsunreachable
       - alert: ReflexClusterDnsUnreachable
@@ -145,7 +151,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over 5% of forwarded queries fail, or get only stale replies, on {{ $value }} node(s).
-          description: Run `kubectl reflex top POD` for a pod on one of these nodes, to see which names fail.
+          description: Run `kubectl reflex top --node NODE` to see which names fail.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexfailingqueries
       - alert: ReflexSlowQueries
@@ -156,7 +162,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Forwarded queries are slow on {{ $value }} node(s).
-          description: Run `kubectl reflex top POD` for a pod on one of these nodes, to see which names and servers are slow.
+          description: Run `kubectl reflex top --node NODE` to see which names and servers are slow.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexslowqueries
       - alert: ReflexNoBackend
@@ -196,7 +202,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Queries bypass the agent on {{ $value }} node(s), because it is starved or flooded.
-          description: Check the agent's CPU, and look for a flood with `kubectl reflex top POD`.
+          description: Check the agent's CPU, and look for a flood with `kubectl reflex top --node NODE`.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexagentbypassed
       - alert: ReflexServesNoPod
@@ -205,7 +211,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent is ready but serves no pod on {{ $value }} node(s).
-          description: Run `kubectl reflex doctor`, which gives each pod's reason.
+          description: Run `kubectl reflex doctor --node NODE`, which gives each pod's reason.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexservesnopod
       - alert: ReflexUnsupported
@@ -223,7 +229,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent has not read the cluster on {{ $value }} node(s).
-          description: Run `kubectl reflex doctor`, which tests its access to the API server.
+          description: Run `kubectl reflex doctor --node NODE`, which tests its access to the API server.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexnotready
       - alert: ReflexZoneStale
@@ -232,7 +238,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent reaches no API server on {{ $value }} node(s), and asks cluster DNS instead.
-          description: Check the control plane. Once it answers, run `kubectl reflex doctor`.
+          description: Check the control plane. Once it answers, run `kubectl reflex doctor --node NODE`.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexzonestale
       - alert: ReflexZoneDisputed
@@ -241,15 +247,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Cluster DNS disagrees with the agent's zone on {{ $value }} node(s).
-          description: The agent's log has the name. `kubectl reflex explain POD NAME` shows both answers.
+          description: The agent's log has the name. `kubectl reflex explain NAME --node NODE` shows both answers.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexzonedisputed
+      - alert: ReflexTrialDiffers
+        expr: count by (job, problem) (instance:reflex_problem:lasting{problem="trial_differs"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Reflex would give other answers than clients get on {{ $value }} observing node(s).
+          description: Do not switch these nodes to serve yet. `kubectl reflex status` shows what the trial has found.
+          nodes: *worst_nodes
+          runbook: docs/alerts.md#reflextrialdiffers
+      # Even one burst leaves a gap in the log, so this does not wait for the problem to last.
+      - alert: ReflexQueryLogDropping
+        expr: count by (job, problem) (instance:reflex_problem:active{problem="query_log_dropping"})
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The query log drops entries on {{ $value }} node(s).
+          description: Check the collector or the disk that it writes to. `kubectl reflex status` shows each node's rate of queries.
+          nodes: *worst_nodes
+          runbook: docs/alerts.md#reflexquerylogdropping
       - alert: ReflexMapNearlyFull
         expr: count by (job, problem) (instance:reflex_problem:lasting{problem="map_nearly_full"})
         for: 10m
         labels: {severity: info}
         annotations:
           summary: A map in the kernel is over 70% full on {{ $value }} node(s).
-          description: Raise max-records and the memory limit. `kubectl reflex doctor` checks the result.
+          description: Raise max-records and the memory limit. `kubectl reflex status --node NODE --json` shows the fill of each map.
           nodes: *worst_nodes
           runbook: docs/alerts.md#reflexmapnearlyfull

@@ -1,6 +1,6 @@
 //! Nodes with a real agent, each with one thing wrong, and the queries that their pods send.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fs};
 
 use hickory_proto::{
     op::{Message, ResponseCode},
@@ -50,6 +50,10 @@ pub enum Fault {
     /// The backends deny every cluster name.
     ClusterDnsDisagrees,
     ManyServices,
+    /// In observe mode, a flag denies a domain that is in use.
+    TrialDisagrees,
+    /// The folder of the query log is moved away.
+    UnwritableLog,
     /// The only pod has opted out, and then the API server goes silent.
     NoPodAndApiServerLost,
 }
@@ -92,6 +96,10 @@ impl FaultyNode {
             }
             Fault::OneDeadBackend => set_black_hole(&cluster.backends[0], true),
             Fault::DeadStubZone => set_black_hole(&cluster.node.host, true),
+            Fault::UnwritableLog => {
+                let run = cluster.node.root.join("run");
+                fs::rename(run.join("logs"), run.join("moved")).unwrap();
+            }
             Fault::SlowReplies(delay) => {
                 cluster.servers.iter().for_each(|server| server.set_delay(millis(delay)));
             }
@@ -146,6 +154,11 @@ fn launch(cluster: &ManifestCluster, fault: Fault) -> Agent {
     let flags = match fault {
         Fault::DeadStubZone => "--stub-zone corp.example=192.168.50.2",
         Fault::DeadClusterDnsUnderSteering => "--misses steer",
+        Fault::TrialDisagrees => "--mode observe --nxdomain a.example",
+        Fault::UnwritableLog => {
+            cluster.node.write("run/logs/queries", "");
+            "--query-log /run/logs/queries"
+        }
         Fault::ManyServices => {
             let service = |at| objects::service(&format!("s{at}"), &[&format!("10.96.1.{at}")]);
             cluster.write_manifest("many", &Vec::from_iter((0..250).map(service)));

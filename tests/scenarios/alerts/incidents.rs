@@ -46,6 +46,8 @@ const NODES: &[(&str, Fault)] = &[
     ("old-kernel", Fault::KernelRefuses),
     ("unready", Fault::NoApiServerEver),
     ("full", Fault::ManyServices),
+    ("trial", Fault::TrialDisagrees),
+    ("unlogged", Fault::UnwritableLog),
 ];
 
 struct Incident {
@@ -103,6 +105,8 @@ const INCIDENTS: &[Incident] = &[
     everywhere("disputed", &["disputed"], &["ReflexZoneDisputed warning"]),
     everywhere("lost", &["cut-off"], &["ReflexServesNoPod warning", "ReflexZoneStale warning"]),
     everywhere("full", &["full"], &["ReflexMapNearlyFull info"]),
+    everywhere("trial", &["trial"], &["ReflexTrialDiffers warning"]),
+    everywhere("unwritable log", &["unlogged"], &["ReflexQueryLogDropping warning"]),
 ];
 
 /// The shipped rules, with a second for each minute.
