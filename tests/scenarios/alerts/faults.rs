@@ -61,7 +61,7 @@ pub enum Fault {
 /// What has to stay up for a node to work.
 #[expect(dead_code, reason = "it is only kept")]
 enum Surroundings {
-    Manifests(Box<ManifestCluster>, Option<(Pod, Process)>),
+    Manifests(Box<ManifestCluster>, Option<Box<(Pod, Process)>>),
     ApiServer(Box<Cluster>),
 }
 
@@ -83,7 +83,7 @@ impl FaultyNode {
             server.set_script(script(fault));
         }
         let has_coredns = matches!(fault, Fault::None | Fault::UpstreamFails);
-        let coredns = has_coredns.then(|| put_coredns_in_front(&cluster));
+        let coredns = has_coredns.then(|| put_coredns_in_front(&cluster).into());
         let agent = launch(&cluster, fault);
         let agent = agent.wait_until_ok(if fault == Fault::NoApiServerEver {
             "/healthz"
