@@ -114,6 +114,7 @@ fn every_query_is_logged_once_whoever_answers_it() {
             "web.shop.svc.cluster.local. shop/client udp tc answer record NOERROR kernel Some(1)",
         ]
     );
+    println!("{}", fs::read_to_string(&path).unwrap());
     let passed = all.iter().find(|entry| entry["name"] == "out.example.").unwrap();
     assert_eq!(
         passed["answer"],
@@ -172,8 +173,11 @@ fn a_real_reader_takes_dnstap_and_misses_nothing_by_starting_late() {
         let agent = cluster.start_agent(&format!("--query-log {target}"));
         ask_for_web(&Client::new(&cluster.pod), 1);
         agent.await_log("cannot write the query log to");
+        let status = || agent::run_command(node, "status").expect_success();
+        assert_contains(&status(), &["The query log cannot be written"]);
         let reader = start_reader();
         reader.await_log(WEB);
+        eventually("the problem is over", || !status().contains("query log"));
         let client = format!("query_address: {}", cluster.pod.address);
         assert_contains(
             &reader.log(),
@@ -226,6 +230,7 @@ fn a_frozen_reader_of_the_log_costs_no_query_and_the_drops_are_counted() {
         logged(&agent, "written") + logged(&agent, "dropped") == QUERIES
     });
     agent.await_log("the query log has dropped");
+    assert_contains(&agent::run_command(node, "status").expect_success(), &["has dropped entries"]);
     let written = logged(&agent, "written");
     agent.terminate();
     reader.await_log(&format!("{written}\n"));

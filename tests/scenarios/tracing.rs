@@ -160,6 +160,21 @@ fn trace_hooks_a_pod_that_has_opted_out_only_while_it_runs() {
 }
 
 #[test]
+fn trace_names_a_server_that_has_stayed_silent() {
+    let cluster = ManifestCluster::default();
+    let server = cluster.backends[0].port(53);
+    let _agent = cluster.start_agent(&format!("--stub-zone hang.example={server}"));
+    let mut trace = Process::start(&mut agent::command(&cluster.node, "trace --count 1"));
+    trace.await_log("\n");
+    assert_eq!(Client::new(&cluster.pod).lookup("a.hang.example"), "SERVFAIL");
+    assert!(trace.wait().success());
+    assert_contains(
+        &trace.log(),
+        &["punt failed SERVFAIL", &format!("{server} A a.hang.example.")],
+    );
+}
+
+#[test]
 fn a_frozen_reader_costs_no_query_and_learns_what_it_missed() {
     const QUERIES: u64 = 20_000;
     let cluster = ManifestCluster::default();

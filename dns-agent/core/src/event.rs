@@ -40,7 +40,7 @@ pub struct QueryEvent {
     /// The client has had no reply. Without this and without `rcode`, that is not known.
     pub is_unanswered: bool,
     pub is_truncated: bool,
-    /// The server whose reply the agent relayed, or the sender of the reply to a query that passed.
+    /// The server that the agent has asked, or the sender of the reply to a query that passed.
     pub server: Option<Upstream>,
 }
 

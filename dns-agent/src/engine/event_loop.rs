@@ -487,6 +487,7 @@ impl Engine {
             return self.resolver.report(&attempt, AttemptResult::NotSent, now);
         }
         self.telemetry.metrics.count_attempt(attempt.purpose);
+        self.responder.note_attempt(&attempt);
         self.exchanges.spawn(async move {
             exchange(&attempt, pod).await.map(|exchanged| (attempt, exchanged))
         });

@@ -1,6 +1,7 @@
 //! Sends replies, and records what became of each query.
 
 use std::{
+    collections::HashMap,
     io,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -11,6 +12,7 @@ use dns_common::wire::flag;
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
     event::{Handler, QueryEvent},
+    forwarder::Attempt,
     resolver::{Client, Reply, ReplySource},
     traces::Passed,
     upstream::Upstream,
@@ -27,6 +29,9 @@ use crate::{
 
 /// The least time between two warnings about a flood.
 const SHED_WARNING_INTERVAL: Duration = Duration::from_secs(10);
+/// A client may join a question that was sent this long before it asked.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+const MAX_LAST_ASKED: usize = 8192;
 
 /// What the resolver keeps for each client.
 pub struct ReplyPath {
@@ -56,6 +61,8 @@ pub struct Responder {
     pub tcp: StreamServer,
     telemetry: Arc<Telemetry>,
     warned_at: Option<Instant>,
+    /// While tracing: the server that each question was last sent to, and when.
+    last_asked: HashMap<Question, (Upstream, Instant)>,
 }
 
 impl Responder {
@@ -65,7 +72,13 @@ impl Responder {
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
         let injector = Injector::new(senders, telemetry.hooks.clone())?;
-        Ok(Self { injector, tcp: StreamServer::new(streams), telemetry, warned_at: None })
+        Ok(Self {
+            injector,
+            tcp: StreamServer::new(streams),
+            telemetry,
+            warned_at: None,
+            last_asked: HashMap::new(),
+        })
     }
 
     /// `max_udp_reply` is the limit that the Corefile sets. Returns whether the reply is truncated.
@@ -167,6 +180,16 @@ impl Responder {
         }
     }
 
+    /// A server that stays silent sends no reply by which a trace could name it.
+    pub fn note_attempt(&mut self, attempt: &Attempt) {
+        if self.last_asked.len() == MAX_LAST_ASKED {
+            self.last_asked.clear();
+        }
+        if self.telemetry.tracer.is_on() {
+            self.last_asked.insert(attempt.question.clone(), (attempt.server, attempt.sent_at));
+        }
+    }
+
     /// Sends the replies that have been batched.
     pub fn flush(&mut self) {
         self.injector.flush();
@@ -217,6 +240,11 @@ impl Responder {
         let (hooks, duration) = (self.telemetry.hooks.borrow(), arrived_at.elapsed());
         let punted_at = channel.punted_at();
         let (source_address, destination) = channel.addresses();
+        let asked_in_vain = || {
+            let &(server, at) = self.last_asked.get(question)?;
+            let has_failed = matches!(source, ReplySource::Failed | ReplySource::Stale);
+            (has_failed && at.elapsed() < duration + MAX_WAIT).then_some(server)
+        };
         QueryEvent {
             time: SystemTime::now() - duration,
             duration,
@@ -232,7 +260,7 @@ impl Responder {
             reply: reply.map(Bytes::copy_from_slice),
             is_unanswered: reply.is_none() && source == ReplySource::Failed,
             is_truncated,
-            server,
+            server: server.or_else(asked_in_vain),
         }
     }
 }

@@ -80,7 +80,10 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
         forbidden: desired.forbidden.iter().map(|kind| kind.resource()).collect(),
         warnings: hooks.warnings.iter().cloned().collect(),
     };
-    Ok(Status { problems: problems(&status, &desired, &hooks, of_engine, &latest), ..status })
+    let mut problems = problems(&status, &desired, &hooks, of_engine, &latest);
+    let log = inspector.telemetry.tracer.log.as_ref();
+    problems.extend(log.and_then(|log| log.problem()).map(str::to_owned));
+    Ok(Status { problems, ..status })
 }
 
 fn engine_status(

@@ -2,18 +2,22 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     mpsc,
 };
 
+use dns_common::limits::NANOS_PER_SECOND;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
 };
 use reflex_core::event::QueryEvent;
+use reflex_kernel::monotonic_ns;
 
 /// About a second's worth at 30,000 queries a second.
 const MAX_BYTES: usize = 16 << 20;
+/// For this long after a drop, `status` calls it a problem.
+const DROP_MEMORY_NS: u64 = 60 * NANOS_PER_SECOND;
 
 fn bytes_of(event: &QueryEvent) -> usize {
     let pod = event.pod.as_ref().map_or(0, |pod| pod.namespace.len() + pod.name.len());
@@ -25,7 +29,21 @@ fn bytes_of(event: &QueryEvent) -> usize {
 pub struct Counts {
     queued_bytes: AtomicUsize,
     pub written: Counter,
-    pub dropped: Counter,
+    dropped: Counter,
+    is_dropping_until_ns: AtomicU64,
+    /// Whether the last attempt to connect or to write has failed.
+    pub is_failing: AtomicBool,
+}
+
+impl Counts {
+    pub fn count_dropped(&self, count: u64) {
+        self.dropped.inc_by(count);
+        self.is_dropping_until_ns.store(monotonic_ns() + DROP_MEMORY_NS, Relaxed);
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.get()
+    }
 }
 
 pub struct QueryLog {
@@ -56,7 +74,18 @@ impl QueryLog {
     }
 
     pub fn count_dropped(&self, count: u64) {
-        self.counts.dropped.inc_by(count);
+        self.counts.count_dropped(count);
+    }
+
+    /// What is wrong with the log now, and what to do.
+    pub fn problem(&self) -> Option<&'static str> {
+        if self.counts.is_failing.load(Relaxed) {
+            Some("The query log cannot be written. The agent's log says why.")
+        } else if monotonic_ns() < self.counts.is_dropping_until_ns.load(Relaxed) {
+            Some("The query log has dropped entries in the last minute. Check what reads it.")
+        } else {
+            None
+        }
     }
 
     pub fn register(&self, registry: &mut Registry) {

@@ -2,7 +2,10 @@
 
 use std::{
     io::{self, Write},
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        atomic::Ordering::Relaxed,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -100,7 +103,6 @@ pub fn start(
         target: settings.target.clone(),
         node: node.to_owned(),
         entries,
-        is_failing: false,
         warned: (0, None),
     };
     let ((stop, stopping), (running, stopped)) = (mpsc::channel(), mpsc::channel());
@@ -117,7 +119,6 @@ struct Writer {
     target: LogTarget,
     node: String,
     entries: Entries,
-    is_failing: bool,
     /// The count of dropped entries at the last warning about them, and when that was.
     warned: (u64, Option<Instant>),
 }
@@ -137,10 +138,7 @@ impl Writer {
             }
         }
         while self.write_batch(&mut batch) == Some(true) {}
-        self.entries
-            .counts
-            .dropped
-            .inc_by(std::iter::from_fn(|| self.entries.pop()).count() as u64);
+        self.entries.counts.count_dropped(std::iter::from_fn(|| self.entries.pop()).count() as u64);
         self.warn_of_drops(Duration::ZERO);
         if let Sink::Dnstap(_, Some(connection)) = self.sink {
             let _ = connection.close();
@@ -161,23 +159,24 @@ impl Writer {
             append(&event, &self.node, batch);
             count += 1;
         }
-        if count == 0 {
+        // With nothing to write, only a connection shows that a failure is over.
+        if count == 0 && !matches!(self.sink, Sink::Dnstap(..)) {
             return Some(false);
         }
         if let Err(error) = self.sink.write(batch) {
-            self.entries.counts.dropped.inc_by(count);
+            self.entries.counts.count_dropped(count);
             self.note_failure(&error);
             return None;
         }
         self.entries.counts.written.inc_by(count);
-        if std::mem::take(&mut self.is_failing) {
+        if self.entries.counts.is_failing.swap(false, Relaxed) {
             info!("the query log is being written to {} again", self.target);
         }
         Some(batch.len() >= BATCH_BYTES)
     }
 
     fn note_failure(&mut self, error: &io::Error) {
-        if !std::mem::replace(&mut self.is_failing, true) {
+        if !self.entries.counts.is_failing.swap(true, Relaxed) {
             warn!(
                 "cannot write the query log to {}: {error}. Queries are served as before. Check the \
                  collector or the disk; the agent tries again every second",
@@ -187,7 +186,7 @@ impl Writer {
     }
 
     fn warn_of_drops(&mut self, interval: Duration) {
-        let (dropped, (reported, at)) = (self.entries.counts.dropped.get(), self.warned);
+        let (dropped, (reported, at)) = (self.entries.counts.dropped(), self.warned);
         if dropped > reported && at.is_none_or(|at| at.elapsed() >= interval) {
             let count = dropped - reported;
             warn!("the query log has dropped {count} entries that could not be written in time");

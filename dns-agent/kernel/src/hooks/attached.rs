@@ -65,6 +65,11 @@ impl AttachedHooks {
         self.status.send_modify(|status| status.warnings = warnings);
     }
 
+    /// A trace that begins from now on has to wait for the hooks that are about to go to come back.
+    pub fn publish_end_of_tracing(&self) {
+        self.status.send_if_modified(|status| std::mem::take(&mut status.traces_all_pods));
+    }
+
     /// Returns the plan's warnings, and those about whatever has failed here.
     pub fn apply(
         &mut self,

@@ -63,6 +63,9 @@ impl HookManager {
         while requests.has_changed().is_ok() {
             let HookRequest { goal, generation } = requests.borrow_and_update().clone();
             survey.planner.traces_all_pods = *is_tracing.borrow_and_update();
+            if !survey.planner.traces_all_pods {
+                self.attached.publish_end_of_tracing();
+            }
             let mut recheck = RECHECK;
             let warnings = match survey.plan(&goal).await {
                 Ok((node, plan)) => {

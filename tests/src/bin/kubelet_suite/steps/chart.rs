@@ -30,6 +30,23 @@ pub fn observe_then_serve(cluster: &Cluster) {
     assert!(cluster.metric("checks_total", &[]) > 0, "no check was counted");
 }
 
+pub fn query_log_on_stdout_and_in_a_file(cluster: &Cluster) {
+    const FILE: &str = "/var/lib/reflex/queries.log";
+    let await_entries = |read: &dyn Fn() -> String| {
+        cluster.await_served(CLIENT);
+        cluster.assert_ordinary(OPTED_OUT);
+        wait_until("the log has both pods' queries", || {
+            let log = read();
+            [CLIENT, OPTED_OUT].iter().all(|pod| log.contains(&format!("\"pod\":\"shop/{pod}\"")))
+        });
+    };
+    cluster.install("--set flags.query-log=-");
+    await_entries(&|| cluster.api.run("kubectl -n kube-system logs ds/reflex --tail 100"));
+    cluster
+        .roll_out(&format!("upgrade reflex {CHART} --reuse-values --set flags.query-log={FILE}"));
+    await_entries(&|| cluster.node.run(&format!("cat {FILE}")));
+}
+
 #[track_caller]
 fn assert_confined(cluster: &Cluster, capabilities: u64) {
     let status = cluster.node.run("cat /proc/$(pidof dns-agent)/status");

@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 pub type Step = (&'static str, fn(&Cluster));
 
 /// In an order that restarts the agent seldom.
-pub const ALL: [Step; 20] = [
+pub const ALL: [Step; 21] = [
     ("observe-then-serve", chart::observe_then_serve),
     ("commands", commands::each_runs_under_kubectl_exec),
     ("plugin", plugin::each_command_and_the_label),
@@ -31,6 +31,7 @@ pub const ALL: [Step; 20] = [
     ("nftables", |cluster| kube_proxy::serves_under(cluster, kube_proxy::NFTABLES)),
     ("ipvs", |cluster| kube_proxy::serves_under(cluster, kube_proxy::IPVS)),
     ("iptables", |cluster| kube_proxy::serves_under(cluster, kube_proxy::IPTABLES)),
+    ("query-log", chart::query_log_on_stdout_and_in_a_file),
     ("four-capabilities", chart::four_capabilities_under_seccomp),
     ("six-capabilities", chart::six_capabilities_under_seccomp),
     ("upgrade-rollback-uninstall", chart::upgrade_rollback_and_uninstall_under_load),
