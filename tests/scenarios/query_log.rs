@@ -114,7 +114,6 @@ fn every_query_is_logged_once_whoever_answers_it() {
             "web.shop.svc.cluster.local. shop/client udp tc answer record NOERROR kernel Some(1)",
         ]
     );
-    println!("{}", fs::read_to_string(&path).unwrap());
     let passed = all.iter().find(|entry| entry["name"] == "out.example.").unwrap();
     assert_eq!(
         passed["answer"],

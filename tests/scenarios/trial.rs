@@ -170,7 +170,6 @@ fn a_trial_names_each_answer_that_would_differ_and_serves_none_of_what_it_saw() 
     assert_eq!(cluster.internet.received("cdn.example.").len(), 2, "the agent has asked too");
     let status = agent::run_command(node, "status").expect_success();
     assert_contains(&status, &["5 would differ", "WOULD DIFFER", "10.9.9.9 10.96.0.20 (zone)"]);
-    println!("{status}");
     agent.await_log("serving would change web.shop.svc.cluster.local. A for shop/client");
 
     // The kernel holds the first reply that the pod got, and must never answer with it.

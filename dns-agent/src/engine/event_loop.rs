@@ -12,7 +12,6 @@ use std::{
 
 use dns_common::maps::{MISSES_AS_CLIENT, MISSES_BY_ZONE};
 use reflex_core::{
-    desired::Mode,
     forwarder::{Attempt, AttemptResult, DEADLINE, Origin, Pool, Purpose},
     permits::check_question,
     promptness::Promptness,
@@ -71,8 +70,8 @@ pub struct EngineMaps {
 
 pub struct Engine {
     pub(super) resolver: Resolver<ReplyPath>,
-    records: RecordTable<BpfRecordMaps>,
-    controls: Controls,
+    pub(super) records: RecordTable<BpfRecordMaps>,
+    pub(super) controls: Controls,
     steered_backends: Vec<SocketAddr>,
     has_client_rules: bool,
     lease: Lease,
@@ -89,7 +88,7 @@ pub struct Engine {
     /// By link, those that wait for a check.
     pub(super) held_syns: HashMap<u32, Vec<Segment>>,
     pub(super) is_stopping: bool,
-    trial: Option<RunningTrial>,
+    pub(super) trial: Option<RunningTrial>,
     pub(super) telemetry: Arc<Telemetry>,
 }
 
@@ -345,40 +344,6 @@ impl Engine {
             trial.shadow.note_backends(backends, now);
         }
         self.update_tracing(now)
-    }
-
-    /// Starts or ends the trial, and has the kernel trace while anything needs it.
-    fn update_tracing(&mut self, now: Instant) -> KernelResult {
-        if self.controls.is_observing() && self.telemetry.desired.borrow().mode == Mode::Observe {
-            self.trial.get_or_insert_with(|| RunningTrial::new(self.telemetry.clone(), now));
-        } else {
-            self.end_trial();
-        }
-        self.controls.set_tracing(self.trial.is_some() || self.telemetry.tracer.is_on())
-    }
-
-    /// A trial's hot replies are those that clients got, and a pod can forge its own. So they must be
-    /// gone before the kernel answers again.
-    fn end_trial(&mut self) {
-        if self.trial.take().is_some() {
-            self.records.remove_hot(|_, _| true);
-        }
-    }
-
-    fn handle_observed(&mut self, Observed { queries, missed, overdue_since }: Observed) {
-        let Some(trial) = &mut self.trial else { return };
-        let now = Instant::now();
-        trial.add_missed(missed);
-        for query in &queries {
-            trial.judge(query, self.resolver.routes(), &mut self.records, now);
-        }
-        // Nothing shows which backend a query has gone to, so each is probed.
-        if let Some(sent_at) = overdue_since {
-            let members = self.resolver.backends().map_or(&[][..], Pool::members);
-            for backend in Vec::from_iter(members.iter().map(|it| it.server.address)) {
-                self.resolver.suspect(backend, sent_at, now);
-            }
-        }
     }
 
     fn tick_pods(&mut self, now: Instant) {

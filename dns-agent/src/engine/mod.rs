@@ -6,6 +6,7 @@ mod command;
 mod event_loop;
 mod intake;
 mod log;
+mod observing;
 mod probes;
 mod reach;
 mod relays;

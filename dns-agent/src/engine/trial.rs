@@ -1,4 +1,4 @@
-//! Runs a trial while the mode is `observe`: judges the queries that have passed, and keeps the totals.
+//! One trial: it judges the queries that have passed, and keeps the totals.
 
 use std::{sync::Arc, time::Instant};
 
