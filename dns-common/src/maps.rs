@@ -302,6 +302,8 @@ pub struct TracedFlow {
 pub const TRACED_REPLY: u16 = 1;
 /// The payload is a TCP segment's, and the trace has no outcome.
 pub const TRACED_TCP: u16 = 2;
+/// With `TRACED_REPLY`: it was seen inside the pod. The node's end of the veth may have traced it too.
+pub const TRACED_INSIDE: u16 = 4;
 
 /// The most bytes of a payload in a trace: a little more than an Ethernet frame holds.
 pub const TRACED_BYTES: usize = 1536;

@@ -101,7 +101,7 @@ pub fn reflex_inside(context: TcContext) -> i32 {
 pub fn reflex_inside_in(context: TcContext) -> i32 {
     let link = take_link(&context);
     exchanges::note_reply(&context, link, false);
-    trace::trace_reply(&context, link, AnyHook::Pod);
+    trace::trace_reply_inside(&context, link);
     if link & INSIDE_POD != 0 {
         restore::restore_source(&context);
     }

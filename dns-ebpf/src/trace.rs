@@ -8,7 +8,7 @@ use aya_ebpf::{
 use dns_common::{
     maps::{
         Address, NO_LINK_HEADER, SERVED_BACKEND, SERVED_BY_CACHE, SERVED_SERVICE, State,
-        TRACED_BYTES, TRACED_REPLY, TRACED_TCP, TraceHeader, Traced, TracedFlow,
+        TRACED_BYTES, TRACED_INSIDE, TRACED_REPLY, TRACED_TCP, TraceHeader, Traced, TracedFlow,
     },
     verdict::{AnyHook, Outcome, Tally, Verdict},
 };
@@ -64,7 +64,7 @@ pub fn finish_trace(packet: &impl Packet, scratch: &mut Scratch, hook: AnyHook, 
     if len == 0 {
         // It was too long or too odd for the scratch space.
         if let Some(context) = packet.as_tc().filter(|_| !is_at_nic) {
-            trace_packet(context, link, hook, outcome, false);
+            trace_packet(context, link, hook, outcome, 0);
         }
         return;
     }
@@ -79,20 +79,35 @@ pub fn finish_trace(packet: &impl Packet, scratch: &mut Scratch, hook: AnyHook, 
 /// Traces a TCP segment that is on its way to a server.
 #[inline(always)]
 pub fn trace_segment(context: &TcContext, link: u32, hook: AnyHook) {
-    trace_packet(context, link, hook, Outcome::PassUnsupported, false);
+    trace_packet(context, link, hook, Outcome::PassUnsupported, 0);
 }
 
 /// Traces the packet if it is a reply, and tracing is on. The agent pairs it with its query.
 #[inline(always)]
 pub fn trace_reply(context: &TcContext, link: u32, hook: AnyHook) {
     if is_on() {
-        trace_packet(context, link, hook, Outcome::PassUnsupported, true);
+        trace_packet(context, link, hook, Outcome::PassUnsupported, TRACED_REPLY);
+    }
+}
+
+/// As `trace_reply`, for the hook inside a pod.
+#[inline(always)]
+pub fn trace_reply_inside(context: &TcContext, link: u32) {
+    if is_on() {
+        trace_packet(
+            context,
+            link,
+            AnyHook::Pod,
+            Outcome::PassUnsupported,
+            TRACED_REPLY | TRACED_INSIDE,
+        );
     }
 }
 
 /// Copies from the packet itself. This is a function of its own, to spare its callers' stacks.
 #[inline(never)]
-fn trace_packet(context: &TcContext, link: u32, hook: AnyHook, outcome: Outcome, is_reply: bool) {
+fn trace_packet(context: &TcContext, link: u32, hook: AnyHook, outcome: Outcome, kind: u16) {
+    let is_reply = kind & TRACED_REPLY != 0;
     let ip = if link & NO_LINK_HEADER == 0 { ETHERNET_LEN } else { 0 };
     let Some((family, protocol, transport)) = find_transport(context, ip) else { return };
     let Some(ports) = context.read_at::<u32>(transport) else { return };
@@ -104,7 +119,6 @@ fn trace_packet(context: &TcContext, link: u32, hook: AnyHook, outcome: Outcome,
     let Some(scratch) = SCRATCH.get_ptr_mut(0) else { return };
     // SAFETY: the value is this CPU's own, and a caller that has used it has finished with it.
     let scratch = unsafe { &mut *scratch };
-    let kind = if is_reply { TRACED_REPLY } else { 0 };
     let kind = if protocol == PROTOCOL_TCP { kind | TRACED_TCP } else { kind };
     scratch.frame.set(FLOW, TracedFlow { ports, len: len as u16, kind });
     scratch.link.set(link);

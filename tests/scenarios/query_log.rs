@@ -1,6 +1,6 @@
 //! `--query-log`
 
-use std::{fs, path::Path, process::Stdio};
+use std::{fs, net::UdpSocket, path::Path};
 
 use hickory_proto::{
     op::ResponseCode,
@@ -15,7 +15,7 @@ use reflex_lab::{
     client::{Client, query, shop_fqdn, with_edns},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
-    eventually,
+    eventually, millis,
     node::{self, DNS6},
     objects,
     process::Process,
@@ -80,6 +80,11 @@ fn every_query_is_logged_once_whoever_answers_it() {
         .unwrap();
     Client::new(node).lookup("node.example");
     Client::new(node).exchange(&of_node).unwrap();
+    let unconnected = node.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    unconnected.set_read_timeout(Some(millis(8000))).unwrap();
+    let direct = query("direct.example", RecordType::A).to_vec().unwrap();
+    unconnected.send_to(&direct, cluster.backends[0].port(53)).unwrap();
+    unconnected.recv(&mut [0; 512]).unwrap();
     Client::new(&node.host).lookup(&shop_fqdn("web"));
     let listener = Client::connect(node, ([127, 0, 0, 1], 53));
     assert_eq!(listener.exchange(&chaos).unwrap().metadata.response_code, ResponseCode::Refused);
@@ -100,6 +105,7 @@ fn every_query_is_logged_once_whoever_answers_it() {
             r"\027\0912j\010\034.example. shop/client udp tc punt backend NOERROR backend Some(1)",
             "back.example. shop/client udp tc punt handed_back NOERROR ordinary_path Some(1)",
             "chaos.example. - udp socket listen failed REFUSED agent Some(0)",
+            "direct.example. - udp node pass not_served NOERROR ordinary_path Some(1)",
             "elsewhere.example. shop/client udp tc pass not_served NOERROR ordinary_path Some(1)",
             "gone.shop.svc.cluster.local. shop/client udp tc answer proof NXDOMAIN kernel Some(0)",
             "many-110.example. shop/out udp tc pass not_served NOERROR ordinary_path None",
@@ -160,6 +166,24 @@ fn a_file_is_rotated_and_may_be_deleted() {
 }
 
 #[test]
+fn a_pipe_may_get_its_reader_late_and_keeps_it() {
+    let cluster = ManifestCluster::default();
+    let (node, client) = (&cluster.node, Client::new(&cluster.pod));
+    let path = node.root.join("pipe").display().to_string();
+    node.run(&format!("mkfifo {path}"));
+    let agent = cluster.start_agent(&format!("--query-log {path}"));
+    ask_for_web(&client, 1);
+    agent.await_log("cannot write the query log to");
+    let reader = Process::start(node.command("cat").arg(&path));
+    for name in ["first.example", "second.example"] {
+        eventually(&format!("{name} is logged"), || {
+            assert_resolves(&client, name);
+            reader.log().contains(name)
+        });
+    }
+}
+
+#[test]
 fn a_real_reader_takes_dnstap_and_misses_nothing_by_starting_late() {
     let cluster = ManifestCluster::default();
     let node = &cluster.node;
@@ -194,9 +218,8 @@ fn a_real_reader_takes_dnstap_and_misses_nothing_by_starting_late() {
 
         drop(reader);
         let name = "tcp.example";
-        let address = Connection::open(&cluster.pod, (DNS6, 53), reflex_lab::millis(8000))
-            .unwrap()
-            .lookup(name);
+        let address =
+            Connection::open(&cluster.pod, (DNS6, 53), millis(8000)).unwrap().lookup(name);
         let reader = start_reader();
         reader.await_log(&address);
         assert_contains(&reader.log(), &["socket_family: INET6 socket_protocol: TCP"]);
@@ -212,7 +235,7 @@ fn a_frozen_reader_of_the_log_costs_no_query_and_the_drops_are_counted() {
     let cluster = ManifestCluster::default();
     let node = &cluster.node;
     let (output, input) = std::io::pipe().unwrap();
-    let reader = Process::start(node.command("wc").arg("-l").stdin(Stdio::from(output)));
+    let reader = Process::start(node.command("wc").arg("-l").stdin(output));
     reader.signal(Signal::SIGSTOP);
     let mut command = node.command("sh");
     let run = format!("exec {} run {} >&0", agent::program(), cluster.agent_flags("--query-log -"));

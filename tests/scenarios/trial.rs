@@ -14,6 +14,7 @@ use reflex_lab::{
     client::{Client, query, shop_fqdn},
     cluster::{Cluster, ManifestCluster, WEB},
     connection::Connection,
+    enforcement::deny_pods,
     eventually, millis,
     namespace::Namespace,
     node::DNS,
@@ -24,7 +25,7 @@ use reflex_lab::{
 use serde_json::{Value, json};
 
 use crate::{
-    checks::{assert_contains, assert_resolves, parse_json_lines},
+    checks::{add_pods, assert_contains, assert_resolves, parse_json_lines},
     dataplanes::foreign,
 };
 
@@ -253,12 +254,24 @@ fn a_reply_that_passes_the_veth_by_is_seen_inside_the_pod_or_is_unknown() {
     node.nft("proxy", "");
     node.ip(&format!("route add {DNS} via {} dev {} onlink", backend.address, backend.veth));
     backend.ip(&format!("address add {DNS}/32 dev eth0"));
-    let _agent = cluster.start_agent("--mode observe");
+    // The queries of these two are no part of a trial, although the log makes the agent see them.
+    let [opted_out, denied] = add_pods(&cluster, ["out", "denied"]);
+    let mut object = objects::pod("out", &opted_out);
+    object["metadata"]["annotations"] = json!({"reflex.dns/intercept": "false"});
+    cluster.api.apply(&object);
+    let agent = cluster.start_agent("--mode observe --query-log -");
+    deny_pods(node, &[&denied]);
+    [&denied, &opted_out]
+        .iter()
+        .for_each(|pod| Client::new(pod).send(&query(&shop_fqdn("web"), RecordType::A)));
+    agent.await_basis("denied", "denied");
 
     for pod in [&cluster.pod, &closed] {
         assert_eq!(Client::new(pod).lookup(&shop_fqdn("web")), WEB);
     }
+    agent.await_metric("query_log_entries_total", &["written"], 4);
     let report = await_judged(node, 2);
+    assert_eq!(report["queries"], 3);
     assert_eq!(
         [&report["answers"]["same"], &report["answers"]["unknown"], &report["failed"]["total"]],
         [1, 1, 0]

@@ -18,6 +18,16 @@ impl Counters {
         self.sum([Outcome::AnswerRecord, Outcome::AnswerProof, Outcome::PassObservedHit])
     }
 
+    /// The queries to served addresses, of clients that are hooked to be served. One that has waited
+    /// for a check is counted only when it is put back.
+    pub fn client_queries(&self) -> u64 {
+        use Outcome::{PassFromAgent, PassNotServed, PassSource, PuntAwaitsCheck};
+        let is_counted = |it: &Outcome| {
+            !matches!(it, PassNotServed | PassFromAgent | PassSource | PuntAwaitsCheck)
+        };
+        self.sum(Outcome::ALL.iter().copied().filter(is_counted))
+    }
+
     /// The sum over all hooks.
     pub fn sum(&self, outcomes: impl IntoIterator<Item = Outcome>) -> u64 {
         let at_each_hook =

@@ -6,7 +6,7 @@ use std::{
 };
 
 use dns_common::{
-    maps::{Address, TRACED_REPLY, TRACED_TCP, TraceHeader, TracedFlow},
+    maps::{Address, TRACED_INSIDE, TRACED_REPLY, TRACED_TCP, TraceHeader, TracedFlow},
     verdict::{AnyHook, Outcome},
 };
 use reflex_core::traces::{PacketKind, TracedPacket};
@@ -48,7 +48,7 @@ pub fn read_trace(item: &[u8], clock: TraceClock) -> Option<TracedPacket> {
         kind: match kind & TRACED_REPLY {
             0 if is_over_tcp => PacketKind::Segment,
             0 => PacketKind::Query(*Outcome::ALL.get(traced.outcome as usize)?),
-            _ => PacketKind::Reply { is_over_tcp },
+            _ => PacketKind::Reply { is_over_tcp, is_inside_pod: kind & TRACED_INSIDE != 0 },
         },
         link: traced.ifindex,
         hook: *AnyHook::ALL.get(traced.hook as usize)?,

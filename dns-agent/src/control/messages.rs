@@ -134,7 +134,7 @@ pub struct QueryCounts {
     pub punt: u64,
     pub steer: u64,
     pub pass: u64,
-    /// Of those that were sent to a served address by anyone but an agent.
+    /// Of those that were sent to a served address by a client that is hooked to be served.
     pub kernel_share: Option<f64>,
 }
 

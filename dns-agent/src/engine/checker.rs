@@ -7,14 +7,10 @@ use std::{
     collections::{BTreeMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
-use dns_common::{
-    maps::{ON_NODE, PERMIT_ASSUMED},
-    verdict::{AnyHook, Outcome},
-    wire::PORT,
-};
+use dns_common::{maps::PERMIT_ASSUMED, verdict::Outcome, wire::PORT};
 use rand::seq::IteratorRandom;
 use reflex_core::{
     desired::DesiredState,
@@ -25,7 +21,6 @@ use reflex_core::{
         Progress, Release, Targets, TcpPermits, TcpStanding,
     },
     streams::StreamRoute,
-    traces::{PacketKind, TracedPacket},
     wire::{Question, frame::Datagram},
 };
 use reflex_kernel::{Exchanges, Injector, PermitMap};
@@ -33,10 +28,7 @@ use tokio::{sync::watch, task::JoinSet};
 use tracing::{debug, info, warn};
 
 use super::probes::{self, Prober};
-use crate::{
-    observe::{HandedBack, Telemetry},
-    sockets::PodSender,
-};
+use crate::{observe::Telemetry, sockets::PodSender};
 
 /// What has come of a probe.
 struct Probed {
@@ -343,20 +335,8 @@ fn release(
     (link, query): &(u32, Datagram),
     how: Release,
 ) {
-    // A pod's hook traces such a query again, and the node's takes it for one of the agent's own.
-    if how == Release::HandBack && link & ON_NODE != 0 && telemetry.tracer.is_on() {
-        telemetry.tracer.hand_back(HandedBack::Packet(TracedPacket {
-            kind: PacketKind::Query(Outcome::PassNoPermit),
-            link: *link,
-            hook: AnyHook::Node,
-            client: query.from.socket,
-            server: query.to.socket,
-            at: Instant::now(),
-            time: SystemTime::now(),
-            took: Duration::ZERO,
-            payload: query.payload.clone(),
-            len: query.payload.len(),
-        }));
+    if how == Release::HandBack {
+        telemetry.tracer.hand_back_unread(*link, query, Outcome::PassNoPermit);
     }
     let frame = if how == Release::Serve { query.repeat() } else { query.hand_back() };
     frame.into_iter().for_each(|frame| _ = injector.hand_back(*link, &frame));

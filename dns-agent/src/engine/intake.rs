@@ -7,7 +7,7 @@ use bytes::Bytes;
 use dns_common::{
     limits::MAX_QUERY,
     maps::{ON_NODE, PERMIT_ASSUMED, PERMIT_GRANTED, Permit},
-    verdict::AnyHook,
+    verdict::{AnyHook, Outcome},
     wire::PORT,
 };
 use reflex_core::{
@@ -47,6 +47,7 @@ impl Engine {
         let Some(Punt { link, may_be_direct, packet }) = Punt::read(item) else { return };
         match packet {
             Punted::Datagram(query) if may_be_direct && !self.was_sent_to_service(&query) => {
+                self.telemetry.tracer.hand_back_unread(link, &query, Outcome::PassNotServed);
                 query
                     .hand_back()
                     .iter()

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use reflex_core::{desired::Mode, forwarder::Pool};
+use dns_common::maps::PERMIT_DENIED;
+use reflex_core::{desired::Mode, forwarder::Pool, permits::PodAddress, traces::Passed};
 
 use super::{event_loop::Engine, trial::RunningTrial};
 use crate::observe::Observed;
@@ -33,7 +34,13 @@ impl Engine {
         let Some(trial) = &mut self.trial else { return };
         let now = Instant::now();
         trial.add_missed(missed);
-        for query in &queries {
+        // A firewall may have stopped a query before the check that it set off had shown that.
+        let is_denied = |query: &Passed| {
+            let permit =
+                self.checker.permits().entry(PodAddress::of(query.link, query.event.source));
+            permit.is_some_and(|it| it.state == PERMIT_DENIED)
+        };
+        for query in queries.iter().filter(|query| !is_denied(query)) {
             trial.judge(query, self.resolver.routes(), &mut self.records, now);
         }
         // Nothing shows which backend a query has gone to, so each is probed.

@@ -29,10 +29,9 @@ pub struct RunningTrial {
 
 /// The queries to served addresses, and those of them that the kernel would have answered.
 fn kernel_counts(counters: &Counters) -> [u64; 2] {
-    let unrelated = [Outcome::PassNotServed, Outcome::PassFromAgent, Outcome::PuntAwaitsCheck];
     // The hits are read first, so that they never exceed the whole.
     let hits = counters.sum([Outcome::PassObservedHit]);
-    [counters.sum(Outcome::ALL.iter().copied().filter(|it| !unrelated.contains(it))), hits]
+    [counters.client_queries(), hits]
 }
 
 impl RunningTrial {

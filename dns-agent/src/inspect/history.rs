@@ -52,7 +52,7 @@ impl Counts {
         by_rcode[usize::from(ResponseCode::NXDomain.low())] += denied;
         let is_left_alone = |outcome: &Outcome| {
             matches!(outcome.verdict(), Verdict::Steer | Verdict::Pass)
-                && !matches!(outcome, PassNotServed | PassFromAgent)
+                && !matches!(outcome, PassNotServed | PassFromAgent | PassSource)
         };
         let steered = [SteerPuntBudget, SteerRingFull, SteerLeaseLapsed];
         let passed = [PassPuntBudget, PassRingFull, PassLeaseLapsed];

@@ -1,9 +1,6 @@
 //! Gathers what `status` shows.
 
-use dns_common::{
-    maps::INSIDE_POD,
-    verdict::{Outcome, Verdict},
-};
+use dns_common::{maps::INSIDE_POD, verdict::Verdict};
 use reflex_core::{forwarder::Pool, model::Key, routes::ZoneTrust};
 use reflex_kernel::Counters;
 
@@ -121,9 +118,7 @@ fn query_counts(counters: &Counters) -> QueryCounts {
     let [answer, punt, steer, pass] =
         [Verdict::Answer, Verdict::Punt, Verdict::Steer, Verdict::Pass]
             .map(|verdict| counters.of_verdict(verdict));
-    // A query that has waited for a check is counted again when it is put back.
-    let unrelated = [Outcome::PassNotServed, Outcome::PassFromAgent, Outcome::PuntAwaitsCheck];
-    let to_served = (answer + punt + steer + pass).saturating_sub(counters.sum(unrelated));
+    let to_served = counters.client_queries();
     let kernel_share = (to_served > 0).then(|| answer as f64 / to_served as f64);
     QueryCounts { answer, punt, steer, pass, kernel_share }
 }

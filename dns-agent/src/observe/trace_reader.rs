@@ -119,7 +119,10 @@ impl TraceReader {
         let mut overdue_since = None;
         if now >= self.ticked_at + TICK {
             self.ticked_at = now;
-            self.count_losses(now);
+            let lost = self.count_losses(now);
+            if desired.mode == Mode::Observe {
+                self.missed_by_trial += lost;
+            }
             if desired.mode != Mode::Observe && !telemetry.tracer.is_on() {
                 self.pairing.finish(&mut drop);
             }
@@ -135,7 +138,8 @@ impl TraceReader {
         is_empty
     }
 
-    fn count_losses(&mut self, now: Instant) {
+    /// Returns how many packets have found no room in the ring since the last call.
+    fn count_losses(&mut self, now: Instant) -> u64 {
         let untraced = self.telemetry.counters.tally(Tally::Untraced);
         let lost = untraced.saturating_sub(self.untraced);
         if lost > 0 {
@@ -143,6 +147,7 @@ impl TraceReader {
             self.pairing.note_loss(now);
             self.telemetry.tracer.count_missed(lost);
         }
+        lost
     }
 
     fn send_to_trial(
@@ -172,11 +177,12 @@ impl TraceReader {
     }
 }
 
-/// Whether it is a query to cluster DNS that has passed.
+/// Whether it has passed to cluster DNS, from a client that would be served.
 fn is_for_trial(query: &Passed, hooks: &HookStatus, desired: &DesiredState) -> bool {
+    use Outcome::{PassFromAgent, PassNoPermit, PassNotServed, PassSource};
     let server = &query.event.destination;
     match query.event.handler {
-        Handler::Kernel(_, Outcome::PassNotServed | Outcome::PassFromAgent) => false,
+        Handler::Kernel(_, PassNotServed | PassFromAgent | PassSource | PassNoPermit) => false,
         Handler::Kernel(_, outcome) => outcome.verdict() == Verdict::Pass,
         Handler::Connection(hook) => {
             let is_behind_nat = hook == AnyHook::Node || hooks.balances_in_socket;

@@ -1,13 +1,21 @@
 //! Passes query events to the query log and to whoever is tracing. It never waits for either.
 
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant, SystemTime},
 };
 
+use dns_common::{
+    maps::ON_NODE,
+    verdict::{AnyHook, Outcome},
+};
 use reflex_core::{
     event::QueryEvent,
-    traces::{Passed, TracedPacket},
+    traces::{PacketKind, Passed, TracedPacket},
+    wire::frame::Datagram,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -99,7 +107,26 @@ impl Tracer {
         }
     }
 
-    /// These many packets have not been traced.
+    /// For a punt that is handed back before the resolver has seen it. A pod's hook traces it again,
+    /// but the node's takes it for one of the agent's own queries.
+    pub fn hand_back_unread(&self, link: u32, query: &Datagram, outcome: Outcome) {
+        if link & ON_NODE != 0 && self.is_on() {
+            self.hand_back(HandedBack::Packet(TracedPacket {
+                kind: PacketKind::Query(outcome),
+                link,
+                hook: AnyHook::Node,
+                client: query.from.socket,
+                server: query.to.socket,
+                at: Instant::now(),
+                time: SystemTime::now(),
+                took: Duration::ZERO,
+                payload: query.payload.clone(),
+                len: query.payload.len(),
+            }));
+        }
+    }
+
+    /// This many packets have not been traced.
     pub fn count_missed(&self, count: u64) {
         self.readers().iter().for_each(|reader| _ = reader.missed.fetch_add(count, Relaxed));
         self.log.iter().for_each(|log| log.count_dropped(count));

@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use super::{
     dnstap,
-    file::RotatingFile,
+    file::LogFile,
     frame_streams::Connection,
     json,
     queue::{Entries, QueryLog, queue},
@@ -37,7 +37,7 @@ pub struct OpenError(LogTarget, io::Error);
 
 enum Sink {
     Stdout,
-    File(RotatingFile),
+    File(LogFile),
     Dnstap(SockAddr, Option<Connection>),
 }
 
@@ -45,11 +45,9 @@ impl Sink {
     fn new(settings: &QueryLogSettings) -> io::Result<Self> {
         Ok(match &settings.target {
             LogTarget::Stdout => Self::Stdout,
-            LogTarget::File(path) => Self::File(RotatingFile::create(
-                path,
-                settings.max_file_bytes,
-                settings.rotated_files,
-            )?),
+            LogTarget::File(path) => {
+                Self::File(LogFile::create(path, settings.max_file_bytes, settings.rotated_files)?)
+            }
             LogTarget::DnstapUnix(path) => Self::Dnstap(SockAddr::unix(path)?, None),
             LogTarget::DnstapTcp(address) => Self::Dnstap((*address).into(), None),
         })

@@ -26,6 +26,7 @@ pub enum PacketKind {
     Segment,
     Reply {
         is_over_tcp: bool,
+        is_inside_pod: bool,
     },
 }
 
@@ -80,7 +81,7 @@ impl TracedMessage {
 
 impl TracedPacket {
     pub(super) fn is_over_tcp(&self) -> bool {
-        matches!(self.kind, PacketKind::Segment | PacketKind::Reply { is_over_tcp: true })
+        matches!(self.kind, PacketKind::Segment | PacketKind::Reply { is_over_tcp: true, .. })
     }
 
     /// TCP is not reassembled. A message is found if its segment begins with it, with its length, or

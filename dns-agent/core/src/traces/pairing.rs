@@ -15,6 +15,7 @@ use super::packet::{PacketKind, TracedMessage, TracedPacket};
 use crate::{
     event::{Handler, QueryEvent},
     hooks::{HookStatus, TrustedClients},
+    wire::Question,
 };
 
 /// CoreDNS gives up on its upstreams after six seconds, and glibc asks again after five.
@@ -84,8 +85,13 @@ impl Pairing {
             let handler = match packet.kind {
                 PacketKind::Query(outcome) => Handler::Kernel(packet.hook, outcome),
                 PacketKind::Segment => Handler::Connection(packet.hook),
-                PacketKind::Reply { .. } => {
-                    self.take_reply(packet, message).into_iter().for_each(&mut *done);
+                PacketKind::Reply { is_inside_pod, .. } => {
+                    let has_inner_hook =
+                        hooks.at(packet.link).is_some_and(|it| it.pod_side.is_some());
+                    let is_last_sight = is_inside_pod || !has_inner_hook;
+                    self.take_reply(packet, message, is_last_sight)
+                        .into_iter()
+                        .for_each(&mut *done);
                     continue;
                 }
             };
@@ -171,25 +177,42 @@ impl Pairing {
         numbers.map(|(_, number)| (*number, &self.waiting[number]))
     }
 
-    fn take_reply(&mut self, packet: &TracedPacket, reply: TracedMessage) -> Option<Passed> {
-        let (client, port) = (packet.client.ip(), packet.client.port());
-        let (link, is_over_tcp) = (place(packet.link), packet.is_over_tcp());
-        let is_asked = |query: &Passed| {
-            let asked = &query.event.question;
-            reply
-                .question
-                .as_ref()
-                .is_none_or(|it| it.name == asked.name && it.qtype == asked.qtype)
-        };
-        let flow = Flow { link, client, port, id: reply.id, is_over_tcp };
-        let (number, _) =
-            self.alike(flow).find(|(_, query)| reply.is_reply() && is_asked(query))?;
-        let mut query = self.remove(number)?;
-        self.replied_at.insert(link);
+    /// A reply that crosses two hooks ends its query at the second. Only the first shows the backend
+    /// of a steered query.
+    fn take_reply(
+        &mut self,
+        packet: &TracedPacket,
+        reply: TracedMessage,
+        is_last_sight: bool,
+    ) -> Option<Passed> {
+        let number = self.find_query(packet, &reply)?;
+        self.waiting.get_mut(&number)?.event.server.get_or_insert(packet.server.into());
+        let mut query = is_last_sight.then(|| self.remove(number))??;
+        self.replied_at.insert(place(packet.link));
         query.event.duration = packet.at.saturating_duration_since(query.asked_at);
-        query.event.server = Some(packet.server.into());
         reply.complete(&mut query.event);
         Some(query)
+    }
+
+    /// musl sends the same query to all its servers at once, so the sender matters. It may differ
+    /// from the address asked only for cluster DNS, where a hook may see it before NAT is undone.
+    fn find_query(&self, packet: &TracedPacket, reply: &TracedMessage) -> Option<u64> {
+        let (client, port) = (packet.client.ip(), packet.client.port());
+        let (link, is_over_tcp) = (place(packet.link), packet.is_over_tcp());
+        let find = |is_sender: &dyn Fn(&QueryEvent) -> bool| {
+            let is_asked = |asked: &Question| {
+                reply
+                    .question
+                    .as_ref()
+                    .is_none_or(|it| it.name == asked.name && it.qtype == asked.qtype)
+            };
+            let mut alike = self.alike(Flow { link, client, port, id: reply.id, is_over_tcp });
+            alike.find(|(_, query)| is_asked(&query.event.question) && is_sender(&query.event))
+        };
+        let found = find(&|query| query.destination == packet.server.ip()).or_else(|| {
+            find(&|query| !matches!(query.handler, Handler::Kernel(_, Outcome::PassNotServed)))
+        });
+        found.filter(|_| reply.is_reply()).map(|(number, _)| number)
     }
 
     fn remove_oldest(&mut self) -> Option<Passed> {

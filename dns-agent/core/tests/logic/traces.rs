@@ -8,7 +8,7 @@ use hickory_proto::{
     rr::{Record, rdata},
 };
 use reflex_core::{
-    hooks::{AttachedHook, HookStatus, TrustedClients},
+    hooks::{AttachedHook, HookStatus, NamedNamespace, PodSide, TrustedClients},
     routes::{RouteSettings, RouteTable},
     traces::{PacketKind, Pairing, Passed, REPLY_TIMEOUT, TracedPacket},
     trial::{Comparison, KernelUpdate, Shadow},
@@ -18,7 +18,7 @@ use crate::builders::{added, deleted, question, route_table, service};
 
 const LINK: u32 = 7;
 const QUERY: PacketKind = PacketKind::Query(Outcome::PassObservedMiss);
-const REPLY: PacketKind = PacketKind::Reply { is_over_tcp: false };
+const REPLY: PacketKind = PacketKind::Reply { is_over_tcp: false, is_inside_pod: false };
 
 fn query(id: u16, asked: &str) -> Vec<u8> {
     question(asked).to_message(id, false).to_vec().unwrap()
@@ -61,12 +61,16 @@ impl Hook {
     }
 
     fn see(&mut self, kind: PacketKind, payload: Vec<u8>) {
+        self.see_with("10.96.0.10:53", kind, payload);
+    }
+
+    fn see_with(&mut self, server: &str, kind: PacketKind, payload: Vec<u8>) {
         let packet = TracedPacket {
             kind,
             link: LINK,
             hook: AnyHook::Pod,
             client: "10.244.0.2:40000".parse().unwrap(),
-            server: "10.96.0.10:53".parse().unwrap(),
+            server: server.parse().unwrap(),
             at: self.now,
             time: SystemTime::UNIX_EPOCH,
             took: Duration::ZERO,
@@ -114,6 +118,41 @@ fn a_reply_ends_the_last_attempt_at_its_own_question() {
 }
 
 #[test]
+fn one_query_to_two_servers_gets_each_servers_own_reply() {
+    const OTHER: &str = "192.0.2.53:53";
+    let mut hook = Hook::new(true);
+    hook.see(QUERY, query(1, "a.example"));
+    hook.see_with(OTHER, PacketKind::Query(Outcome::PassNotServed), query(1, "a.example"));
+    hook.see(REPLY, reply(1, "a.example", 30));
+    hook.see(REPLY, reply(1, "a.example", 30));
+    hook.see_with(OTHER, REPLY, reply(1, "a.example", 30));
+    let ends = |it: &Passed| format!("{} {}", it.event.destination, it.event.server.unwrap());
+    assert_eq!(
+        Vec::from_iter(hook.done.iter().map(ends)),
+        ["10.96.0.10 10.96.0.10:53", "192.0.2.53 192.0.2.53:53"]
+    );
+}
+
+#[test]
+fn a_reply_that_two_hooks_see_ends_one_attempt_and_names_the_backend() {
+    let mut hook = Hook::new(true);
+    let namespace = NamedNamespace { path: std::path::Path::new("pod").into(), inode: 1 };
+    hook.status.interfaces.get_mut(&LINK).unwrap().pod_side =
+        Some(PodSide { namespace, index: 2, name: "eth0".into() });
+    for _ in 0..2 {
+        hook.see(PacketKind::Query(Outcome::SteerMiss), query(1, "a.example"));
+    }
+    hook.see_with("10.244.0.9:53", REPLY, reply(1, "a.example", 30));
+    hook.see(
+        PacketKind::Reply { is_over_tcp: false, is_inside_pod: true },
+        reply(1, "a.example", 30),
+    );
+    assert_eq!(hook.done[0].event.server.unwrap().to_string(), "10.244.0.9:53");
+    hook.pass(REPLY_TIMEOUT);
+    assert_eq!(hook.outcomes(), ["a.example. A after 0ns", "a.example. A unanswered"]);
+}
+
+#[test]
 fn a_missing_reply_is_unknown_unless_it_would_have_been_seen() {
     for (has_veth_to_itself, has_seen_one, has_lost_traces, outcome) in [
         (true, true, false, "unanswered"),
@@ -152,7 +191,7 @@ fn tcp_is_read_however_a_client_frames_its_writes_and_a_retransmission_is_not_a_
         hook.see(PacketKind::Segment, payload);
     }
     let replies = [framed(reply(3, "c.example", 30)), framed(reply(1, "a.example", 30))].concat();
-    hook.see(PacketKind::Reply { is_over_tcp: true }, replies);
+    hook.see(PacketKind::Reply { is_over_tcp: true, is_inside_pod: false }, replies);
     hook.pass(REPLY_TIMEOUT);
     assert_eq!(
         hook.outcomes(),
@@ -191,7 +230,7 @@ fn a_trial_does_not_judge_what_the_agent_would_relay() {
         [(query(1, asked), Comparison::Differs), (chaos, Comparison::Forwarded)]
     {
         hook.see(PacketKind::Segment, message);
-        hook.see(PacketKind::Reply { is_over_tcp: true }, reply(1, asked, 5));
+        hook.see(PacketKind::Reply { is_over_tcp: true, is_inside_pod: false }, reply(1, asked, 5));
         assert_eq!(
             Shadow::default().judge(&hook.done.pop().unwrap(), &routes).0.comparison,
             comparison
