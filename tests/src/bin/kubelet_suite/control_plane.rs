@@ -105,6 +105,13 @@ impl ControlPlane {
         self.try_run(line).unwrap_or_else(|text| panic!("`{line}` failed: {text}"))
     }
 
+    /// Runs a script in bash, which stops at the first command that fails.
+    #[track_caller]
+    pub fn run_script(&self, script: &str) -> String {
+        capture(command(&self.host, "bash -exc").arg(script))
+            .unwrap_or_else(|text| panic!("the script failed: {text}"))
+    }
+
     /// Runs a script in busybox's shell, in a pod of the namespace `shop`.
     #[track_caller]
     pub fn exec(&self, pod: &str, script: &str) -> String {

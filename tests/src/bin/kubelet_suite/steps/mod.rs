@@ -5,6 +5,7 @@ mod clients;
 mod commands;
 mod faults;
 mod kube_proxy;
+mod manual;
 mod plugin;
 mod pods;
 
@@ -13,10 +14,11 @@ use crate::cluster::Cluster;
 pub type Step = (&'static str, fn(&Cluster));
 
 /// In an order that restarts the agent seldom.
-pub const ALL: [Step; 21] = [
+pub const ALL: [Step; 22] = [
     ("observe-then-serve", chart::observe_then_serve),
     ("commands", commands::each_runs_under_kubectl_exec),
     ("plugin", plugin::each_command_and_the_label),
+    ("manual", manual::each_kubectl_command_succeeds),
     ("init-container", pods::first_lookup_of_an_init_container),
     ("slow-post-start", pods::first_lookup_before_a_slow_post_start_ends),
     ("job", pods::only_lookup_of_a_job),
