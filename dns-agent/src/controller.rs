@@ -105,7 +105,7 @@ impl Controller {
                 self.awaits_mode_since = None;
                 if informer.use_saved_mode() {
                     let wait = mode_wait.unwrap_or_default();
-                    info!("the mode has not been read within {wait:?}, so the snapshot's holds until it is");
+                    info!("the mode has not been read within {wait:?}, so the last known one holds until it is");
                     self.needs_reconcile = true;
                 }
             }

@@ -323,7 +323,9 @@ fn only_root_reaches_the_agent_and_each_failure_has_its_fix() {
     let socket = folder.join("control.sock");
     let status = format!("status --state-dir {}", folder.display());
     assert_contains(&agent::run_command(node, &status).expect_success(), &["ready"]);
-    let copy = node.write("dns-agent", std::fs::read(agent::program()).unwrap());
+    // A file that this process writes may be held open by another test's child, and cannot run then.
+    let copy = node.root.join("dns-agent");
+    node.run(&format!("cp {} {}", agent::program(), copy.display()));
     std::fs::set_permissions(&copy, PermissionsExt::from_mode(0o755)).unwrap();
     for mode in [socket.metadata().unwrap().permissions().mode(), 0o777] {
         std::fs::set_permissions(&socket, PermissionsExt::from_mode(mode)).unwrap();

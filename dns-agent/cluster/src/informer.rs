@@ -149,10 +149,13 @@ impl Informer {
         delta
     }
 
-    /// Stops waiting for the API server's word on the mode, so that the snapshot's holds. Returns
-    /// whether it was waiting.
+    /// Stops waiting for the API server's word on the mode, so that the snapshot's holds, or else
+    /// the flag's. Returns whether it was waiting.
     pub fn use_saved_mode(&mut self) -> bool {
-        WatchKind::MODE_SOURCES.map(|kind| self.store.set_outdated(kind, false)).contains(&true)
+        WatchKind::MODE_SOURCES
+            .into_iter()
+            .for_each(|kind| _ = self.store.set_outdated(kind, false));
+        !std::mem::replace(&mut self.store.has_given_up_on_mode, true)
     }
 
     /// Stops following the source, and writes the snapshot.

@@ -172,7 +172,7 @@ impl Metrics {
         for (result, count) in LookupResult::VARIANTS.iter().zip(&self.by_result) {
             results.get_or_create(&[("result", result.into())]).inc_by(count.get());
         }
-        let help = "Queries that needed a server or the cache, by what the client got";
+        let help = "Queries that needed a server or the cache, by what came of them";
         registry.register("resolver_results", help, results);
         let help = "How long the agent held a query";
         registry.register("miss_duration_seconds", help, self.miss_duration.clone());

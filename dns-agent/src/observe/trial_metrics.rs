@@ -33,7 +33,7 @@ impl TrialMetrics {
         for (comparison, count) in Comparison::VARIANTS.iter().zip(&self.comparisons) {
             answers.get_or_create(&[("result", comparison.into())]).inc_by(count.get());
         }
-        let help = "Observed queries, by how Reflex's answer compares with the client's reply";
+        let help = "Observed queries, by how Reflex's answer compares with the real reply";
         registry.register("trial_answers", help, answers);
         let problems = Family::<[(&'static str, &'static str); 2], Counter>::default();
         for (problem, counts) in Problem::VARIANTS.iter().zip(&self.problems) {

@@ -35,7 +35,7 @@ pub struct DesiredState {
     pub dns_config: DnsConfig,
     pub mode: Mode,
     pub mode_source: ModeSource,
-    /// Until then `mode` is only the last that was known, and nothing is hooked.
+    /// Until then `mode` is only the last that was known, and no pod is hooked.
     pub knows_mode: bool,
     /// The value that the label or the ConfigMap sets, if it is not a valid mode.
     pub unknown_mode: Option<String>,
@@ -73,7 +73,7 @@ impl DesiredState {
         let knows_config = sources.are_settled(store) && knows_mode;
         let (pods, mut hooks) =
             hook_goal(knows_config, settings, &dns_service, &verdicts, mode_in_force);
-        hooks.is_on &= knows_mode;
+        hooks.is_on &= knows_mode || store.has_given_up_on_mode;
         hooks.no_check = match cluster_dns {
             _ if settings.assumes_dns_allowed => Some(NoCheck::Assumed),
             ClusterDns::Ready(_) | ClusterDns::NoReadyEndpoint { .. } if settings.watches_pods => {

@@ -37,6 +37,8 @@ pub struct Store {
     forbidden: BTreeSet<WatchKind>,
     /// The kinds whose objects are too old to act on, until they are listed again.
     outdated: BTreeSet<WatchKind>,
+    /// No API server has given the mode in time, so the last known one holds.
+    pub has_given_up_on_mode: bool,
     /// How many bytes were free for each kind when it last had to leave an object out.
     free_when_full: BTreeMap<WatchKind, usize>,
 }
