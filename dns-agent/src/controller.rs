@@ -98,7 +98,7 @@ impl Controller {
     }
 
     async fn take_next(&mut self, informer: &mut Informer) {
-        let mode_wait = self.mode_wait();
+        let mode_wait = self.mode_wait(informer.store());
         let gives_up_at = self.awaits_mode_since.zip(mode_wait).map(|(since, wait)| since + wait);
         tokio::select! {
             () = sleep_until(gives_up_at.unwrap_or_else(Instant::now)), if gives_up_at.is_some() => {
@@ -120,9 +120,13 @@ impl Controller {
     }
 
     /// For how long pods may pass for want of the mode. `None` once it is known.
-    fn mode_wait(&self) -> Option<Duration> {
+    fn mode_wait(&self, store: &Store) -> Option<Duration> {
         let desired = self.desired.borrow();
-        let is_needed = self.serves_more_than_cluster_dns || !desired.cluster_dns.is_ready();
+        let knows_backends = store.has_listed(WatchKind::Services)
+            && store.has_listed(WatchKind::ServerSlices)
+            && !self.needs_reconcile;
+        let is_needed =
+            self.serves_more_than_cluster_dns || knows_backends && !desired.cluster_dns.is_ready();
         (!desired.knows_mode).then_some(if is_needed { SHORT_MODE_WAIT } else { MAX_MODE_WAIT })
     }
 

@@ -69,16 +69,24 @@ fn the_label_overrides_the_flag_and_the_config_map_overrides_both() {
     cluster.api.delete(&switch("off"));
     await_mode(&cluster, &agent, "serve");
 
-    // The first chart's rules did not cover Nodes.
+    // The first chart's rules did not cover Nodes. The last label that was read still holds the
+    // node back, until the ConfigMap overrides it.
     label(Some("off"));
     await_mode(&cluster, &agent, "off");
     agent.stop();
     cluster.api.revoke_permission("nodes");
     let agent = cluster.start_agent("");
+    await_mode(&cluster, &agent, "off");
+    cluster.api.apply(&switch("serve"));
     await_mode(&cluster, &agent, "serve");
     let status = reflex_lab::agent::run_command(&cluster.node, "status --json").expect_success();
     assert_eq!(serde_json::from_str::<Value>(&status).unwrap()["forbidden"], json!(["nodes"]));
-    agent.await_log("the label reflex.dns/mode has no effect");
+    agent.await_log("a change to the label reflex.dns/mode is not seen");
+
+    // Nothing that may not be read any more makes a node serve.
+    agent.terminate();
+    cluster.api.revoke_permission("reflex");
+    await_mode(&cluster, &cluster.start_agent(""), "off");
 }
 
 /// The line that the zone is stale comes later, and tells of the effect and not the cause.
@@ -96,8 +104,12 @@ fn after_a_restart_pods_pass_until_the_mode_is_read_or_an_outage_is_logged_once(
     let mut cluster = Cluster::start("");
     let (client, web) = (Client::new(&cluster.pod), shop_fqdn("web"));
     let (gate, server) = (Arc::new(RwLock::new(())), cluster.api.address());
-    let waited_for = gate.clone();
+    let services_gate = Arc::new(RwLock::new(()));
+    let (waited_for, services_wait_for) = (gate.clone(), services_gate.clone());
     let front = ApiFront::start(&cluster.node, &cluster.node, move |request| {
+        if request.path.contains("/v1/services") {
+            drop(services_wait_for.read());
+        }
         if request.path.contains("/nodes") || request.path.contains("%3Dreflex") {
             drop(waited_for.read());
         }
@@ -113,6 +125,16 @@ fn after_a_restart_pods_pass_until_the_mode_is_read_or_an_outage_is_logged_once(
         await_mode(&cluster, &agent, "serve");
         agent.terminate();
     };
+
+    // With no snapshot, backends that have yet to be listed are no reason to stop waiting.
+    let (closed, services_closed) = (gate.write().unwrap(), services_gate.write().unwrap());
+    let agent = launch("");
+    thread::sleep(millis(1200));
+    drop(services_closed);
+    agent.await_zone("live");
+    assert!(!agent.log().contains("has not been read within"), "{}", agent.log());
+    drop(closed);
+    agent.terminate();
 
     for turned_off in [node_with(node::NAME, Some("off")), switch("off")] {
         save_snapshot();

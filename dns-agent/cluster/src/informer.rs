@@ -206,8 +206,11 @@ impl Informer {
                 self.current_until.insert(kind, until);
                 delta.affects_desired_state |= self.store.set_forbidden(kind, false);
             }
-            // The agent cannot do without these objects, so it keeps those that it has.
-            Update::Forbidden(kind) if !kind.is_optional() => {
+            // The agent cannot do without these objects, so it keeps those that it has. And a
+            // refusal must not make a node serve that has been told not to.
+            Update::Forbidden(kind)
+                if !kind.is_optional() || WatchKind::MODE_SOURCES.contains(&kind) =>
+            {
                 delta.affects_desired_state |= self.store.set_forbidden(kind, true);
             }
             Update::Retargeted(kind) | Update::Forbidden(kind) => {

@@ -219,7 +219,7 @@ impl Watch {
             Some(403) => {
                 let mut fix = format!("Let the agent's account list and watch {resource}");
                 if self.kind == WatchKind::Node {
-                    fix += ". Until then, the label reflex.dns/mode has no effect";
+                    fix += ". Until then, a change to the label reflex.dns/mode is not seen";
                 }
                 self.report_refusal(error, &fix).await;
                 self.update_health(ServerHealth::note_activity);

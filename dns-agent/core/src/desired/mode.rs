@@ -27,11 +27,16 @@ pub(super) fn find(
     store: &Store,
     settings: &ClusterSettings,
 ) -> (Result<Mode, String>, ModeSource) {
-    let config_map = store.get(WatchKind::ModeOverride, &settings.mode_config_map);
-    let node = store.get(WatchKind::Node, &Key::new("", &settings.node));
-    [(config_map, ModeSource::ConfigMap), (node, ModeSource::Label)]
+    // An object that may no longer be read may have changed, so it can only hold serving back.
+    let read = |kind, key| {
+        let mode = set_by(store.get(kind, key)?)?;
+        (mode != Ok(Mode::Serve) || !store.is_unavailable(kind)).then_some(mode)
+    };
+    let node = Key::new("", &settings.node);
+    let config_map = read(WatchKind::ModeOverride, &settings.mode_config_map);
+    [(config_map, ModeSource::ConfigMap), (read(WatchKind::Node, &node), ModeSource::Label)]
         .into_iter()
-        .find_map(|(object, source)| Some((set_by(object?)?, source)))
+        .find_map(|(mode, source)| Some((mode?, source)))
         .unwrap_or((Ok(settings.mode), ModeSource::Flag))
 }
 

@@ -63,9 +63,12 @@ async fn read(config: &Config, deadline: Instant, report: &mut Report) -> Option
     let desired =
         DesiredState::compute(informer.store(), &config.cluster, &own, &DesiredState::default());
 
-    let forbidden = desired.forbidden.iter().map(|kind| (kind.is_optional(), kind.resource()));
-    for (is_optional, resource) in BTreeSet::from_iter(forbidden) {
+    let sets_mode = |kind| WatchKind::MODE_SOURCES.contains(kind);
+    let forbidden = desired.forbidden.iter();
+    let forbidden = forbidden.map(|kind| (kind.is_optional(), kind.resource(), sets_mode(kind)));
+    for (is_optional, resource, sets_mode) in BTreeSet::from_iter(forbidden) {
         let (level, effect) = match is_optional {
+            true if sets_mode => (Level::Warning, "so it does not see the mode change there"),
             true => (Level::Warning, "so it leaves more to the ordinary path"),
             false => (Level::Problem, "so it never turns ready"),
         };
