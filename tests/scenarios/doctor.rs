@@ -137,7 +137,7 @@ fn it_warns_that_the_logs_of_coredns_miss_queries() {
     cluster.write_manifest("corefile", &[objects::corefile(&STOCK.replace("errors", "log"))]);
     assert_contains(&doctor(""), &["WARNING query log", "line 2: log", "Set --query-log"]);
     assert_contains(&doctor("--query-log -"), &["ok query log --query-log has the queries"]);
-    assert_contains(&doctor("--mode observe"), &["ok query log", "Set --query-log before"]);
+    assert_contains(&doctor("--mode observe"), &["WARNING query log", "once Reflex serves"]);
 }
 
 #[test]

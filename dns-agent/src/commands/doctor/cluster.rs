@@ -104,11 +104,9 @@ pub fn check_query_logs(config: &Config, desired: &DesiredState, report: &mut Re
         report
             .ok(CHECK, format!("--query-log has the queries that CoreDNS does not see ({lines})"));
     } else if desired.mode != Mode::Serve && config.sockets.listen.is_empty() {
-        let finding = format!(
-            "CoreDNS logs queries ({lines}), and will miss most once Reflex serves. Set \
-             --query-log before that"
-        );
-        report.ok(CHECK, finding);
+        let finding =
+            format!("CoreDNS logs queries ({lines}), and will miss most once Reflex serves");
+        report.warn(CHECK, finding, FIX);
     } else {
         let finding = format!(
             "CoreDNS logs queries ({lines}), but misses those that Reflex answers, and may see the \
