@@ -29,6 +29,7 @@ for word; do [ "$word" = -- ] && break; pod=$word; done
 if [ "$1" = exec ] && [ -e "$HOME/hops/$pod" ]; then
     while [ "$1" != dns-agent ]; do shift; done
     shift
+    echo "$@" >> "$HOME/arguments"
     . "$HOME/hops/$pod"
 fi
 PATH=${PATH#*:} exec kubectl "$@"
@@ -114,6 +115,18 @@ fn the_plugin_asks_every_node_and_names_those_that_do_not_answer() {
     silent_nodes_are_named(&plugin);
     many_nodes_are_asked_a_few_at_a_time(&plugin, &second_hop);
     the_table_has_the_trial(&plugin);
+    the_share_that_fails_leaves_out_nodes_that_cannot_tell(&plugin);
+}
+
+fn the_share_that_fails_leaves_out_nodes_that_cannot_tell(plugin: &Workstation) {
+    for (mode, rate, share) in [("serve", 10, json!(0.5)), ("observe", 990, Value::Null)] {
+        let recent = json!({"queries_per_second": rate, "failure_share": share});
+        let status = json!({"version": "0.1.0", "ready": true, "mode": mode, "recent": recent});
+        plugin.0.api.apply_all(&plugin.node(mode, "canary", &format!("echo '{status}'; exit")));
+    }
+    let both = plugin.run("status -l pool=canary").expect_success();
+    assert_contains(&both, &["1000 a second, 50.0% failing on the nodes that serve"]);
+    assert_eq!(plugin.json("status --node observe")["totals"]["failure_share"], Value::Null);
 }
 
 fn the_table_has_the_trial(plugin: &Workstation) {
@@ -139,7 +152,10 @@ fn real_nodes_answer(plugin: &Workstation) {
         assert_contains(&plugin.run(words).expect_failure(), &[error]);
     }
 
-    assert_contains(&plugin.run("doctor").expect_success(), &["Checked 2 nodes: 0 with problems"]);
+    let checked = plugin.run("doctor --timeout 300").expect_success();
+    assert_contains(&checked, &["Checked 2 nodes: 0 with problems"]);
+    let calls = fs::read_to_string(plugin.0.node.root.join("arguments")).unwrap();
+    assert_contains(&calls, &["doctor --json --timeout=100s"]);
 
     let client = Client::new(&plugin.0.pod);
     let asked = || plugin.0.internet.received("flushed.example.").len();

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     cli::FleetFlags,
     fleet,
-    kubectl::Kubectl,
+    kubectl::{Kubectl, flag},
     text::{counted, grouped, printable},
 };
 
@@ -39,7 +39,12 @@ impl Finding {
 }
 
 pub fn run(kubectl: &Kubectl, flags: &FleetFlags) -> Result<bool> {
-    let replies = fleet::ask::<Report>(kubectl, flags, TIMEOUT, &["doctor".to_owned()])?;
+    // The agent's own limit is for each check, and its default is a third of the usual wait.
+    let longer =
+        flags.timeout.filter(|&it| it > TIMEOUT).map(|it| format!("{}s", it.as_secs() / 3));
+    let arguments =
+        Vec::from_iter(["doctor".to_owned()].into_iter().chain(flag("timeout", longer)));
+    let replies = fleet::ask::<Report>(kubectl, flags, TIMEOUT, &arguments)?;
     let findings = replies.answers.iter().flat_map(|(node, report)| {
         let bad = report.findings.iter().filter(|it| it.level != "ok");
         bad.map(|finding| (node.as_str(), finding.text()))

@@ -117,7 +117,9 @@ pub fn run(kubectl: &Kubectl, flags: &FleetFlags) -> Result<bool> {
     let sum = |part: fn(&Recent) -> f64| recent.iter().map(part).fold(0.0, |sum, it| sum + it);
     let rate = sum(|it| it.queries_per_second);
     let failing = sum(|it| it.queries_per_second * it.failure_share.unwrap_or_default());
-    let failure_share = (rate > 0.0).then(|| failing / rate);
+    // A node that does not serve does not say how many of its queries fail.
+    let known = sum(|it| it.failure_share.map_or(0.0, |_| it.queries_per_second));
+    let failure_share = (known > 0.0).then(|| failing / known);
     let trial = Trial::sum(&Vec::from_iter(all().filter_map(|it| it.trial.as_ref())));
 
     let mut lines = vec![
@@ -125,9 +127,10 @@ pub fn run(kubectl: &Kubectl, flags: &FleetFlags) -> Result<bool> {
         tally_line("Mode", &modes),
         tally_line("Version", &versions),
     ];
-    lines.extend(
-        failure_share.map(|it| format!("Queries   {rate:.0} a second, {} failing", percent(it))),
-    );
+    let scope = if known < rate { " on the nodes that serve" } else { "" };
+    let failing = failure_share.map(|it| format!(", {} failing{scope}", percent(it)));
+    let failing = failing.unwrap_or_default();
+    lines.extend((rate > 0.0).then(|| format!("Queries   {rate:.0} a second{failing}")));
     lines.extend(trial.iter().flat_map(Trial::totals));
     // The totals come last, so that they are still on the screen after hundreds of rows.
     let text = [
