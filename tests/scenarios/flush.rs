@@ -50,6 +50,7 @@ fn flush_drops_the_replies_of_a_name_a_zone_or_all_and_no_others() {
         ("many-3.example", &names[3..4]),
         ("db.example", &names[5..]),
         (&db, &names[5..]),
+        ("--zone shop.svc.cluster.local", &names[5..]),
         ("other.example", &[]),
         ("", &names),
     ] {

@@ -2,12 +2,10 @@
 
 use std::collections::HashSet;
 
-use hickory_proto::rr::RecordType;
-
 use super::cache::Cache;
 use crate::{
-    routes::{Action, Arrival, RouteTable},
     wire::{Answer, Name, Question},
+    zone::Zone,
 };
 
 #[derive(Clone)]
@@ -38,32 +36,33 @@ impl FlushedNames {
 pub struct Dropped {
     pub count: usize,
     asked: FlushedNames,
-    /// The names that were dropped for their CNAMEs.
-    aliases: HashSet<Name>,
+    /// The targets of the ExternalNames that were asked for, and the names that were dropped for
+    /// their CNAMEs.
+    related: HashSet<Name>,
 }
 
 impl Dropped {
-    pub(super) fn from(cache: &mut Cache, asked: &FlushedNames, routes: &RouteTable) -> Self {
+    pub(super) fn from(cache: &mut Cache, asked: &FlushedNames, zone: &Zone) -> Self {
         // An ExternalName's reply is cached under its target.
-        let question = Question::new(asked.name.clone(), RecordType::A);
-        let target = match routes.decide(&question, Arrival::Direct).action {
-            Action::Forward(forward) => Some(forward.question.name),
-            _ => None,
-        };
-        let mut aliases = HashSet::new();
+        let external = zone.external_names().filter(|(name, _)| asked.contains(name));
+        let mut related = HashSet::from_iter(external.map(|(_, target)| target));
         let count = cache.remove_if(|question, answer| {
             let name = &question.name;
-            let is_named = asked.contains(name) || target.as_ref() == Some(name);
+            let is_named = asked.contains(name) || related.contains(name);
             let is_alias = !is_named && answer.is_some_and(|it| asked.is_target_in(question, it));
-            aliases.extend(is_alias.then(|| name.clone()));
+            related.extend(is_alias.then(|| name.clone()));
             is_named || is_alias
         });
-        Self { count, asked: asked.clone(), aliases }
+        Self { count, asked: asked.clone(), related }
+    }
+
+    pub(super) fn covers(&self, name: &Name) -> bool {
+        self.asked.contains(name) || self.related.contains(name)
     }
 
     /// Whether the kernel's reply for a name has to go too. One that was built with the cluster's
     /// zone may be an ExternalName's, and nothing says for which target.
     pub fn may_cover(&self, name: &Name, uses_zone: bool) -> bool {
-        uses_zone || self.asked.contains(name) || self.aliases.contains(name)
+        uses_zone || self.covers(name)
     }
 }

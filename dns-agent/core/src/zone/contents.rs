@@ -88,6 +88,15 @@ impl Zone {
         }
     }
 
+    /// The name and the target of each ExternalName Service.
+    pub fn external_names(&self) -> impl Iterator<Item = (Name, Name)> {
+        self.services.iter().filter_map(|(front, object)| {
+            let Object::Service(service) = object else { return None };
+            let ServiceKind::ExternalName(target) = &service.kind else { return None };
+            self.scope(front).zip(target.parse().ok())
+        })
+    }
+
     /// The names that exist whatever the cluster holds.
     pub fn fixed_names(&self) -> impl Iterator<Item = Name> {
         TOP_LABELS.into_iter().filter_map(|label| self.domain().under(label))

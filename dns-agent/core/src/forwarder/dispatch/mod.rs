@@ -53,6 +53,8 @@ pub enum ForwarderEvent<W> {
         reply: Sections,
         origin: Origin,
         waiters: Vec<W>,
+        /// It was asked before the last flush.
+        is_outdated: bool,
     },
     Failed {
         key: RoutedQuestion,
@@ -88,6 +90,7 @@ pub struct Forwarder<W> {
     question_shares: Shares,
     waiter_shares: Shares,
     last_id: QuestionId,
+    last_id_at_flush: QuestionId,
     hash_seed: u64,
     random: StdRng,
 }
@@ -106,6 +109,7 @@ impl<W> Forwarder<W> {
             question_shares: Shares::new(MAX_OPEN_QUESTIONS),
             waiter_shares: Shares::new(MAX_WAITING_BYTES),
             last_id: 0,
+            last_id_at_flush: 0,
             hash_seed: random.next_u64(),
             random,
         }
@@ -153,6 +157,13 @@ impl<W> Forwarder<W> {
         pool.is_some_and(|pool| pool.budget.spend(Priority::Optional, now))
     }
 
+    /// Marks every open question as outdated, since any reply may have a CNAME for a flushed name.
+    /// No more clients join those that `is_flushed` picks.
+    pub fn flush(&mut self, is_flushed: impl Fn(&Question) -> bool) {
+        self.last_id_at_flush = self.last_id;
+        self.ids.retain(|key, _| !is_flushed(&key.question));
+    }
+
     /// Removes the waiters of a question that `should_leave` picks. The question stays open.
     pub fn take_waiters(
         &mut self,
@@ -190,7 +201,15 @@ impl<W> Forwarder<W> {
                 }
                 self.history.note_answer(open.parent, now.duration_since(attempt.sent_at));
                 let (key, waiters) = self.close(id, true, now);
-                events.push(ForwarderEvent::Answered { key, server, reply, origin, waiters });
+                let is_outdated = id <= self.last_id_at_flush;
+                events.push(ForwarderEvent::Answered {
+                    key,
+                    server,
+                    reply,
+                    origin,
+                    waiters,
+                    is_outdated,
+                });
             } else {
                 self.advance(id, now, events);
             }

@@ -119,8 +119,8 @@ impl<C> Resolver<C> {
                     self.effects.push_back(Effect::HealthChanged { route, server, health });
                 }
                 ForwarderEvent::Late(key) => self.serve_stale(&key, now),
-                ForwarderEvent::Answered { key, server, reply, origin, waiters } => {
-                    self.accept(key, (server, reply), origin, waiters, now);
+                ForwarderEvent::Answered { key, server, reply, origin, waiters, is_outdated } => {
+                    self.accept(key, (server, reply), origin, waiters, is_outdated, now);
                 }
                 ForwarderEvent::Failed { key, failure, waiters } => {
                     self.note_failure(key, &failure, now);
@@ -138,6 +138,7 @@ impl<C> Resolver<C> {
         (server, reply): (Upstream, Sections),
         origin: Origin,
         waiters: Vec<Waiter<C>>,
+        is_outdated: bool,
         now: Instant,
     ) {
         let key = &RoutedQuestion::new(route, question);
@@ -160,7 +161,7 @@ impl<C> Resolver<C> {
             true => Default::default(),
             false => self.routes.retention(&key.route, &key.question, &answer),
         };
-        let cached = self.cache.put(key, &answer, retention, now);
+        let cached = if is_outdated { None } else { self.cache.put(key, &answer, retention, now) };
         let cached = cached.filter(|cached| cached.ttl(now).is_some());
         // The kernel's records are not kept by route, so it gets only replies by the current one.
         let is_current = current.route == key.route;

@@ -136,9 +136,11 @@ impl<C> Resolver<C> {
         self.update_pools(now);
     }
 
-    /// Drops cached replies, stale ones included.
+    /// Drops cached replies, stale ones included. Those that are on their way will not be cached.
     pub fn flush(&mut self, names: &FlushedNames) -> Dropped {
-        Dropped::from(&mut self.cache, names, &self.routes)
+        let dropped = Dropped::from(&mut self.cache, names, self.routes.zone());
+        self.forwarder.flush(|question| dropped.covers(&question.name));
+        dropped
     }
 
     /// While this is set, questions that would have to be forwarded are handed back if they can be.

@@ -2,7 +2,7 @@
 
 use hickory_proto::op::ResponseCode::{NXDomain, NoError, ServFail};
 use reflex_core::{
-    resolver::ReplySource::*,
+    resolver::{FlushedNames, ReplySource::*},
     routes::{Freshness, RouteSettings},
 };
 
@@ -52,6 +52,28 @@ fn only_a_name_that_is_asked_for_again_becomes_hot() {
     simulation.resolver.refresh(&simulation.hot[0].clone(), simulation.now);
     simulation.pass(ms(1000));
     assert_eq!((simulation.hot.len(), simulation.ask("twice.example").source), (2, Some(Cache)));
+}
+
+#[test]
+fn a_reply_that_was_on_its_way_at_a_flush_reaches_only_those_who_had_asked() {
+    let flush = |simulation: &mut Simulation| {
+        simulation
+            .resolver
+            .flush(&FlushedNames { name: "a.slow".parse().unwrap(), is_zone: false });
+    };
+    let mut simulation = simulation();
+    simulation.send(1, "a.slow");
+    simulation.send(2, "a.slow");
+    flush(&mut simulation);
+    simulation.pass(ms(300));
+    assert_eq!((simulation.replies.len(), simulation.hot.len()), (2, 0));
+    assert_eq!(simulation.ask("a.slow").source, Some(Backend));
+
+    simulation.resolver.refresh(&crate::builders::question("a.slow"), simulation.now);
+    simulation.pass(ms(200));
+    flush(&mut simulation);
+    assert_eq!(simulation.ask("a.slow").took, ms(300), "it does not join the refresh");
+    assert_eq!((simulation.hot.len(), simulation.ask("a.slow").source), (0, Some(Cache)));
 }
 
 #[test]
