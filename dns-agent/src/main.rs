@@ -18,8 +18,14 @@ fn main() -> ExitCode {
         }
         CommandLine::Status(flags) => status::run(&flags.into()),
         CommandLine::Explain(flags) => explain::run(flags.request(), &flags.session.into()),
-        CommandLine::Trace(flags) => trace::run(flags.filter(), flags.count, &flags.session.into()),
-        CommandLine::Top(flags) => top::run(flags.filter(), flags.sort, &flags.session.into()),
+        CommandLine::Trace(flags) => {
+            flags.until_eof.then(commands::exit_at_end_of_input);
+            trace::run(flags.filter(), flags.count, &flags.session.into())
+        }
+        CommandLine::Top(flags) => {
+            flags.until_eof.then(commands::exit_at_end_of_input);
+            top::run(flags.filter(), flags.sort, &flags.session.into())
+        }
         CommandLine::Dump(flags) => dump::run(&flags.into()),
         CommandLine::Flush(flags) => flush::run(flags.target(), &flags.session.into()),
         CommandLine::Completions { shell } => {

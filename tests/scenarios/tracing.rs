@@ -157,6 +157,16 @@ fn trace_hooks_a_pod_that_has_opted_out_only_while_it_runs() {
     );
     assert_eq!(agent.metric("hooked_interfaces", &["tc"]), 0);
     eventually("the hook is gone", || !is_hooked());
+
+    for words in ["trace --until-eof", "top --json --until-eof"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let mut command = Process::start(agent::command(&cluster.node, words).stdin(reader));
+        command.await_log("\n");
+        assert!(is_hooked());
+        drop(writer);
+        assert!(command.wait().success());
+        eventually("the hook is gone", || !is_hooked());
+    }
 }
 
 #[test]

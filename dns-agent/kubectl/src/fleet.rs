@@ -74,7 +74,7 @@ fn ask_one<T: DeserializeOwned>(
     arguments: &[String],
     timeout: Duration,
 ) -> Result<(T, Value), String> {
-    let output = kubectl::capture(&mut kubectl.exec(pod, false, arguments), timeout)
+    let output = kubectl::capture(&mut kubectl.exec(pod, &[], arguments), timeout)
         .map_err(|error| error.to_string())?;
     // `doctor` fails when it finds a problem, and has answered all the same.
     let read = serde_json::from_str(&output.stdout)

@@ -67,11 +67,11 @@ impl Kubectl {
             .with_context(|| format!("cannot read what {line} gave"))
     }
 
-    /// A command that runs `dns-agent` in an agent's pod.
-    pub fn exec(&self, pod: &str, has_terminal: bool, arguments: &[String]) -> Command {
+    /// A command that runs `dns-agent` in an agent's pod. `flags` are those of `kubectl exec`.
+    pub fn exec(&self, pod: &str, flags: &[&str], arguments: &[String]) -> Command {
         let mut command = self.command("exec");
         command.args(flag("namespace", Some(&self.agent_namespace)));
-        command.args(has_terminal.then_some("-it"));
+        command.args(flags);
         command.args(["--container=agent", pod, "--", "dns-agent"]).args(arguments);
         command
     }

@@ -1,6 +1,9 @@
 //! `explain`, `trace` and `top`, which run on one node and print what its agent does.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    io::{self, IsTerminal, Write},
+    process::Stdio,
+};
 
 use anyhow::{Context, Result};
 
@@ -32,18 +35,26 @@ impl Call {
         Ok(Self { agent_pod: agents::on_node(kubectl, &node)?, node, arguments })
     }
 
-    /// Through a terminal, `top` can draw and Ctrl-C ends the command on the node too.
-    fn stream(&self, kubectl: &Kubectl) -> Result<bool> {
+    /// Through a terminal, `top` can draw and Ctrl-C ends the command on the node too. Without one,
+    /// the command ends with its input, which is a pipe that this process holds open.
+    fn stream(mut self, kubectl: &Kubectl) -> Result<bool> {
         let has_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
-        let mut command = kubectl.exec(&self.agent_pod, has_terminal, &self.arguments);
-        Ok(kubectl::spawn(&mut command)?.wait()?.success())
+        let (flag, input) = match has_terminal {
+            true => ("-it", Stdio::inherit()),
+            false => ("-i", Stdio::piped()),
+        };
+        self.arguments.extend((!has_terminal).then(|| "--until-eof".to_owned()));
+        let mut command = kubectl.exec(&self.agent_pod, &[flag], &self.arguments);
+        let mut child = kubectl::spawn(command.stdin(input))?;
+        let _input = child.stdin.take();
+        Ok(child.wait()?.success())
     }
 }
 
 pub fn explain(kubectl: &Kubectl, flags: ExplainFlags) -> Result<bool> {
     let arguments = ["explain".to_owned(), flags.name].into_iter().chain(flags.qtype).collect();
     let Call { node, agent_pod, arguments } = Call::new(kubectl, &flags.target, arguments)?;
-    let output = kubectl::capture(&mut kubectl.exec(&agent_pod, false, &arguments), flags.timeout)
+    let output = kubectl::capture(&mut kubectl.exec(&agent_pod, &[], &arguments), flags.timeout)
         .with_context(|| format!("cannot ask the node {node}"))?;
     eprint!("{}", output.stderr);
     io::stdout().write_all(output.stdout.as_bytes())?;

@@ -91,6 +91,9 @@ pub struct TraceFlags {
     /// Stop after this many queries
     #[arg(long, value_name = "QUERIES")]
     pub count: Option<usize>,
+    /// Stop when standard input ends, as it does when `kubectl exec -i` is interrupted
+    #[arg(long)]
+    pub until_eof: bool,
     #[command(flatten)]
     pub session: SessionFlags,
 }
@@ -103,6 +106,9 @@ pub struct TopFlags {
     /// Which rows come first
     #[arg(long, value_name = "ORDER", default_value = "queries", value_parser = values::one_of::<Order>())]
     pub sort: Order,
+    /// Stop when standard input ends, as it does when `kubectl exec -i` is interrupted
+    #[arg(long)]
+    pub until_eof: bool,
     #[command(flatten)]
     pub session: SessionFlags,
 }

@@ -11,4 +11,4 @@ pub mod top;
 pub mod trace;
 mod trial;
 
-pub use self::session::{Error, Session, print_text};
+pub use self::session::{Error, Session, exit_at_end_of_input, print_text};

@@ -3,6 +3,7 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
+    process, thread,
 };
 
 use serde::{Serialize, de::DeserializeOwned};
@@ -27,6 +28,15 @@ pub enum Error {
 
 pub fn print_text(text: &str) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+/// Without a terminal, `kubectl exec` passes no signal on. A command that prints nothing would outlive
+/// its caller, and keep the hooks tracing.
+pub fn exit_at_end_of_input() {
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(0);
+    });
 }
 
 impl Session {

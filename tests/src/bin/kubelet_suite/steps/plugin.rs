@@ -41,7 +41,20 @@ pub fn each_command_and_the_label(cluster: &Cluster) {
         wait_until_shown(cluster, "serve on 1 node");
         cluster.await_served(CLIENT);
     });
+    commands_end_on_the_node_too(cluster);
     assert_eq!(cluster.agent_pod()["metadata"]["uid"], agent_pod, "the agent's pod was replaced");
+}
+
+fn commands_end_on_the_node_too(cluster: &Cluster) {
+    // `timeout` signals kubectl too, as Ctrl-C would. No name matches, so no write can fail.
+    let quiet = "timeout -s INT 10 kubectl reflex trace --pod shop/client --name no-such-name";
+    assert!(cluster.api.run_script(&format!("{quiet} | cat")).contains("VERDICT"));
+    let in_terminal = "stty rows 40 cols 120; kubectl reflex top --pod shop/client";
+    let screen = format!("(sleep 10; printf q) | script -qec '{in_terminal}' /dev/null");
+    assert!(cluster.api.run_script(&screen).contains("QUERIES/S"));
+    wait_until("no command is left on the node", || {
+        !cluster.guest.succeeds("grep -qaE '^dns-agent.(trace|top)' /proc/[0-9]*/cmdline")
+    });
 }
 
 /// Returns the node's row.
