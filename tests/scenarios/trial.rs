@@ -122,6 +122,8 @@ fn the_forecast_beside_a_node_cache_is_what_serving_gives_without_it() {
             (WEB.to_owned(), 1)
         );
     }
+    let explained = agent::run_command(node, "explain web --pod shop/client").expect_success();
+    assert_contains(&explained, &["Another node cache answers at", "169.254.20.10"]);
     drop(cache);
     node.ip("link delete nodelocaldns");
     node.proxy_dns_to(&cluster.backends.each_ref(), 53);

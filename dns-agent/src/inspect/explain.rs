@@ -55,6 +55,7 @@ pub async fn explain(
     let asks_cluster_dns = has_servers && pods::foreign_server(&resolver, &desired).is_none();
     let mut steps = Vec::new();
     if asks_cluster_dns {
+        notes.extend(node_cache_note(inspector));
         let bypass = bypass_reason(inspector, &desired, status.as_ref());
         let questions = names.iter().map(|name| Question::new(name.clone(), qtype));
         let arrival = arrival.unwrap_or(Arrival::Hook);
@@ -105,6 +106,18 @@ fn musl_note(steps: &[SearchStep], is_as_is_first: bool) -> Option<String> {
     let (_, earlier) = steps.split_last()?;
     let last = earlier.iter().find(|step| is_as_is_first || !is_absent(step))?;
     Some(format!("This is the order of glibc. musl, as in Alpine, stops at {}", last.name))
+}
+
+/// The agent cannot see which address the kubelet gives to pods.
+fn node_cache_note(inspector: &Inspector) -> Option<String> {
+    let hooks = inspector.telemetry.hooks.borrow();
+    let addresses = Vec::from_iter(hooks.node_caches.iter().map(ToString::to_string)).join(", ");
+    (!addresses.is_empty()).then(|| {
+        format!(
+            "Another node cache answers at {addresses}. A pod that asks there gets that cache's \
+             answers and not Reflex's, and they may differ from those below."
+        )
+    })
 }
 
 fn server_notes(resolver: &PodResolver, desired: &DesiredState, is_absolute: bool) -> Vec<String> {

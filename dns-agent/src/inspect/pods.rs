@@ -5,8 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use reflex_core::{
     desired::DesiredState,
     model::{Key, Pod},
-    resolv_conf::{PodResolver, ResolvConf},
-    wire::Name,
+    resolv_conf::PodResolver,
 };
 
 use super::inspector::Inspector;
@@ -44,7 +43,6 @@ pub fn foreign_server(resolver: &PodResolver, desired: &DesiredState) -> Option<
 pub fn narrow_filter(
     inspector: &Inspector,
     filter: &mut TraceFilter,
-    node: Option<&ResolvConf>,
 ) -> Result<Option<String>, String> {
     let desired = inspector.telemetry.desired.borrow().clone();
     let is_name = |who: &String| who.parse::<IpAddr>().is_err() && desired.knows_pods();
@@ -61,24 +59,13 @@ pub fn narrow_filter(
         return Err(absent(inspector, &format!("pod of the namespace {who}"), fix));
     }
     let on_host = pods.iter().filter(|pod| pod.is_on_host_network).count();
-    let mut notes = Vec::new();
     if on_host == pods.len() {
         *filter = TraceFilter { pod: None, is_for_node: true, ..filter.clone() };
-        notes.push(format!(
+        return Ok(Some(format!(
             "{who} is on the host's network, so its queries cannot be told from the node's. All \
              of the node's own are shown"
-        ));
-    } else if on_host > 0 {
-        notes.push(format!("The host-network pods of {who} count as the node, and are not shown"));
+        )));
     }
-    if let [pod] = &pods[..]
-        && let Some(resolver) = PodResolver::of(pod, &Name::default(), node)
-        && let Some(server) = foreign_server(&resolver, &desired)
-    {
-        notes.push(format!(
-            "{} asks {server}, which is not cluster DNS, and such queries are not shown",
-            pod.key
-        ));
-    }
-    Ok((!notes.is_empty()).then(|| notes.join(". ")))
+    let note = format!("The host-network pods of {who} count as the node, and are not shown");
+    Ok((on_host > 0).then_some(note))
 }

@@ -99,7 +99,7 @@ async fn check_and_trace(
     mut filter: TraceFilter,
     response: &mut Response,
 ) -> io::Result<()> {
-    match narrow_filter(inspector, &mut filter, known_resolv_conf().as_ref()) {
+    match narrow_filter(inspector, &mut filter) {
         Err(why) => return response.send::<()>(Err(why)).await,
         Ok(Some(note)) => response.send(Ok(TraceItem::Note { note })).await?,
         Ok(None) => {}
