@@ -166,6 +166,28 @@ fn a_file_is_rotated_and_may_be_deleted() {
 }
 
 #[test]
+fn a_file_that_cannot_be_rotated_does_not_cost_the_older_ones() {
+    let cluster = ManifestCluster::default();
+    let (node, client) = (&cluster.node, Client::new(&cluster.pod));
+    let path = node.write("queries.log", "\n".repeat(1 << 20));
+    for number in ["1", "2"] {
+        fs::write(path.with_added_extension(number), number).unwrap();
+    }
+    // A file that is mounted by itself cannot be renamed.
+    node.run(&format!("mount --bind {0} {0}", path.display()));
+    let flags = format!("--query-log {} --query-log-size 1 --query-log-files 3", path.display());
+    let agent = cluster.start_agent(&flags);
+    for attempts in 1..=3 {
+        ask_for_web(&client, 1);
+        agent.await_metric("query_log_entries_total", &["dropped"], attempts);
+    }
+    agent.await_log("cannot write the query log to");
+    node.run(&format!("umount --lazy {}", path.display()));
+    let kept = ["2", "3"].map(|it| fs::read_to_string(path.with_added_extension(it)).ok());
+    assert_eq!(kept, [Some("1".to_owned()), Some("2".to_owned())]);
+}
+
+#[test]
 fn a_pipe_may_get_its_reader_late_and_keeps_it() {
     let cluster = ManifestCluster::default();
     let (node, client) = (&cluster.node, Client::new(&cluster.pod));

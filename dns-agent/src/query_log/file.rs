@@ -73,7 +73,9 @@ impl LogFile {
             0 => self.path.clone(),
             _ => self.path.with_added_extension(format!("{number}")),
         };
-        for number in (0..self.rotated_files).rev() {
+        // Files move only up to the first gap, so a rotation that keeps failing overwrites no more.
+        let gap = (1..self.rotated_files).find(|&number| !numbered(number).exists());
+        for number in (0..gap.unwrap_or(self.rotated_files)).rev() {
             match fs::rename(numbered(number), numbered(number + 1)) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
