@@ -1,7 +1,7 @@
 //! What the commands share: the agent to talk to, the form of the output, and their errors.
 
 use std::{
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     path::PathBuf,
     process, thread,
 };
@@ -33,6 +33,10 @@ pub fn print_text(text: &str) -> Result<(), Error> {
 /// Without a terminal, `kubectl exec` passes no signal on. A command that prints nothing would outlive
 /// its caller, and keep the hooks tracing.
 pub fn exit_at_end_of_input() {
+    // A terminal passes Ctrl-C on, and `top` needs its keys.
+    if io::stdin().is_terminal() {
+        return;
+    }
     thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(0);

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
+use hickory_proto::rr::RecordType;
+
 use super::cache::Cache;
 use crate::{
+    routes::{Action, Arrival, RouteTable},
     wire::{Answer, Name, Question},
-    zone::Zone,
 };
 
 #[derive(Clone)]
@@ -42,10 +44,16 @@ pub struct Dropped {
 }
 
 impl Dropped {
-    pub(super) fn from(cache: &mut Cache, asked: &FlushedNames, zone: &Zone) -> Self {
+    pub(super) fn from(cache: &mut Cache, asked: &FlushedNames, routes: &RouteTable) -> Self {
         // An ExternalName's reply is cached under its target.
-        let external = zone.external_names().filter(|(name, _)| asked.contains(name));
-        let mut related = HashSet::from_iter(external.map(|(_, target)| target));
+        let target =
+            |name| match routes.decide(&Question::new(name, RecordType::A), Arrival::Direct).action
+            {
+                Action::Forward(forward) => Some(forward.question.name),
+                _ => None,
+            };
+        let external = routes.zone().external_names().filter(|name| asked.contains(name));
+        let mut related = HashSet::from_iter(external.filter_map(target));
         let count = cache.remove_if(|question, answer| {
             let name = &question.name;
             let is_named = asked.contains(name) || related.contains(name);

@@ -88,12 +88,11 @@ impl Zone {
         }
     }
 
-    /// The name and the target of each ExternalName Service.
-    pub fn external_names(&self) -> impl Iterator<Item = (Name, Name)> {
+    /// The names of the Services of the type ExternalName.
+    pub fn external_names(&self) -> impl Iterator<Item = Name> {
         self.services.iter().filter_map(|(front, object)| {
             let Object::Service(service) = object else { return None };
-            let ServiceKind::ExternalName(target) = &service.kind else { return None };
-            self.scope(front).zip(target.parse().ok())
+            matches!(service.kind, ServiceKind::ExternalName(_)).then(|| self.scope(front))?
         })
     }
 

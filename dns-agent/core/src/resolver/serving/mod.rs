@@ -138,7 +138,7 @@ impl<C> Resolver<C> {
 
     /// Drops cached replies, stale ones included. Those that are on their way will not be cached.
     pub fn flush(&mut self, names: &FlushedNames) -> Dropped {
-        let dropped = Dropped::from(&mut self.cache, names, self.routes.zone());
+        let dropped = Dropped::from(&mut self.cache, names, &self.routes);
         self.forwarder.flush(|question| dropped.covers(&question.name));
         dropped
     }
