@@ -27,17 +27,29 @@ pub fn backend_for<const MAX: usize>(
     count: impl Fn() -> usize,
     address_of: impl Fn(usize) -> Address,
 ) -> Option<usize> {
+    backend_for_verifier::<MAX>(query, attempt, count, address_of, |score| score)
+}
+
+/// As `backend_for`. `hide` returns its argument, in a way that the verifier cannot follow. If it
+/// knew a score's bounds, it would walk the loops once for each order of the scores.
+#[inline(always)]
+pub fn backend_for_verifier<const MAX: usize>(
+    query: u64,
+    attempt: usize,
+    count: impl Fn() -> usize,
+    address_of: impl Fn(usize) -> Address,
+    mut hide: impl FnMut(u64) -> u64,
+) -> Option<usize> {
     let rank = || attempt.checked_rem(count().min(MAX));
     rank()?;
-    let mut ceiling = u64::MAX;
+    let mut ceiling = hide(u64::MAX);
     for _ in (0..MAX).take_while(|&round| Some(round) <= rank()) {
-        let mut best = 0;
+        let mut best = hide(0);
         for index in (0..MAX).take_while(|&index| index < count()) {
             let [high, low] = address_of(index).0;
             let score = (mix(mix(mix(query, high), low), query) & !INDEX_MASK) | index as u64;
-            if score < ceiling {
-                best = best.max(score);
-            }
+            let score = hide(score);
+            best = hide(if score < ceiling { best.max(score) } else { best });
         }
         ceiling = best;
     }

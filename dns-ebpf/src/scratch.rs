@@ -88,7 +88,7 @@ pub struct Scratch {
     pub random: u64,
     /// How much of the stored body is in the reply so far.
     pub copied: Volatile<usize>,
-    /// The index of the backend that a query is steered to.
+    /// The index of the backend that a query is steered to. Scores pass through it first.
     pub backend: Volatile<usize>,
     /// When this CPU may next report an event.
     pub next_event_ns: u64,

@@ -5,7 +5,7 @@ use dns_common::{
     hash::mix,
     limits::{MAX_REPLY, STEERED_BACKENDS},
     maps::{Address, Flow, State, SteeredQuery, backends_index},
-    rank::{backend_for, query_key},
+    rank::{backend_for_verifier, query_key},
     wire::PORT,
 };
 
@@ -75,12 +75,18 @@ pub fn steer_query(context: &TcContext, scratch: &mut Scratch, state: &State) ->
     let address_of = |index| backends.addresses[black_box(index) % STEERED_BACKENDS];
     // SAFETY: the pointer comes from a reference, so it is valid and aligned.
     let count = || unsafe { (&raw const backends.count).read_volatile() } as usize;
-    scratch.backend.set(backend_for::<STEERED_BACKENDS>(
+    let hide = |score| {
+        scratch.backend.set(score as usize);
+        scratch.backend.get() as u64
+    };
+    let index = backend_for_verifier::<STEERED_BACKENDS>(
         ranking,
         attempt as usize,
         count,
         address_of,
-    )?);
+        hide,
+    )?;
+    scratch.backend.set(index);
     let backend = address_of(scratch.backend.get());
 
     unanswered::charge(scratch.source, state.seed, scratch.now_ns)?;
