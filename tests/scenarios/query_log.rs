@@ -9,7 +9,10 @@ use hickory_proto::{
         rdata::opt::{EdnsCode, EdnsOption},
     },
 };
-use nix::sys::signal::Signal;
+use nix::{
+    mount::{MsFlags, mount},
+    sys::signal::Signal,
+};
 use reflex_lab::{
     agent::{self, Agent},
     client::{Client, query, shop_fqdn, with_edns},
@@ -174,7 +177,7 @@ fn a_file_that_cannot_be_rotated_does_not_cost_the_older_ones() {
         fs::write(path.with_added_extension(number), number).unwrap();
     }
     // A file that is mounted by itself cannot be renamed.
-    node.run(&format!("mount --bind {0} {0}", path.display()));
+    mount(Some(&path), &path, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
     let flags = format!("--query-log {} --query-log-size 1 --query-log-files 3", path.display());
     let agent = cluster.start_agent(&flags);
     for attempts in 1..=3 {
@@ -182,7 +185,6 @@ fn a_file_that_cannot_be_rotated_does_not_cost_the_older_ones() {
         agent.await_metric("query_log_entries_total", &["dropped"], attempts);
     }
     agent.await_log("cannot write the query log to");
-    node.run(&format!("umount --lazy {}", path.display()));
     let kept = ["2", "3"].map(|it| fs::read_to_string(path.with_added_extension(it)).ok());
     assert_eq!(kept, [Some("1".to_owned()), Some("2".to_owned())]);
 }

@@ -53,7 +53,7 @@ fn commands_end_on_the_node_too(cluster: &Cluster) {
     let screen = format!("(sleep 10; printf q) | script -qec '{in_terminal}' /dev/null");
     assert!(cluster.api.run_script(&screen).contains("QUERIES/S"));
     wait_until("no command is left on the node", || {
-        !cluster.guest.succeeds("grep -qaE '^dns-agent.(trace|top)' /proc/[0-9]*/cmdline")
+        !cluster.node.succeeds("grep -qaE '^dns-agent.(trace|top)' /proc/[0-9]*/cmdline")
     });
 }
 
