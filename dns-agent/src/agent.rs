@@ -33,7 +33,7 @@ use crate::{
     inspect::{self, Inspector},
     lock,
     observe::{TRIAL_BACKLOG, Telemetry, TraceReader, Tracer, http},
-    query_log,
+    query_log, search_lists,
     sockets::{BindError, RootsError, Sockets, set_roots},
     threads,
     upstreams::{ResolvConfError, Upstreams},
@@ -105,6 +105,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
         exchanges,
         senders,
         streams,
+        search,
         lease,
         controls,
         records,
@@ -148,7 +149,8 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let zone = config.cluster.zone(&DnsRules::default());
     let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
     resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
-    let maps = EngineMaps { records, controls, lease, permits, exchanges, senders, streams };
+    let maps =
+        EngineMaps { records, controls, lease, permits, exchanges, senders, streams, search };
     let conntrack = if config.cluster.skips_node { None } else { Conntrack::open() };
     let engine = Engine::new(resolver, maps, conntrack, telemetry.clone())?;
     let mut engine = threads::spawn("engine", move || {
@@ -164,7 +166,9 @@ async fn serve(config: &Config) -> Result<(), Error> {
         desired,
         telemetry.clone(),
     );
+    let search_lists = search_lists::follow(config, &telemetry, commands.clone());
     tokio::select! {
+        _ = search_lists => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         _ = async { tokio::join!(controller.run(&mut informer, restored), upstreams.follow(commands)) } => {}

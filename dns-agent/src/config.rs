@@ -23,6 +23,8 @@ pub struct Config {
     pub hooks: HookSettings,
     pub datapath: DatapathSettings,
     pub sockets: SocketSettings,
+    /// Whether pods without the annotation have the search shortcut.
+    pub search_shortcut: bool,
     pub query_log: Option<QueryLogSettings>,
     /// The folder of the lock, the snapshot and the control socket.
     pub state_dir: PathBuf,

@@ -19,6 +19,7 @@ mod lock;
 pub mod logging;
 mod observe;
 pub mod query_log;
+mod search_lists;
 mod sockets;
 mod threads;
 mod upstreams;

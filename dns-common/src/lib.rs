@@ -8,5 +8,6 @@ pub mod limits;
 pub mod maps;
 pub mod rank;
 pub mod record;
+pub mod shortcut;
 pub mod verdict;
 pub mod wire;

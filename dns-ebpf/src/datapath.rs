@@ -21,7 +21,7 @@ use crate::{
     punt::{self, PuntError},
     query, reply,
     scratch::{Form, Scratch},
-    sentinel, steer, streams, trace,
+    sentinel, shortcut, steer, streams, trace,
 };
 
 pub enum Action {
@@ -161,12 +161,17 @@ fn decide_outcome(
     if scratch.form.get() == Form::Unusual && !is_private(scratch, state) {
         return Err(Outcome::PassUnsupported);
     }
+    scratch.list_id.set(0);
+    if hook == AnyHook::Pod {
+        shortcut::recognize(scratch, state);
+    }
     let is_checked = matches!(hook, AnyHook::Pod | AnyHook::Node);
     if is_checked && scratch.permit.get() < PERMIT_ASSUMED && state.only_observes == 0 {
         return hold_for_check(packet, scratch, state).ok_or(Outcome::PassNoPermit);
     }
     let name_hash = lookup::hash_suffix(scratch, state.seed, 0);
     scratch.key.set(record_key(name_hash, scratch.qtype.get()));
+    shortcut::switch_key(scratch);
 
     let (if_steered, if_passed) = if scratch.now_ns >= state.lease_ns {
         if sentinel::is_agent_gone(packet, scratch, state) {
@@ -263,7 +268,7 @@ fn find_answer(scratch: &mut Scratch, state: &State) -> Option<Outcome> {
         None
     } else if lookup::find_reply(scratch, state) {
         Some(if scratch.head.expires_ns == 0 { Outcome::AnswerRecord } else { Outcome::AnswerHot })
-    } else if proof::prove_nxdomain(scratch, state) {
+    } else if scratch.list_id.get() == 0 && proof::prove_nxdomain(scratch, state) {
         reply::point_soa_at_zone(scratch);
         Some(Outcome::AnswerProof)
     } else {

@@ -26,6 +26,7 @@ mod rewrite;
 mod runtime;
 mod scratch;
 mod sentinel;
+mod shortcut;
 mod steer;
 mod streams;
 mod trace;

@@ -16,6 +16,7 @@ use dns_common::{
         SteeredQuery, StreamKey, ZONE_KEY_LEN,
     },
     record::{LargeRecord, MediumRecord, SmallRecord},
+    shortcut::Search,
     verdict::COUNTERS,
 };
 
@@ -73,6 +74,10 @@ pub static ALLOWED: LpmTrie<[u8; 16], u8, ALLOWED_PREFIXES> = LpmTrie::new();
 
 #[btf_map(name = "reflex_links")]
 pub static LINKS_BY_INDEX: HashMap<u32, Link, LINKS, ON_DEMAND> = HashMap::new();
+
+/// The pods that have the search shortcut.
+#[btf_map(name = "reflex_search")]
+pub static SEARCH: HashMap<u32, Search, LINKS, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "reflex_records")]
 pub static RECORDS: HashMap<u64, SmallRecord, MAX_RECORDS, ON_DEMAND> = HashMap::new();

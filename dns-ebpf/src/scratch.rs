@@ -73,6 +73,8 @@ pub struct Scratch {
     pub qtype: Volatile<u16>,
     /// The `record_key` of the question.
     pub key: Volatile<u64>,
+    /// `Search::list_id` if the query may get a search shortcut, and otherwise zero.
+    pub list_id: Volatile<u64>,
     pub has_edns: Volatile<bool>,
     pub edns_size: Volatile<u16>,
     /// For an NXDOMAIN reply, where the zone's name begins within the question's name.

@@ -133,6 +133,7 @@ pub fn insert_hot_reply(
     let answer =
         Answer::pack(&parsed.question, scripted::answer_as_internet(&received).remove(0).into());
     let hot = HotReply {
+        search: None,
         question,
         answer: answer.clone().into(),
         expires_at: Instant::now() + life,

@@ -119,7 +119,7 @@ fn only_hot_replies_that_were_asked_for_are_refreshed() {
                 .records
                 .poll(promoted_at + millis(after))
                 .iter()
-                .map(ToString::to_string),
+                .map(|(question, _)| question.to_string()),
         )
     };
     assert_eq!([due(30_000), due(59_600), due(60_100)], [vec![], vec!["asked.example. A"], vec![]]);

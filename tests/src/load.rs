@@ -18,6 +18,8 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct QueryResult {
     pub sent_at: Instant,
     pub code: Option<ResponseCode>,
+    /// Until the reply was read, which may be half a millisecond after it came.
+    pub took: Duration,
 }
 
 /// An A query, built without a parser's cost, so that one thread can keep a high rate.
@@ -48,7 +50,7 @@ pub fn stream(
     while answered < due_after(length) && started.elapsed() < length + GRACE {
         while results.len() < due_after(started.elapsed().min(length)) {
             let query = encode(results.len() as u16, &name_of(results.len()));
-            results.push(QueryResult { sent_at: Instant::now(), code: None });
+            results.push(QueryResult { sent_at: Instant::now(), code: None, took: Duration::ZERO });
             let _ = socket.send(&query);
         }
         while socket.recv(&mut buffer).is_ok() {
@@ -59,6 +61,7 @@ pub fn stream(
                 .step_by(1 << 16);
             if let Some(result) = with_id.rev().find(|result| result.code.is_none()) {
                 result.code = Some(ResponseCode::from_low(buffer[3] & 0xf));
+                result.took = result.sent_at.elapsed();
                 answered += 1;
             }
         }

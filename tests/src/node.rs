@@ -9,6 +9,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     ops::Deref,
     os::fd::AsRawFd,
+    path::PathBuf,
     sync::atomic::{AtomicU8, Ordering},
 };
 
@@ -57,6 +58,12 @@ impl Deref for Pod {
 impl Pod {
     pub fn port(&self, port: u16) -> SocketAddr {
         SocketAddr::new(self.address, port)
+    }
+
+    /// Gives it the `resolv.conf` of a pod in `shop`, on a node whose own search domain is `corp.test`.
+    pub fn search_corp_too(&self) -> PathBuf {
+        let text = RESOLV_CONF.replace("local\noptions", "local corp.test\noptions");
+        self.write("etc/resolv.conf", text)
     }
 
     /// Makes it look as if a process of the Pod with this UID ran in it.

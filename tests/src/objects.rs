@@ -93,6 +93,11 @@ pub fn pod(name: &str, pod: &Pod) -> Value {
     })
 }
 
+pub fn with_search_shortcut(mut pod: Value, value: &str) -> Value {
+    pod["metadata"]["annotations"] = json!({"reflex.dns/search-shortcut": value});
+    pod
+}
+
 pub fn config_map(name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name), "data": data})
 }

@@ -1,9 +1,11 @@
 //! A server that runs for as long as its handle is held.
 
+use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use std::{
     collections::HashMap,
     fs::{self, File},
     io::{self, ErrorKind},
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
     path::PathBuf,
     process::{Child, Command, ExitStatus, Output, Stdio},
     thread,
@@ -114,6 +116,23 @@ impl Process {
         };
         let task = tasks.find(has_the_name).expect("it has a thread of that name");
         Pid::from_raw(task.file_name().to_string_lossy().parse().unwrap())
+    }
+
+    /// Gives each of its sockets 32 MiB, which the machine's limit would not let it ask for itself.
+    pub fn enlarge_receive_buffers(&self) {
+        let owned = |fd: libc::c_long| {
+            // SAFETY: each call below returns a new descriptor, which nothing else owns.
+            (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+        };
+        // SAFETY: the call takes plain numbers.
+        let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, self.id(), 0) }).unwrap();
+        for entry in fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().flatten() {
+            let number: RawFd = entry.file_name().to_string_lossy().parse().unwrap();
+            // SAFETY: the call takes plain numbers.
+            let copy =
+                unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), number, 0) };
+            owned(copy).iter().for_each(|copy| _ = setsockopt(copy, RcvBufForce, &(16 << 20)));
+        }
     }
 
     pub fn descriptors(&self) -> usize {

@@ -21,6 +21,7 @@ impl Sandbox {
             fs::create_dir_all(link.parent().unwrap()).unwrap();
             symlink(pod.path(), link).unwrap();
         }
+        symlink(&pod.root, process.join("root")).unwrap();
         Self { name, process }
     }
 

@@ -23,6 +23,7 @@ pub mod resolv_conf;
 pub mod resolver;
 pub mod routes;
 pub mod rules;
+pub mod search_list;
 pub mod streams;
 pub mod traces;
 pub mod trial;

@@ -22,7 +22,9 @@ mod plain;
 pub mod preflight;
 mod programs;
 mod record_maps;
+mod resolver_files;
 mod rings;
+mod search_map;
 mod sentinel;
 mod state;
 mod streams;
@@ -44,7 +46,9 @@ pub use self::{
     permits::PermitMap,
     programs::Programs,
     record_maps::{BpfRecordMaps, RecordReader},
+    resolver_files::ResolverFiles,
     rings::{AsyncRing, DatapathLog, Punt, Punted, ReadyRing, Ring, relay_log},
+    search_map::{SearchLists, SearchMap},
     sentinel::Sentinel,
     streams::StreamMap,
     traces::{TraceClock, read_trace},

@@ -18,6 +18,7 @@ use crate::{
     programs::Programs,
     record_maps::BpfRecordMaps,
     rings::{DatapathLog, Ring},
+    search_map::SearchMap,
     state::SharedState,
     streams::StreamMap,
 };
@@ -29,6 +30,7 @@ pub struct Datapath {
     pub exchanges: Exchanges,
     pub senders: Senders,
     pub streams: StreamMap,
+    pub search: SearchMap,
     pub lease: Lease,
     pub controls: Controls,
     pub records: RecordTable<BpfRecordMaps>,
@@ -71,6 +73,7 @@ impl Datapath {
             exchanges: Exchanges::new(&mut programs)?,
             senders: Senders::new(&mut programs)?,
             streams: StreamMap::new(&mut programs)?,
+            search: SearchMap::new(&mut programs, seed)?,
             lease: Lease::new(state.clone()),
             controls: Controls::new(&mut programs, state)?,
             records: RecordTable::new(maps, capacity, seed),

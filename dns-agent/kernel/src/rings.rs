@@ -4,7 +4,10 @@ use std::io;
 
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
-use dns_common::maps::{MAY_BE_DIRECT, PUNT_HEADER_LEN};
+use dns_common::{
+    maps::{MAY_BE_DIRECT, PUNT_HEADER_LEN},
+    shortcut::MAY_SHORTCUT,
+};
 use reflex_core::{streams::Segment, wire::frame::Datagram};
 use tokio::io::{
     Interest,
@@ -58,6 +61,8 @@ pub struct Punt {
     pub link: u32,
     /// It is from the node, and may have been meant for the very backend that it is addressed to.
     pub may_be_direct: bool,
+    /// It is the first query of a search, by a pod that has the search shortcut.
+    pub may_shortcut: bool,
     pub packet: Punted,
 }
 
@@ -73,7 +78,12 @@ impl Punt {
         let link = u32::from_ne_bytes(*link);
         let packet = (Datagram::parse(frame).map(Punted::Datagram))
             .or_else(|| Segment::parse(frame).map(Punted::Segment))?;
-        Some(Self { link: link & !MAY_BE_DIRECT, may_be_direct: link & MAY_BE_DIRECT != 0, packet })
+        Some(Self {
+            link: link & !(MAY_BE_DIRECT | MAY_SHORTCUT),
+            may_be_direct: link & MAY_BE_DIRECT != 0,
+            may_shortcut: link & MAY_SHORTCUT != 0,
+            packet,
+        })
     }
 }
 

@@ -214,6 +214,9 @@ pub struct RunFlags {
     /// limit]
     #[arg(long, value_name = "PACKETS", help_heading = "Resolver")]
     upstream_rate: Option<NonZeroU32>,
+    /// Answer the first query of a pod's search with the addresses at which the search would end
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Resolver")]
+    search_shortcut: bool,
     /// How long after its expiry a reply may stand in for a failed lookup. 0 is never
     #[arg(
         long,
@@ -373,6 +376,7 @@ impl RunFlags {
                 tc_mode: self.tc_mode,
                 nic_rate: self.nic_rate,
             },
+            search_shortcut: self.search_shortcut,
             query_log: self.query_log.map(|target| QueryLogSettings {
                 target,
                 max_file_bytes: u64::from(self.query_log_size) << 20,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use reflex_core::{
     model::Change,
     records::RecordTable,
-    resolver::{FlushedNames, Resolver},
+    resolver::{Asker, FlushedNames, Resolver, ShortcutCounts},
     routes::{ClusterDns, Freshness},
     rules::DnsRules,
     upstream::Upstream,
     zone::ZoneSettings,
 };
-use reflex_kernel::BpfRecordMaps;
+use reflex_kernel::{BpfRecordMaps, SearchLists};
 use tokio::sync::oneshot;
 
 use super::responder::ReplyPath;
@@ -24,6 +24,7 @@ pub enum Command {
     SetRules(Arc<DnsRules>, ZoneSettings),
     SetObserving(bool),
     SetUpstreams(Vec<Upstream>),
+    SetSearchLists(SearchLists),
     Flush(FlushedNames, oneshot::Sender<Flushed>),
     ReportTrial(oneshot::Sender<Option<Trial>>),
     /// The engine replies once its own answers follow all earlier commands.
@@ -42,6 +43,7 @@ pub enum Command {
 /// The engine's state, for reading.
 #[derive(Clone, Copy)]
 pub struct EngineView<'a> {
-    pub resolver: &'a Resolver<ReplyPath>,
+    pub resolver: &'a Resolver<Asker<ReplyPath>>,
+    pub shortcuts: ShortcutCounts,
     pub records: &'a RecordTable<BpfRecordMaps>,
 }

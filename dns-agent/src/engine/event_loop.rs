@@ -16,13 +16,13 @@ use reflex_core::{
     permits::check_question,
     promptness::Promptness,
     records::RecordTable,
-    resolver::{Effect, Resolver, Sender},
+    resolver::{Asker, Effect, Resolver, Sender, Shortcuts},
     routes::{Arrival, Route},
     streams::Segment,
 };
 use reflex_kernel::{
     AsyncRing, BpfRecordMaps, Conntrack, Controls, Exchanges, Lease, PermitMap, ReadyRing, Ring,
-    Senders, StreamMap,
+    SearchMap, Senders, StreamMap,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -66,10 +66,13 @@ pub struct EngineMaps {
     pub exchanges: Exchanges,
     pub senders: Senders,
     pub streams: StreamMap,
+    pub search: SearchMap,
 }
 
 pub struct Engine {
-    pub(super) resolver: Resolver<ReplyPath>,
+    pub(super) resolver: Resolver<Asker<ReplyPath>>,
+    pub(super) shortcuts: Shortcuts<ReplyPath>,
+    pub(super) search: SearchMap,
     pub(super) records: RecordTable<BpfRecordMaps>,
     pub(super) controls: Controls,
     steered_backends: Vec<SocketAddr>,
@@ -94,14 +97,18 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(
-        resolver: Resolver<ReplyPath>,
-        EngineMaps { records, controls, lease, permits, exchanges, senders, streams }: EngineMaps,
+        resolver: Resolver<Asker<ReplyPath>>,
+        maps: EngineMaps,
         conntrack: Option<Conntrack>,
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
+        let EngineMaps { records, controls, lease, permits, exchanges, senders, streams, search } =
+            maps;
         let question = check_question(resolver.routes().zone().domain());
         let mut engine = Self {
             resolver,
+            shortcuts: Shortcuts::default(),
+            search,
             records,
             controls,
             steered_backends: Vec::new(),
@@ -152,7 +159,7 @@ impl Engine {
                 }
                 Some(ReceivedQuery { message, channel }) = received.recv() => {
                     let (source, _) = channel.addresses();
-                    self.handle_query(&message, Origin::Host(source), Arrival::Direct, channel);
+                    self.handle_query(&message, Origin::Host(source), Arrival::Direct, channel, false);
                 }
                 Some(finished) = self.exchanges.join_next() => {
                     if let Some((attempt, exchanged)) = finished? {
@@ -184,6 +191,7 @@ impl Engine {
             self.do_due_work(now).map_err(io::Error::other)?;
             let timers = [
                 self.resolver.wakes_at(),
+                self.shortcuts.wakes_at(),
                 self.records.wakes_at(),
                 self.checker.wakes_at,
                 self.responder.tcp.streams.wakes_at(),
@@ -284,6 +292,11 @@ impl Engine {
                 self.controls.set_observing(only_observes)?;
             }
             Command::SetUpstreams(servers) => self.resolver.set_upstreams(servers, now),
+            Command::SetSearchLists(lists) => {
+                if let Err(error) = self.search.set(lists) {
+                    warn!("some pods do not get the search shortcut: {error}");
+                }
+            }
             Command::Flush(names, reply) => {
                 let dropped = self.resolver.flush(&names);
                 self.trial.iter_mut().for_each(|trial| trial.shadow.clear_cache());
@@ -309,7 +322,8 @@ impl Engine {
             Command::Inspect(inspect) => {
                 // `trace` relies on this to know that tracing has begun.
                 self.update_tracing(now)?;
-                inspect(EngineView { resolver: &self.resolver, records: &self.records });
+                let (resolver, records) = (&self.resolver, &self.records);
+                inspect(EngineView { resolver, records, shortcuts: self.shortcuts.counts });
             }
         }
         Ok(())
@@ -387,16 +401,20 @@ impl Engine {
         if !self.waiting_for_checks.is_empty() && self.checker.permits().is_settled() {
             self.waiting_for_checks.drain(..).for_each(|notify| _ = notify.send(()));
         }
-        for question in self.records.poll(now) {
-            match &mut self.trial {
-                Some(trial) => {
+        for (question, search) in self.records.poll(now) {
+            match (search, &mut self.trial) {
+                (Some(list), _) => {
+                    self.shortcuts.refresh(&mut self.resolver, &question.name, &list, now)
+                }
+                (None, Some(trial)) => {
                     let hot = trial.shadow.refresh(&question, self.resolver.routes(), now);
                     hot.into_iter().for_each(|hot| self.records.insert_hot(hot, now));
                 }
-                None => self.resolver.refresh(&question, now),
+                (None, None) => self.resolver.refresh(&question, now),
             }
         }
         self.resolver.poll(now);
+        self.shortcuts.poll(&mut self.resolver, now);
         self.apply_effects(now);
         self.release_syns(now);
         self.send_replies(now);
@@ -410,7 +428,7 @@ impl Engine {
     }
 
     pub(super) fn apply_effects(&mut self, now: Instant) {
-        while let Some(effect) = self.resolver.next_effect() {
+        while let Some(effect) = self.shortcuts.next_effect(&mut self.resolver, now) {
             match effect {
                 Effect::Reply(client, reply) => {
                     let (routes, origin) = (self.resolver.routes(), client.origin);
@@ -429,6 +447,7 @@ impl Engine {
                     self.records.insert_on_demand(question, local);
                 }
                 Effect::InsertHotReply(hot) => self.records.insert_hot(hot, now),
+                Effect::RemoveShortcut(name, list) => self.records.remove_shortcut(&name, &list),
                 Effect::HealthChanged { route, server, health } => {
                     log::health(&route, server, health);
                     self.update_steered_backends(now);

@@ -35,7 +35,7 @@ const QUERIES_AT_A_TIME: usize = 64;
 const MAX_HELD_SYNS: usize = 256;
 
 /// Whether a message that has to be relayed can go out under the node's address, in a pod's place.
-fn may_relay_as_node(resolver: &Resolver<ReplyPath>) -> bool {
+fn may_relay_as_node<C>(resolver: &Resolver<C>) -> bool {
     let routes = resolver.routes();
     resolver.sender() == Sender::Node
         && !routes.rules().may_read_client()
@@ -44,7 +44,9 @@ fn may_relay_as_node(resolver: &Resolver<ReplyPath>) -> bool {
 
 impl Engine {
     pub(super) fn handle_punt(&mut self, item: &[u8]) {
-        let Some(Punt { link, may_be_direct, packet }) = Punt::read(item) else { return };
+        let Some(Punt { link, may_be_direct, may_shortcut, packet }) = Punt::read(item) else {
+            return;
+        };
         match packet {
             Punted::Datagram(query) if may_be_direct && !self.was_sent_to_service(&query) => {
                 self.telemetry.tracer.hand_back_unread(link, &query, Outcome::PassNotServed);
@@ -53,7 +55,7 @@ impl Engine {
                     .iter()
                     .for_each(|it| _ = self.responder.injector.hand_back(link, it));
             }
-            Punted::Datagram(query) => self.handle_datagram(link, query),
+            Punted::Datagram(query) => self.handle_datagram(link, query, may_shortcut),
             Punted::Segment(syn) if syn.is_syn => {
                 let now = Instant::now();
                 self.checker.note_tcp_use(PodAddress::of(link, syn.from.socket.ip()), now);
@@ -90,7 +92,7 @@ impl Engine {
         }
     }
 
-    fn handle_datagram(&mut self, id: u32, datagram: Datagram) {
+    fn handle_datagram(&mut self, id: u32, datagram: Datagram, may_shortcut: bool) {
         let Datagram { from, to, .. } = datagram;
         let link = self.hooked_link(id);
         let hooks = self.telemetry.hooks.borrow();
@@ -118,7 +120,7 @@ impl Engine {
             self.reach.last_query = Some(LastQuery { link: id, has_pod_side, from, to, at });
         }
         let (message, arrival) = (datagram.payload.clone(), self.arrival(own, is_to_extra));
-        self.handle_query(&message, origin, arrival, Channel::Punt(link, datagram));
+        self.handle_query(&message, origin, arrival, Channel::Punt(link, datagram), may_shortcut);
     }
 
     /// A SYN that was handed back cannot be taken again, so it waits for the whole of a check.
@@ -214,7 +216,7 @@ impl Engine {
             let is_to_extra = self.telemetry.hooks.borrow().extra.contains(&route.server.ip());
             let channel =
                 Channel::Stream(link, StreamQuery { id, route, message: message.clone() });
-            self.handle_query(&message, origin, self.arrival(own, is_to_extra), channel);
+            self.handle_query(&message, origin, self.arrival(own, is_to_extra), channel, false);
         }
         self.responder.tcp.poll(&mut self.responder.injector, now);
     }
@@ -225,6 +227,7 @@ impl Engine {
         origin: Origin,
         arrival: Arrival,
         channel: Channel,
+        may_shortcut: bool,
     ) {
         let now = Instant::now();
         let id = message.first_chunk().copied().map_or(0, u16::from_be_bytes);
@@ -241,7 +244,10 @@ impl Engine {
                         kept.message = Bytes::new();
                     }
                 }
-                self.resolver.ask(Client { query, origin, arrival, channel }, now);
+                let link = channel.channel.punted_at().filter(|_| may_shortcut);
+                let list = link.and_then(|link| self.search.get(link.id));
+                let client = Client { query, origin, arrival, channel };
+                self.shortcuts.ask(&mut self.resolver, client, list, now);
                 self.apply_effects(now);
             }
             Err(rejection) => {

@@ -60,6 +60,7 @@ pub async fn explain(
         let questions = names.iter().map(|name| Question::new(name.clone(), qtype));
         let arrival = arrival.unwrap_or(Arrival::Hook);
         steps = walk(inspector, questions, arrival, bypass.as_deref(), &mut notes).await?;
+        notes.extend(pod.as_ref().and_then(|pod| shortcut_note(inspector, &pod.key)));
         notes.extend(musl_note(&steps, resolver.tries_as_is_first(&name)));
     }
     let search = resolver.search.iter().filter(|_| !is_absolute).map(Name::to_string).collect();
@@ -106,6 +107,19 @@ fn musl_note(steps: &[SearchStep], is_as_is_first: bool) -> Option<String> {
     let (_, earlier) = steps.split_last()?;
     let last = earlier.iter().find(|step| is_as_is_first || !is_absent(step))?;
     Some(format!("This is the order of glibc. musl, as in Alpine, stops at {}", last.name))
+}
+
+/// `None` if the shortcut is not turned on for the pod.
+fn shortcut_note(inspector: &Inspector, pod: &Key) -> Option<String> {
+    let (link, _) = inspector.telemetry.hooks.borrow().hooks_of(pod).next()?;
+    Some(match inspector.telemetry.shortcuts.borrow().get(&link)? {
+        Ok(list) => format!(
+            "The pod has the search shortcut. These steps are the long way: in place of NXDOMAIN, \
+             a name under {} may get a CNAME to the last of them.",
+            list.domains[0]
+        ),
+        Err(reason) => format!("The pod has no search shortcut, because {}.", reason.meaning()),
+    })
 }
 
 /// The agent cannot see which address the kubelet gives to pods.

@@ -37,7 +37,7 @@ pub async fn engine_metrics(inspector: Arc<Inspector>) -> Option<Registry> {
     timeout(SCRAPE_TIMEOUT, inspector.read_engine(registry)).await.ok()?.ok()
 }
 
-fn registry(EngineView { resolver, records }: EngineView) -> Registry {
+fn registry(EngineView { resolver, records, shortcuts }: EngineView) -> Registry {
     let mut registry = Registry::with_prefix(PREFIX);
     let waiting = ConstGauge::new(resolver.waiting() as i64);
     registry.register("resolver_waiting", "Queries that the agent holds", waiting);
@@ -45,6 +45,12 @@ fn registry(EngineView { resolver, records }: EngineView) -> Registry {
     register_outside_domains(resolver.pools(), &mut registry);
     register_zone(resolver.routes(), &mut registry);
     register_audits(resolver.audit_counts(), &mut registry);
+    let searches = Family::<Label, Counter>::default();
+    for (result, count) in [("taken", shortcuts.taken), ("declined", shortcuts.declined)] {
+        searches.get_or_create(&[("result", result)]).inc_by(count);
+    }
+    let help = "First queries of a search that the agent has dealt with, by result";
+    registry.register("search_shortcuts", help, searches);
 
     let count = ConstGauge::new(records.record_count() as i64);
     registry.register("kernel_records", "Replies that the kernel holds", count);

@@ -75,7 +75,7 @@ struct Comparison {
 }
 
 fn predict(
-    EngineView { resolver, records }: EngineView,
+    EngineView { resolver, records, .. }: EngineView,
     question: &Question,
     arrival: Arrival,
 ) -> Prediction {

@@ -84,7 +84,7 @@ pub async fn status(inspector: &Inspector) -> Result<Status, String> {
 }
 
 fn engine_status(
-    EngineView { resolver, records }: EngineView,
+    EngineView { resolver, records, .. }: EngineView,
 ) -> (ZoneStatus, Vec<ServerStatus>, Vec<MapFill>) {
     let routes = resolver.routes();
     let zone = ZoneStatus {

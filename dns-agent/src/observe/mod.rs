@@ -11,7 +11,7 @@ mod vitals;
 
 pub use self::{
     metrics::{Label, PREFIX, SynResult, labelled_gauges},
-    telemetry::Telemetry,
+    telemetry::{ShortcutStandings, Telemetry},
     trace_reader::{Observed, TRIAL_BACKLOG, TraceReader},
     tracer::{HandedBack, Tracer},
 };

@@ -12,13 +12,14 @@ use prometheus_client::{
 use reflex_core::{
     desired::{BypassReason, DesiredState, Mode, PodStanding},
     model::Key,
+    search_list::NoShortcut,
 };
 use reflex_kernel::Counters;
 use strum::VariantArray;
 
 use super::{
     metrics::{Label, PREFIX, labelled_gauges},
-    telemetry::Telemetry,
+    telemetry::{ShortcutStandings, Telemetry},
 };
 
 /// The values are those of this moment, so a registry is made for each scrape.
@@ -32,6 +33,7 @@ pub fn registry(telemetry: &Telemetry) -> Registry {
         .register_transports(telemetry.counters.tally(Tally::PassedSyn), &mut registry);
     let desired = Arc::clone(&telemetry.desired.borrow());
     register_pods(&desired, &telemetry.standings(), &mut registry);
+    register_shortcuts(&telemetry.shortcuts.borrow(), &mut registry);
     let help = "Whether the kernel lacks what the agent needs, so that it serves nothing";
     registry.register("unsupported", help, ConstGauge::new(0i64));
     let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
@@ -67,6 +69,15 @@ fn register_pods(
     let passed = BypassReason::COUNTED.map(|reason| (reason.label(), count(reason)));
     let help = "Pods that are left to the ordinary path, by reason";
     registry.register("passed_pods", help, labelled_gauges("reason", passed));
+}
+
+fn register_shortcuts(pods: &ShortcutStandings, registry: &mut Registry) {
+    let count = |state| pods.values().filter(|it| it.as_ref().err() == state).count();
+    let others = NoShortcut::VARIANTS.iter().map(|reason| (reason.into(), count(Some(reason))));
+    let states = labelled_gauges("state", [("on", count(None))].into_iter().chain(others));
+    let help =
+        "Pods for which the search shortcut is turned on, by whether they have it or why not";
+    registry.register("search_shortcut_pods", help, states);
 }
 
 struct KernelCounts(Counters);

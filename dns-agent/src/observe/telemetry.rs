@@ -8,11 +8,15 @@ use reflex_core::{
     model::Key,
     permits::{Basis, PodAddress},
     resolver::ReplySource,
+    search_list::{NoShortcut, SearchList},
 };
 use reflex_kernel::Counters;
 use tokio::sync::watch;
 
 use super::{metrics::Metrics, tracer::Tracer, trial_metrics::TrialMetrics, vitals::Vitals};
+
+/// By link, the pods for which the search shortcut is turned on.
+pub type ShortcutStandings = BTreeMap<u32, Result<Arc<SearchList>, NoShortcut>>;
 
 pub struct Telemetry {
     /// The agent's counts.
@@ -26,6 +30,7 @@ pub struct Telemetry {
     pub desired: watch::Receiver<Arc<DesiredState>>,
     /// What the checks have shown.
     pub bases: watch::Sender<BTreeMap<PodAddress, Basis>>,
+    pub shortcuts: watch::Sender<ShortcutStandings>,
 }
 
 impl Telemetry {
@@ -46,6 +51,7 @@ impl Telemetry {
             hooks,
             desired,
             bases: watch::Sender::default(),
+            shortcuts: watch::Sender::default(),
         }
     }
 

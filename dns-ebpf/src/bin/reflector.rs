@@ -7,8 +7,8 @@
 mod runtime;
 
 use aya_ebpf::{
-    bindings::xdp_action,
-    helpers::bpf_redirect_peer,
+    bindings::{BPF_F_INGRESS, xdp_action},
+    helpers::{bpf_redirect, bpf_redirect_peer},
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
@@ -65,6 +65,18 @@ pub fn reflector(context: TcContext) -> i32 {
     }
     // SAFETY: the context is valid while the program runs, and the helper takes plain numbers.
     unsafe { bpf_redirect_peer((*context.skb.skb).ifindex, 0) as i32 }
+}
+
+/// For the egress of a pod's own interface.
+#[classifier]
+pub fn reflector_inside(context: TcContext) -> i32 {
+    let data = context.data();
+    let end = context.data_end();
+    if V4::reflect(data, end).is_none() && V6::reflect(data, end).is_none() {
+        return TCX_NEXT;
+    }
+    // SAFETY: the context is valid while the program runs, and the helper takes plain numbers.
+    unsafe { bpf_redirect((*context.skb.skb).ifindex, BPF_F_INGRESS.into()) as i32 }
 }
 
 #[xdp]

@@ -113,6 +113,8 @@ pub(super) fn texts(map: Texts) -> BTreeMap<String, String> {
 pub(super) struct Annotations {
     #[serde(rename = "reflex.dns/intercept")]
     pub intercept: Option<String>,
+    #[serde(rename = "reflex.dns/search-shortcut")]
+    pub search_shortcut: Option<String>,
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirror: Option<String>,
 }

@@ -1,8 +1,14 @@
 //! Pods as the API server writes them.
 
-use std::sync::Arc;
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use reflex_core::model::{DnsPolicy, Object, Pod, PodDnsConfig};
+use reflex_core::{
+    model::{DnsPolicy, Object, Pod, PodDnsConfig},
+    resolv_conf,
+};
 use serde::Deserialize;
 
 use super::objects::{Metadata, Raw, RawPort, WithAddress, address, nullable, ports, texts};
@@ -48,6 +54,19 @@ struct Container {
     ports: Option<Vec<RawPort>>,
     #[serde(default, deserialize_with = "nullable")]
     security_context: SecurityContext,
+    env: Option<Vec<Variable>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
+}
+
+#[derive(Deserialize)]
+struct Variable {
+    name: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VolumeMount {
+    mount_path: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -78,6 +97,14 @@ impl Container {
         };
         let SecurityContext { privileged, capabilities } = &self.security_context;
         *privileged == Some(true) || capabilities.add.iter().flatten().any(is_enough)
+    }
+
+    /// glibc and c-ares let these two variables override `resolv.conf`.
+    fn has_own_resolver(&self) -> bool {
+        let mut names = self.env.iter().flatten().filter_map(|it| it.name.as_deref());
+        let mut paths = self.volume_mounts.iter().flatten().filter_map(|it| it.mount_path.as_ref());
+        names.any(|name| matches!(name, "LOCALDOMAIN" | "RES_OPTIONS"))
+            || paths.any(|path| Path::new("/").join(path) == Path::new(resolv_conf::PATH))
     }
 }
 
@@ -121,6 +148,10 @@ impl Raw for RawPod {
         let containers = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers];
         let controls_network =
             containers.into_iter().flatten().flatten().any(Container::controls_network);
+        let has_plain_resolver =
+            !containers.into_iter().flatten().flatten().any(Container::has_own_resolver);
+        let search_shortcut = metadata.annotations.search_shortcut.as_deref();
+        let search_shortcut = search_shortcut.map(|value| value.eq_ignore_ascii_case("true"));
         let all_ports =
             spec.containers.into_iter().flatten().flat_map(|container| ports(container.ports));
         Object::Pod(Arc::new(Pod {
@@ -141,6 +172,8 @@ impl Raw for RawPod {
             dns_config: spec.dns_config.map(RawDnsConfig::into_model),
             is_on_host_network,
             has_finished,
+            search_shortcut,
+            has_plain_resolver,
         }))
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use serde::{Deserialize, Serialize, de::DeserializeSeed};
 
 /// Format 7 has the Node's mode, and each pod's resolver.
-const VERSION: u32 = 7;
+const VERSION: u32 = 8;
 const MAX_HEADER: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]

@@ -243,6 +243,7 @@ fn hook_goal(
             dns_config: None,
             is_on_host_network: false,
             has_finished: false,
+            search_shortcut: None,
             ..Pod::clone(pod)
         }));
     }

@@ -58,6 +58,8 @@ pub enum TrustedClients {
         may_steer: bool,
         /// Unless this is set, an address is served only while its checks allow it.
         no_check: Option<NoCheck>,
+        /// The inode of its network namespace, if that can be entered.
+        namespace: Option<u64>,
     },
     /// The hook is there only to trace the queries of a pod that is not served.
     Nobody { key: Key },

@@ -219,6 +219,7 @@ impl Planner {
         // A backend's own queries must not be steered back to it.
         let may_steer = !is_backend && !interface.has_foreign_filter();
         let key = pod.map(|pod| pod.key.clone());
+        let namespace = inside.map(|(sandbox, _)| sandbox.namespace.inode);
         let needs_pod_side = no_check.is_none() || attach_point == AttachPoint::Inside;
         Some(PlannedHook {
             link,
@@ -226,7 +227,7 @@ impl Planner {
             attach_point,
             trusted: match left_out {
                 Some(pod) => TrustedClients::Nobody { key: pod.key.clone() },
-                None => TrustedClients::Pod { key, addresses, may_steer, no_check },
+                None => TrustedClients::Pod { key, addresses, may_steer, no_check, namespace },
             },
             pod_side: candidate.pod_side().filter(|_| needs_pod_side),
         })

@@ -245,6 +245,12 @@ pub struct Pod {
     /// Its phase is Succeeded or Failed.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_finished: bool,
+    /// The annotation `reflex.dns/search-shortcut`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub search_shortcut: Option<bool>,
+    /// No container mounts a `resolv.conf` of its own, or overrides it with a variable.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub has_plain_resolver: bool,
 }
 
 fn assumed() -> bool {

@@ -123,6 +123,17 @@ impl KernelRecord {
         Some(Self { key, size, words })
     }
 
+    pub(super) fn with_key(mut self, key: u64) -> Self {
+        self.key = key;
+        self.words[0] = checksum(key, &self.words[2..]);
+        self
+    }
+
+    /// Whether it is stored under another key than that of its `question`.
+    pub fn is_shortcut(&self, seed: u64, question: &Question) -> bool {
+        self.key != key_of(seed, &question.name, question.qtype.into())
+    }
+
     /// Takes the copy of a map's value. `None` if that was replaced while it was being copied.
     pub fn from_words(key: u64, size: SizeClass, words: Vec<u64>) -> Option<Self> {
         let record = Self { key, size, words };

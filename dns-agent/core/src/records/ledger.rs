@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     ops::Bound,
+    sync::Arc,
     time::Instant,
 };
 
@@ -11,7 +12,7 @@ use super::{
     encoding::{KernelRecord, SizeClass},
     maps::RecordMaps,
 };
-use crate::{forwarder::Origin, wire::Question, zone::Scope};
+use crate::{forwarder::Origin, search_list::SearchList, wire::Question, zone::Scope};
 
 const MAX_ON_DEMAND: usize = 8192;
 const MAX_HOT: usize = 8192;
@@ -33,12 +34,14 @@ pub enum RecordKind {
     Hot(Box<CacheExpiry>),
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub struct CacheExpiry {
     pub expires_at: Instant,
     /// The time for its refresh, and after that for its removal.
     pub due_at: Instant,
     pub origin: Origin,
+    /// As in `HotReply`.
+    pub search: Option<Arc<SearchList>>,
 }
 
 pub struct StoredRecord {
@@ -136,7 +139,7 @@ impl<M: RecordMaps> Ledger<M> {
 
     /// Removes the hot replies that have expired. Returns those that are about to, and that the
     /// kernel has been answering from.
-    pub fn expire_hot(&mut self, now: Instant) -> Vec<Question> {
+    pub fn expire_hot(&mut self, now: Instant) -> Vec<(Question, Option<Arc<SearchList>>)> {
         let mut in_use = Vec::new();
         while let Some((due_at, key)) = self.first_hot().filter(|&(due_at, _)| due_at <= now) {
             match self.records.get_mut(&key) {
@@ -146,7 +149,9 @@ impl<M: RecordMaps> Ledger<M> {
                     self.hot.remove(&(due_at, key));
                     self.hot.insert((expiry.expires_at, key));
                     expiry.due_at = expiry.expires_at;
-                    in_use.extend(self.maps.was_asked(key, *size).then(|| question.clone()));
+                    if self.maps.was_asked(key, *size) {
+                        in_use.push((question.clone(), expiry.search.clone()));
+                    }
                 }
                 _ => self.remove(key),
             }

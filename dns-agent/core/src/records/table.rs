@@ -2,11 +2,12 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use dns_common::{verdict::Outcome, wire::OPT_LEN};
-use hickory_proto::op::ResponseCode;
+use dns_common::{shortcut::shortcut_key, verdict::Outcome, wire::OPT_LEN};
+use hickory_proto::{op::ResponseCode, rr::RecordType};
 
 use super::{
     capacity::{Capacity, MapUsage},
@@ -17,14 +18,13 @@ use super::{
 };
 use crate::{
     model::USUAL_SERVICES,
-    resolver::HotReply,
+    resolver::{HotReply, REFRESH_LEAD},
     routes::{LocalAnswer, Revision, RouteTable, ZoneTrust},
+    search_list::SearchList,
     wire::{Answer, Name, Question},
     zone::{Scope, ScopeCursor},
 };
 
-/// A hot reply is refreshed this long before it expires.
-const REFRESH_LEAD: Duration = Duration::from_millis(500);
 /// The datapath's clock is behind by up to three ticks, which must not add a second to a TTL.
 const CLOCK_LAG: Duration = Duration::from_millis(30);
 
@@ -85,6 +85,10 @@ impl<M: RecordMaps> RecordTable<M> {
 
     pub fn maps(&self) -> &M {
         &self.ledger.maps
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
     }
 
     pub fn record_count(&self) -> usize {
@@ -268,11 +272,14 @@ impl<M: RecordMaps> RecordTable<M> {
     }
 
     pub fn insert_hot(&mut self, hot: HotReply, now: Instant) {
-        let HotReply { question, answer, expires_at, ttl_surplus, scopes, mut origin } = hot;
+        let HotReply { question, answer, expires_at, ttl_surplus, scopes, mut origin, search } =
+            hot;
         if expires_at <= now {
             return;
         }
-        let known = self.ledger.get(self.key(&question));
+        let key =
+            search.as_ref().map_or(self.key(&question), |it| self.shortcut_key(&question, it));
+        let known = self.ledger.get(key);
         match known.map(|stored| &stored.kind) {
             Some(RecordKind::Hot(known)) if known.expires_at == expires_at => return,
             // A refreshed reply still counts against whoever made it hot.
@@ -282,10 +289,11 @@ impl<M: RecordMaps> RecordTable<M> {
         }
         let expiry = Expiry { at_ns: self.maps().clock_ns(expires_at - CLOCK_LAG), ttl_surplus };
         let Some(record) = self.encode(&question, &answer, expiry) else { return };
+        let record = record.with_key(key);
         let preloaded = known.filter(|stored| stored.kind == RecordKind::Preloaded);
         self.displaced.extend(preloaded.map(|stored| stored.scopes[0].clone()));
         let due_at = Some(expires_at - REFRESH_LEAD).filter(|&at| at > now).unwrap_or(expires_at);
-        let kind = RecordKind::Hot(CacheExpiry { expires_at, due_at, origin }.into());
+        let kind = RecordKind::Hot(CacheExpiry { expires_at, due_at, origin, search }.into());
         self.ledger.insert(&record, question, kind, scopes);
     }
 
@@ -299,18 +307,29 @@ impl<M: RecordMaps> RecordTable<M> {
         keys.len()
     }
 
+    pub fn remove_shortcut(&mut self, name: &Name, search: &SearchList) {
+        for qtype in [RecordType::A, RecordType::AAAA] {
+            self.ledger.remove(self.shortcut_key(&Question::new(name.clone(), qtype), search));
+        }
+    }
+
     /// When `poll` next has something to do.
     pub fn wakes_at(&self) -> Option<Instant> {
         self.ledger.first_hot().map(|(due_at, _)| due_at)
     }
 
-    /// Removes the hot replies that have expired, and returns those that are worth a refresh.
-    pub fn poll(&mut self, now: Instant) -> Vec<Question> {
+    /// Removes the hot replies that have expired, and returns those that are worth a refresh. A search
+    /// shortcut comes with its list.
+    pub fn poll(&mut self, now: Instant) -> Vec<(Question, Option<Arc<SearchList>>)> {
         self.ledger.expire_hot(now)
     }
 
     fn key(&self, question: &Question) -> u64 {
         encoding::key_of(self.seed, &question.name, question.qtype.into())
+    }
+
+    fn shortcut_key(&self, question: &Question, search: &SearchList) -> u64 {
+        shortcut_key(self.key(question), search.id)
     }
 
     /// `None` if the kernel cannot answer this question, or may not send a reply so large.

@@ -66,6 +66,7 @@ impl CachedReply {
             ttl_surplus: self.ttl_surplus,
             scopes,
             origin,
+            search: None,
         }
     }
 

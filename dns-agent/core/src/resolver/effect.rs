@@ -1,6 +1,9 @@
 //! What the resolver asks its caller to do.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use hickory_proto::op::ResponseCode;
 use strum::{IntoStaticStr, VariantArray};
@@ -9,10 +12,14 @@ use super::audit::AuditNotice;
 use crate::{
     forwarder::{Attempt, Health, Origin},
     routes::{Arrival, LocalAnswer, Route},
+    search_list::SearchList,
     upstream::Upstream,
-    wire::{Answer, Query, Question},
+    wire::{Answer, Name, Query, Question},
     zone::Scope,
 };
+
+/// A hot reply is refreshed this long before it expires.
+pub const REFRESH_LEAD: Duration = Duration::from_millis(500);
 
 /// A query, and the means of replying to it.
 pub struct Client<C> {
@@ -20,6 +27,13 @@ pub struct Client<C> {
     pub origin: Origin,
     pub arrival: Arrival,
     pub channel: C,
+}
+
+impl<C> Client<C> {
+    pub(super) fn with_channel<T>(self, change: impl FnOnce(C) -> T) -> Client<T> {
+        let Self { query, origin, arrival, channel } = self;
+        Client { query, origin, arrival, channel: change(channel) }
+    }
 }
 
 pub enum Effect<C> {
@@ -32,6 +46,8 @@ pub enum Effect<C> {
     /// The kernel may lack this answer of the zone.
     InsertKernelRecord(Question, LocalAnswer),
     InsertHotReply(HotReply),
+    /// The kernel must stop giving this name a search shortcut.
+    RemoveShortcut(Name, Arc<SearchList>),
     HealthChanged {
         route: Route,
         server: Upstream,
@@ -40,6 +56,7 @@ pub enum Effect<C> {
     Audit(AuditNotice),
 }
 
+#[derive(Clone)]
 pub struct Reply {
     pub answer: Arc<Answer>,
     /// If set, it replaces the TTL of every record.
@@ -93,4 +110,6 @@ pub struct HotReply {
     /// A change to one of these invalidates it.
     pub scopes: Vec<Scope>,
     pub origin: Origin,
+    /// Set for a search shortcut, which only pods with this list get.
+    pub search: Option<Arc<SearchList>>,
 }

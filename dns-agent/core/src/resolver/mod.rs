@@ -6,12 +6,14 @@ mod effect;
 mod fallback;
 mod flush;
 mod serving;
+mod shortcut;
 
 pub use self::{
     audit::{AuditCounts, AuditNotice},
-    effect::{Client, Effect, HotReply, Reply, ReplySource},
+    effect::{Client, Effect, HotReply, REFRESH_LEAD, Reply, ReplySource},
     fallback::LastResort,
     flush::{Dropped, FlushedNames},
     serving::{Resolver, Sender},
+    shortcut::{Asker, ShortcutCounts, Shortcuts},
 };
 pub(crate) use self::{cache::CachedReply, fallback::overrides};

@@ -66,7 +66,7 @@ impl Zone {
         Sections { flags: self.flags(), answers, additionals, ..Sections::default() }
     }
 
-    pub(super) fn no_data(&self) -> Sections {
+    pub fn no_data(&self) -> Sections {
         Sections { flags: self.flags(), authorities: vec![self.soa.clone()], ..Sections::default() }
     }
 

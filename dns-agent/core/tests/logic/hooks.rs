@@ -98,6 +98,7 @@ fn a_veth_trusts_its_pod_and_a_nic_trusts_the_allowed_hosts() {
     let mut planner = planner(&[], true);
     let plan = plan(&mut planner, &node("sfc"), &goal());
     let its_pod = TrustedClients::Pod {
+        namespace: None,
         key: Some(key("shop/client")),
         addresses: vec![POD.into()],
         may_steer: true,

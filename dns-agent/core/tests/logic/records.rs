@@ -125,6 +125,7 @@ impl Node {
         let scopes =
             self.routes.zone().lookup(&question).map_or(Vec::new(), |lookup| lookup.scopes);
         let hot = HotReply {
+            search: None,
             question,
             answer,
             expires_at,
@@ -406,6 +407,7 @@ fn large_records_of_every_kind_together_stay_within_their_memory() {
     let answer = node.routes.zone_answer(&question(&host(0))).unwrap().answer;
     for number in 0..10_000 {
         let hot = HotReply {
+            search: None,
             question: question(&format!("n{number}.example")),
             answer: answer.clone(),
             expires_at: node.now + Duration::from_secs(60),

@@ -44,6 +44,7 @@ struct Hook {
 impl Hook {
     fn new(has_veth_to_itself: bool) -> Self {
         let trusted = TrustedClients::Pod {
+            namespace: None,
             key: None,
             addresses: Vec::new(),
             may_steer: has_veth_to_itself,

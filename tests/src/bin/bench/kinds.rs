@@ -1,4 +1,4 @@
-//! Other kinds of query that the kernel answers, whole lookups through libc, and two at once.
+//! Other kinds of query that the kernel answers, and two pods at once.
 
 use std::{net::IpAddr, thread};
 
@@ -9,12 +9,11 @@ use reflex_lab::{
     node::{DNS, DNS6, Pod},
     objects,
     scripted::address_of,
-    stub::{Libc, StubResolver},
 };
 
 use crate::{
     generator::{CheckedQuery, Generator, UNIQUE_LABEL},
-    meter::{MedianRange, compare, percentiles, saturate},
+    meter::{MedianRange, compare, saturate},
     peers::Reflector,
     services::{self, SERVICES},
     timing_cluster::TimingCluster,
@@ -32,8 +31,6 @@ fn cases(count: usize, name_of: impl Fn(usize) -> (String, Vec<IpAddr>)) -> Vec<
 
 pub fn run(bench: &TimingCluster) {
     measure_queries(bench);
-    println!("\ngetaddrinfo of an outside name with ndots:5 and four search domains, median µs");
-    [Libc::Glibc, Libc::Musl].into_iter().for_each(|libc| measure_lookups(bench, libc));
     measure_two_cores(bench);
 }
 
@@ -78,31 +75,6 @@ fn measure_queries(bench: &TimingCluster) {
         let contenders = vec![("the floor", reflector.reflected()), ("Reflex", reflex)];
         bench.report_kernel_share(|| compare(title, bench.rounds, contenders));
     }
-}
-
-fn measure_lookups(bench: &TimingCluster, libc: Libc) {
-    let stub = StubResolver::build(libc);
-    let name = "api.payments.example".to_owned();
-    let pods = [&*bench.cluster.pod, &*bench.plain];
-    for pod in pods {
-        pod.write(
-            "etc/resolv.conf",
-            format!(
-                "nameserver {DNS}\nsearch shop.svc.cluster.local svc.cluster.local cluster.local \
-                 corp.test\noptions ndots:5\n"
-            ),
-        );
-    }
-    let median = |pod| {
-        let lookups = stub.look_up_serially(pod, &vec![name.clone(); 1000]);
-        assert!(lookups.iter().all(|lookup| lookup.addresses == [address_of(&name)]));
-        percentiles(lookups.iter().map(|lookup| lookup.took).collect())[0].as_secs_f64() * 1e6
-    };
-    let rounds =
-        bench.report_kernel_share(|| Vec::from_iter((0..bench.rounds).map(|_| pods.map(median))));
-    let [reflex, coredns] = [0, 1].map(|at| MedianRange::of(rounds.iter().map(|round| round[at])));
-    let ratio = MedianRange::of(rounds.iter().map(|round| round[1] / round[0]));
-    println!("  {libc:?}: Reflex {reflex:.0}, CoreDNS {coredns:.0}: {ratio:.1} times as fast");
 }
 
 fn measure_two_cores(bench: &TimingCluster) {

@@ -2,6 +2,7 @@
 
 mod api_cost;
 mod bystanders;
+mod capacity;
 mod chart;
 mod churn;
 mod edits;
@@ -9,8 +10,10 @@ mod footprint;
 mod forecast;
 mod freshness;
 mod generator;
+mod headless;
 mod kinds;
 mod lifecycle;
+mod lookups;
 mod memory;
 mod meter;
 mod misses;
@@ -37,14 +40,20 @@ use crate::timing_cluster::TimingCluster;
 enum Part {
     /// Hot Service names, from every contender.
     Speed,
-    /// Other kinds of query, getaddrinfo, and two cores.
+    /// Other kinds of query, and two cores.
     Kinds,
+    /// getaddrinfo of hot and new names, with the search shortcut and without.
+    Lookups,
+    /// A headless Service of 5,000 endpoints, beside one of 100.
+    Headless,
     /// TCP, with a connection for each lookup and pipelined.
     Tcp,
     /// The node's own clients.
     Node,
     /// Queries that the agent answers or forwards.
     Misses,
+    /// More misses than the agent can take.
+    Capacity,
     /// The query log and observe mode, at 10,000 and 50,000 queries a second.
     QueryLog,
     /// Observe mode's forecast, beside what serving then gives.
@@ -97,12 +106,16 @@ fn main() {
     {
         // Stop the timing cluster when a part does not need it, because its servers would use CPU.
         bench.take_if(|_| {
-            !matches!(part, Part::Speed | Part::Kinds | Part::Tcp | Part::Node | Part::Misses)
+            use Part::*;
+            !matches!(part, Speed | Kinds | Lookups | Headless | Tcp | Node | Misses)
         });
         let start_cluster = || TimingCluster::new(rounds);
         match part {
             Part::Speed => speed::run(bench.get_or_insert_with(start_cluster), chart.as_deref()),
             Part::Kinds => kinds::run(bench.get_or_insert_with(start_cluster)),
+            Part::Lookups => lookups::run(bench.get_or_insert_with(start_cluster)),
+            Part::Headless => headless::run(bench.get_or_insert_with(start_cluster)),
+            Part::Capacity => capacity::run(),
             Part::Tcp => tcp::run(bench.get_or_insert_with(start_cluster)),
             Part::Node => node_clients::run(bench.get_or_insert_with(start_cluster)),
             Part::Misses => misses::run(bench.get_or_insert_with(start_cluster)),

@@ -10,7 +10,7 @@ use reflex_lab::millis;
 pub const BATCH: usize = 32;
 
 /// A shared machine's speed drifts within a second, so contenders take short turns in each round.
-const TURNS: usize = 5;
+pub const TURNS: usize = 5;
 const BATCHES_FOR: Duration = Duration::from_millis(200);
 const SINGLES_FOR: Duration = Duration::from_millis(30);
 

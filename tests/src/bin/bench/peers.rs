@@ -35,6 +35,16 @@ impl Reflector {
         Self { pod, _object: object }
     }
 
+    pub fn inside(node: &Node) -> Self {
+        let pod = node.add_subinterface_pod("macvlan");
+        let mut object = Self::object();
+        let program: &mut SchedClassifier =
+            object.program_mut("reflector_inside").unwrap().try_into().unwrap();
+        program.load().unwrap();
+        pod.enter(|| program.attach("eth0", TcAttachType::Egress)).unwrap();
+        Self { pod, _object: object }
+    }
+
     pub fn at_xdp(node: &Node) -> Self {
         let pod = node.add_pod();
         let mut object = Self::object();

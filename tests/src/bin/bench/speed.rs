@@ -40,6 +40,8 @@ pub fn run(bench: &TimingCluster, chart: Option<&Path>) {
             .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
     }
 
+    measure_inside(bench);
+
     let names = String::from_iter(bench.zone.iter().map(|(name, _)| format!("{name} A\n")));
     let file = node.write("dnsperf.txt", names);
     let dnsperf = |&(_, from, to): &(&str, &Namespace, _)| {
@@ -60,4 +62,16 @@ pub fn run(bench: &TimingCluster, chart: Option<&Path>) {
             rounds.iter().map(|round| round[at][1]).sum::<f64>()
         );
     }
+}
+
+fn measure_inside(bench: &TimingCluster) {
+    let (reflector, pod) = (Reflector::inside(&bench.cluster.node), bench.add_served_macvlan_pod());
+    let asking = |pod: &Namespace| Generator::new([Client::new(pod)], &bench.hot);
+    let contenders = vec![
+        ("the floor inside a pod", asking(&reflector.pod).reflected()),
+        ("Reflex inside a pod", asking(&pod)),
+        ("the floor at tc", asking(&bench.reflector.pod).reflected()),
+    ];
+    let title = "The same names, from a pod on macvlan";
+    bench.report_kernel_share(|| compare(title, bench.rounds, contenders));
 }

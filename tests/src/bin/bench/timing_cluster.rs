@@ -17,6 +17,9 @@ use crate::{
     services::{SERVICES, service, service_address, service_name, service_query},
 };
 
+/// With a long TTL, no cache has to ask again while it is being timed.
+pub const CACHE: &str = "cache {\nsuccess 9984 600 600\n}";
+
 pub struct TimingCluster {
     pub cluster: Cluster,
     pub agent: Agent,
@@ -30,8 +33,7 @@ pub struct TimingCluster {
 
 impl TimingCluster {
     pub fn new(rounds: usize) -> Self {
-        // With a long TTL, no cache has to ask again while it is being timed.
-        let cluster = Cluster::start("cache {\nsuccess 9984 600 600\n}");
+        let cluster = Cluster::start(CACHE);
         cluster.api.apply_all(&Vec::from_iter((0..SERVICES).map(service)));
         let plain = cluster.node.add_pod();
         let reflector = Reflector::at_tc(&cluster.node);
@@ -63,6 +65,15 @@ impl TimingCluster {
         self.cluster.api.apply(&objects::pod(&pod.veth, &pod));
         let status = || agent::run_command(&self.cluster.node, "status").expect_success();
         eventually("the pod is hooked", || status().contains(&format!("\n{} ", pod.veth)));
+        pod
+    }
+
+    /// Its hook is inside it.
+    pub fn add_served_macvlan_pod(&self) -> Pod {
+        let pod = self.cluster.node.add_subinterface_pod("macvlan");
+        self.cluster.api.apply(&objects::pod("inside", &pod));
+        let (name, address) = &self.zone[0];
+        self.agent.await_lookup(&["answer"], &Client::new(&pod), name, &address.to_string());
         pod
     }
 

@@ -4,6 +4,7 @@
 
 mod forwarding;
 mod preview;
+mod search_steps;
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -76,6 +77,8 @@ pub struct Resolver<C> {
     cache: Cache,
     forwarder: Forwarder<Waiter<C>>,
     audit: Audit,
+    /// Counts changes to the zone and to the route table.
+    changes: u64,
     is_behind: bool,
     has_upstream_on_node: bool,
     sender: Sender,
@@ -88,6 +91,7 @@ impl<C> Resolver<C> {
         let audit = Audit::new(seed as u32 as usize, zone.ttl, now);
         let mut resolver = Self {
             cache: Cache::new(settings.cache.serve_stale),
+            changes: 0,
             is_behind: false,
             has_upstream_on_node: false,
             sender: Sender::Node,
@@ -161,6 +165,7 @@ impl<C> Resolver<C> {
     }
 
     fn routes_mut(&mut self) -> &mut RouteTable {
+        self.changes += 1;
         if !self.large_answers.is_empty() {
             self.large_answers.clear();
         }

@@ -272,7 +272,7 @@ impl Simulation {
                 Effect::Send(attempt) => self.transmit(attempt),
                 Effect::HealthChanged { server, health, .. } => self.health.push((server, health)),
                 Effect::InsertHotReply(hot) => self.hot.push(hot.question),
-                Effect::InsertKernelRecord(..) | Effect::Audit(_) => {}
+                Effect::InsertKernelRecord(..) | Effect::RemoveShortcut(..) | Effect::Audit(_) => {}
             }
         }
     }
