@@ -118,7 +118,7 @@ pub static UNANSWERED: Array<u64, LIMITERS> = Array::new();
 
 /// It evicts nothing, because a reply without its flow is lost. The agent removes old flows.
 #[btf_map(name = "reflex_flows")]
-pub static FLOWS: HashMap<Flow, SteeredQuery, STEERED_QUERIES> = HashMap::new();
+pub static FLOWS: HashMap<Flow, SteeredQuery, STEERED_QUERIES, ON_DEMAND> = HashMap::new();
 
 #[btf_map(name = "reflex_counters")]
 static COUNTS: PerCpuArray<u64, COUNTERS> = PerCpuArray::new();

@@ -1,12 +1,10 @@
-//! Reads API objects out of the text of one manifest.
+//! Reads API objects out of one value of a manifest.
 
 use reflex_core::model::Object;
 use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
-use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::{
-    outline::{find_joined_objects, line_of, yaml},
     raw::{self, Raw},
     spelling::{Checked, correction},
 };
@@ -24,64 +22,33 @@ const KINDS: [&str; 9] = [
     "ServiceList",
 ];
 
-#[derive(Debug, PartialEq)]
-pub struct Mistake {
-    pub line: u64,
-    pub message: String,
-}
-
 /// A mistake within a document, by the keys and indices that lead to it.
-struct FieldError {
-    path: Vec<String>,
-    message: String,
+pub struct FieldError {
+    pub path: Vec<String>,
+    pub message: String,
 }
 
 impl FieldError {
     fn at(path: &[&str], message: impl ToString) -> Self {
         Self { path: path.iter().map(ToString::to_string).collect(), message: message.to_string() }
     }
-}
 
-/// The Services, EndpointSlices, Namespaces and ConfigMaps in YAML or JSON text.
-pub fn parse(text: &str) -> Result<Vec<Object>, Mistake> {
-    let mut objects = Vec::new();
-    for (index, document) in documents(text)?.iter().enumerate() {
-        collect(document, None, &mut objects).map_err(|error| Mistake {
-            line: line_of(text, index, &error.path),
-            message: match error.path.join(".") {
-                path if path.is_empty() => error.message,
-                path => format!("{path}: {}", error.message),
-            },
-        })?;
+    /// It is in an item of a list, which is the value of `field` or else the whole document.
+    pub fn in_item(mut self, field: Option<&str>, index: usize) -> Self {
+        self.path.splice(..0, field.map(str::to_owned).into_iter().chain([index.to_string()]));
+        self
     }
-    Ok(objects)
 }
 
-fn documents(text: &str) -> Result<Vec<Value>, Mistake> {
-    let json = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>();
-    // A YAML file may begin with a brace too, so an error of the JSON parser is reported only if the
-    // YAML parser fails as well.
-    json.or_else(|json_error| {
-        if let Ok(documents) = yaml(text, DuplicateKeyPolicy::Error) {
-            return Ok(documents);
-        }
-        if let Some((line, is_in_list)) = find_joined_objects(text) {
-            let fix = if is_in_list { "begin it with `- `" } else { "put a line `---` before it" };
-            let message = format!("this `kind` belongs to a second object: {fix}");
-            return Err(Mistake { line, message });
-        }
-        // Templates repeat other keys, such as labels, and kubectl accepts that.
-        yaml(text, DuplicateKeyPolicy::LastWins).map_err(|error| {
-            if text.trim_start().starts_with(['{', '[']) && !text.contains("\n---") {
-                Mistake { line: json_error.line() as u64, message: json_error.to_string() }
-            } else {
-                Mistake {
-                    line: error.location().map_or(1, |at| at.line()),
-                    message: error.to_string(),
-                }
-            }
-        })
-    })
+fn group_of(value: &Value) -> Option<&str> {
+    Some(value["apiVersion"].as_str()?.split_once('/')?.0)
+}
+
+/// If the value is a list whose items are read, the kind of those that name none.
+pub fn kind_of_items(value: &Value) -> Option<Option<&str>> {
+    let kind = value["kind"].as_str()?.strip_suffix("List")?;
+    matches!(group_of(value), None | Some(SLICE_GROUP))
+        .then(|| Some(kind).filter(|it| !it.is_empty()))
 }
 
 /// Checks the names that decide how an object is read.
@@ -115,37 +82,24 @@ fn check_spelling(value: &Value, group: Option<&str>) -> Result<(), FieldError> 
 }
 
 /// The items of a typed list, as the API server returns one, do not repeat their kind.
-fn collect(
+pub fn collect(
     value: &Value,
     implied: Option<&str>,
     objects: &mut Vec<Object>,
 ) -> Result<(), FieldError> {
-    let group = value["apiVersion"]
-        .as_str()
-        .and_then(|version| version.split_once('/'))
-        .map(|(group, _)| group);
+    let group = group_of(value);
     check_spelling(value, group)?;
     let mut each = |items: &[Value], kind: Option<&str>, field: Option<&str>| {
         items.iter().enumerate().try_for_each(|(index, item)| {
-            collect(item, kind, objects).map_err(|mut error| {
-                error
-                    .path
-                    .splice(..0, field.map(str::to_owned).into_iter().chain([index.to_string()]));
-                error
-            })
+            collect(item, kind, objects).map_err(|error| error.in_item(field, index))
         })
     };
+    if let Some(kind) = kind_of_items(value) {
+        return each(value["items"].as_array().map_or(&[][..], Vec::as_slice), kind, Some("items"));
+    }
     let object = match (value, group, value["kind"].as_str().or(implied)) {
         (Value::Null, ..) => return Ok(()),
         (Value::Array(items), ..) => return each(items, None, None),
-        (_, None | Some(SLICE_GROUP), Some(kind)) if kind.ends_with("List") => {
-            let items = value["items"].as_array().map_or(&[][..], Vec::as_slice);
-            return each(
-                items,
-                kind.strip_suffix("List").filter(|kind| !kind.is_empty()),
-                Some("items"),
-            );
-        }
         (_, None, Some("Service")) => with_dns_name::<raw::RawService>(value)?,
         (_, None, Some("ConfigMap")) => typed::<raw::RawConfigMap>(value)?.into_object(),
         (_, None, Some("Namespace")) => with_dns_name::<raw::RawNamespace>(value)?,

@@ -13,6 +13,7 @@ mod evidence;
 pub mod files;
 mod health;
 mod informer;
+mod manifest_file;
 pub mod manifests;
 mod omissions;
 mod outage;

@@ -11,8 +11,8 @@ use tokio::{sync::mpsc, task::spawn_blocking};
 use tracing::{error, info, warn};
 
 use crate::{
-    document::{self, Mistake},
-    files::{self, Fingerprint},
+    files::{Fingerprint, TextFile},
+    manifest_file,
     update::Update,
 };
 
@@ -65,20 +65,22 @@ impl Contents {
     pub fn reload(&self, path: &Path) -> Result<Self, Error> {
         let mut contents = BTreeMap::new();
         for path in files_at(path)? {
-            let text = files::read_text(&path).map_err(|error| Error::Read(path.clone(), error))?;
-            let last = self.0.get(&path).filter(|last| !last.is_empty() && text.trim().is_empty());
-            let objects = if let Some(last) = last {
+            let unreadable = |error| Error::Read(path.clone(), error);
+            let mut file = TextFile::open(&path).map_err(unreadable)?;
+            let last = self.0.get(&path).map_or(&[][..], Vec::as_slice);
+            let objects = if !last.is_empty() && file.is_blank().map_err(unreadable)? {
                 warn!(
                     "{} is empty, so the objects that it last held are kept. To remove them, \
                      write `[]` or a comment in it",
                     path.display()
                 );
-                last.clone()
+                last.to_vec()
             } else {
-                document::parse(&text).map_err(|Mistake { line, message }| Error::Mistake {
-                    path: path.clone(),
-                    line,
-                    message,
+                manifest_file::read(&mut file, last).map_err(|error| match error {
+                    manifest_file::Error::Read(error) => unreadable(error),
+                    manifest_file::Error::Mistake { line, message } => {
+                        Error::Mistake { path: path.clone(), line, message }
+                    }
                 })?
             };
             contents.insert(path, objects);

@@ -7,23 +7,20 @@ use serde::{
     Deserialize, Deserializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
-use serde_saphyr::{DuplicateKeyPolicy, Spanned};
+use serde_saphyr::{DuplicateKeyPolicy, Options, Spanned};
 
-pub fn yaml<T: for<'de> Deserialize<'de>>(
-    text: &str,
-    duplicate_keys: DuplicateKeyPolicy,
-) -> Result<Vec<T>, serde_saphyr::Error> {
-    // The default budget stops at about a thousand documents. Alias expansion stays limited.
-    let options = serde_saphyr::options! {
+/// The default budget stops at about a thousand documents. Alias expansion stays limited.
+pub fn options(duplicate_keys: DuplicateKeyPolicy) -> Options {
+    serde_saphyr::options! {
         budget: None,
         with_snippet: false,
         duplicate_keys: duplicate_keys,
-    };
-    serde_saphyr::from_str_multiple_with_options(text, options)
+    }
 }
 
 fn outlines(text: &str) -> Vec<Spanned<Outline>> {
-    yaml(text, DuplicateKeyPolicy::LastWins).unwrap_or_default()
+    let options = options(DuplicateKeyPolicy::LastWins);
+    serde_saphyr::from_str_multiple_with_options(text, options).unwrap_or_default()
 }
 
 /// The line of the value that these keys and indices lead to.

@@ -54,6 +54,8 @@ impl Datapath {
         bytes: usize,
     ) -> Result<Self, Error> {
         let mut loader = EbpfLoader::new();
+        // The loader has parsed the kernel's types, some 13 MiB. The programs refer to none of them.
+        loader.btf(None);
         loader.map_max_entries("reflex_traces", bytes as u32);
         for (map, entries) in capacity.by_map() {
             loader.map_max_entries(map, entries as u32);

@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    io,
+    io, iter,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -55,6 +55,8 @@ const BATCH: usize = 64;
 /// After the lease has ended, queries that were punted or steered just before get this long to arrive.
 const LINGER: Duration = Duration::from_millis(100);
 
+/// `None` for an attempt that has had no result in time.
+type Finished = Option<(Attempt, Exchanged)>;
 type KernelResult = Result<(), reflex_kernel::Error>;
 
 /// The parts of the datapath that the engine owns.
@@ -82,7 +84,7 @@ pub struct Engine {
     pub(super) responder: Responder,
     pub(super) checker: Checker,
     pub(super) reach: ReachFinder,
-    exchanges: JoinSet<Option<(Attempt, Exchanged)>>,
+    exchanges: JoinSet<Finished>,
     waiting_for_sync: Vec<oneshot::Sender<()>>,
     waiting_for_checks: Vec<oneshot::Sender<()>>,
     /// With the time from which no more punts are expected.
@@ -161,11 +163,7 @@ impl Engine {
                     let (source, _) = channel.addresses();
                     self.handle_query(&message, Origin::Host(source), Arrival::Direct, channel, false);
                 }
-                Some(finished) = self.exchanges.join_next() => {
-                    if let Some((attempt, exchanged)) = finished? {
-                        self.handle_exchange(&attempt, exchanged);
-                    }
-                }
+                Some(finished) = self.exchanges.join_next() => self.handle_exchanges(finished?)?,
                 command = commands.recv(), if ends_at.is_none() => match command {
                     Some(command) => self.handle_command(command).map_err(io::Error::other)?,
                     None => {
@@ -247,16 +245,25 @@ impl Engine {
         is_empty
     }
 
-    fn handle_exchange(&mut self, attempt: &Attempt, exchanged: Exchanged) {
+    /// Takes along the others that have finished, so that a client that waits for two replies is woken
+    /// once.
+    fn handle_exchanges(&mut self, first: Finished) -> io::Result<()> {
         let now = Instant::now();
-        if attempt.route == Route::ClusterDns && exchanged.is_success() {
-            self.checker.note_answer(attempt.as_pod, now);
+        let others = iter::from_fn(|| self.exchanges.try_join_next()).take(BATCH);
+        let finished = iter::once(Ok(first)).chain(others).collect::<Result<Vec<_>, _>>()?;
+        let mut sockets = Vec::new();
+        for (attempt, exchanged) in finished.into_iter().flatten() {
+            if attempt.route == Route::ClusterDns && exchanged.is_success() {
+                self.checker.note_answer(attempt.as_pod, now);
+            }
+            self.resolver.report(&attempt, exchanged.result, now);
+            self.apply_effects(now);
+            sockets.extend(exchanged.socket);
         }
-        self.resolver.report(attempt, exchanged.result, now);
-        self.apply_effects(now);
-        // Closing a socket takes time, so the client gets its reply first.
+        // Releasing a socket takes time, so the clients get their replies first.
         self.send_replies(now);
-        drop(exchanged.socket);
+        sockets.into_iter().for_each(|socket| socket.release());
+        Ok(())
     }
 
     fn handle_command(&mut self, command: Command) -> KernelResult {

@@ -1,6 +1,6 @@
-//! One attempt on the wire, with a socket of its own and a random ID.
+//! One attempt on the wire, with a random port and a random ID.
 
-use std::{cell::RefCell, io, net::SocketAddr};
+use std::{io, net::SocketAddr};
 
 use hickory_proto::op::ResponseCode;
 use reflex_core::{
@@ -8,17 +8,16 @@ use reflex_core::{
     upstream::{Transport, Upstream},
     wire::{OutgoingQuery, Question, Sections, UnusableReply},
 };
-use socket2::Socket;
 use tokio::{
-    io::Interest,
-    net::{TcpStream, UdpSocket},
+    net::TcpStream,
     sync::{Semaphore, SemaphorePermit},
     time::{Duration, Instant, sleep_until, timeout, timeout_at},
 };
 
 use super::{
     as_pod::{PodReply, PodSender},
-    outgoing::{encode, open, open_brief_stream},
+    datagram::QuerySocket,
+    outgoing::{encode, open_brief_stream},
     pool,
     slots::Slot,
     tcp,
@@ -36,17 +35,10 @@ const ASK_ONCE_TIMEOUT: Duration = Duration::from_secs(1);
 /// its size.
 static PARSED_BYTES: Semaphore = Semaphore::const_new(1 << 16);
 
-thread_local! {
-    /// It fits any datagram, because some servers send more than they were offered.
-    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; u16::MAX.into()]);
-    /// For each family, the next attempt's socket. It has no port until then.
-    static SPARES: RefCell<[Option<Socket>; 2]> = const { RefCell::new([None, None]) };
-}
-
 pub struct Exchanged {
     pub result: AttemptResult,
-    /// The caller closes it, when that delays no client.
-    pub socket: Option<UdpSocket>,
+    /// The caller releases it, when that delays no client.
+    pub socket: Option<QuerySocket>,
     /// Whether the reply was about another question.
     is_mismatch: bool,
     _room: Option<SemaphorePermit<'static>>,
@@ -131,13 +123,14 @@ async fn ask(server: Upstream, question: &Question, delivery: Delivery) -> io::R
         return Ok(exchanged);
     }
     let sent_at = Instant::now();
-    let socket = send_over_udp(server.address, &query)?;
+    let socket = QuerySocket::connect(server.address)?;
+    socket.send(query.bytes())?;
     let (mut message, mut exchanged) = receive(&socket, &query).await?;
     // This is how a server without EDNS replies.
     if exchanged.has_reply(|reply| reply.rcode() == ResponseCode::FormErr) {
         drop(exchanged);
         query = encode(question, false)?;
-        socket.send(query.bytes()).await?;
+        socket.send(query.bytes())?;
         (message, exchanged) = receive(&socket, &query).await?;
     }
     if exchanged.has_reply(Sections::is_truncated) {
@@ -167,29 +160,10 @@ async fn parse(query: &OutgoingQuery, message: &[u8]) -> Option<Exchanged> {
     Some(Exchanged { result, socket: None, is_mismatch, _room: room })
 }
 
-/// Connecting makes the kernel pick a random port, and let in only this server's packets and errors.
-/// The next socket is opened after sending, while the server works on this query.
-fn send_over_udp(server: SocketAddr, query: &OutgoingQuery) -> io::Result<UdpSocket> {
-    SPARES.with_borrow_mut(|spares| {
-        let spare = &mut spares[usize::from(server.is_ipv6())];
-        let socket = spare.take().map_or_else(|| open(server), Ok)?;
-        socket.connect(&server.into())?;
-        socket.send(query.bytes())?;
-        *spare = open(server).ok();
-        UdpSocket::from_std(socket.into())
-    })
-}
-
 /// Skips every datagram that is not a reply to `query`.
-async fn receive(socket: &UdpSocket, query: &OutgoingQuery) -> io::Result<(Vec<u8>, Exchanged)> {
-    let read = || {
-        BUFFER.with_borrow_mut(|buffer| {
-            let len = io::Read::read(&mut &*socket2::SockRef::from(socket), buffer)?;
-            Ok(buffer[..len].to_vec())
-        })
-    };
+async fn receive(socket: &QuerySocket, query: &OutgoingQuery) -> io::Result<(Vec<u8>, Exchanged)> {
     let next = async |skips_mismatches: bool| loop {
-        let message = socket.async_io(Interest::READABLE | Interest::ERROR, read).await?;
+        let message = socket.receive().await?;
         let exchanged = parse(query, &message).await;
         if let Some(exchanged) = exchanged.filter(|it| !(skips_mismatches && it.is_mismatch)) {
             return io::Result::Ok((message, exchanged));

@@ -4,6 +4,7 @@ mod as_pod;
 mod bind;
 mod channel;
 mod connections;
+mod datagram;
 mod exchange;
 mod listener;
 mod multiplex;

@@ -12,17 +12,25 @@ use super::{
     encoding::{KernelRecord, SizeClass},
     maps::RecordMaps,
 };
-use crate::{forwarder::Origin, search_list::SearchList, wire::Question, zone::Scope};
+use crate::{
+    forwarder::Origin,
+    search_list::SearchList,
+    wire::Question,
+    zone::{Scope, is_for_all_endpoints},
+};
 
-const MAX_ON_DEMAND: usize = 8192;
+const MAX_ON_DEMAND: usize = 16_384;
 const MAX_HOT: usize = 8192;
 /// The most memory for each kind of record, in the kernel and here together.
-const MAX_ON_DEMAND_BYTES: usize = 3 << 20;
+const MAX_ON_DEMAND_BYTES: usize = 7 << 20;
 const MAX_HOT_BYTES: usize = 4 << 20;
 /// One origin may have this fraction of the hot replies, so that one pod cannot take all the room.
 const HOT_SHARES: usize = 4;
-/// A change to a scope removes the records that depend on it at once, so they must be few.
-const MAX_DEPENDENTS: usize = 512;
+/// A change to a scope removes the records that depend on it at once, so they must be few. Those
+/// of all a Service's endpoints may be many, and are removed this many at a time.
+pub const MAX_DEPENDENTS: usize = 512;
+/// What an entry of `Ledger::addresses` takes.
+const ADDRESS_ENTRY_BYTES: usize = 48;
 
 #[derive(PartialEq)]
 pub enum RecordKind {
@@ -48,14 +56,28 @@ pub struct StoredRecord {
     pub question: Question,
     pub kind: RecordKind,
     pub scopes: Box<[Scope]>,
+    entry: MapEntry,
+}
+
+/// What the kernel has under a key.
+#[derive(Clone, Copy)]
+struct MapEntry {
     checksum: u64,
     size: SizeClass,
 }
 
 impl StoredRecord {
     /// The memory that it takes, in the kernel and here.
-    pub fn bytes(&self) -> usize {
-        self.size.bytes() + 144 + self.question.name.as_str().len() + 56 * self.scopes.len()
+    fn bytes(&self) -> usize {
+        let whole = 144 + self.question.name.as_str().len() + 56 * self.scopes.len();
+        self.entry.size.bytes() + if self.is_own_address() { ADDRESS_ENTRY_BYTES } else { whole }
+    }
+
+    /// Whether it is the preloaded A or AAAA record of its only scope.
+    fn is_own_address(&self) -> bool {
+        self.kind == RecordKind::Preloaded
+            && self.question.qtype.is_ip_addr()
+            && *self.scopes == *std::slice::from_ref(&self.question.name)
     }
 }
 
@@ -69,8 +91,12 @@ pub struct Ledger<M> {
     pub maps: M,
     pub capacity: Capacity,
     pub max_preloaded_bytes: usize,
+    /// Most records of a large zone are their own scope's addresses. Their keys follow from the scope,
+    /// so they need no more than this.
+    addresses: HashMap<u64, MapEntry>,
+    /// All other records.
     records: HashMap<u64, StoredRecord>,
-    /// The keys of the records that depend on each scope.
+    /// The keys of those that depend on each scope.
     dependents: BTreeSet<(Scope, u64)>,
     /// Oldest first. Some may have been removed since.
     on_demand: VecDeque<u64>,
@@ -90,6 +116,7 @@ impl<M: RecordMaps> Ledger<M> {
         Self {
             maps,
             capacity,
+            addresses: HashMap::new(),
             records: HashMap::new(),
             max_preloaded_bytes: 0,
             dependents: BTreeSet::new(),
@@ -104,8 +131,29 @@ impl<M: RecordMaps> Ledger<M> {
         }
     }
 
+    /// `None` also for a scope's own addresses.
     pub fn get(&self, key: u64) -> Option<&StoredRecord> {
         self.records.get(&key)
+    }
+
+    pub fn is_own_address(&self, key: u64) -> bool {
+        self.addresses.contains_key(&key)
+    }
+
+    pub fn kind(&self, key: u64) -> Option<&RecordKind> {
+        let of_address = self.is_own_address(key).then_some(&RecordKind::Preloaded);
+        of_address.or_else(|| self.get(key).map(|stored| &stored.kind))
+    }
+
+    /// The memory that a record takes, in the kernel and here.
+    pub fn bytes(&self, key: u64) -> usize {
+        let of_address = self.addresses.get(&key).map(|it| it.size.bytes() + ADDRESS_ENTRY_BYTES);
+        of_address.or_else(|| self.get(key).map(StoredRecord::bytes)).unwrap_or(0)
+    }
+
+    /// How many preloaded records are not their own scope's addresses.
+    pub fn other_preloaded(&self) -> usize {
+        self.preloaded.iter().sum::<usize>() - self.addresses.len()
     }
 
     pub fn counts(&self) -> [usize; 3] {
@@ -118,6 +166,7 @@ impl<M: RecordMaps> Ledger<M> {
         self.dependents.range(later).next().map(|(scope, _)| scope)
     }
 
+    /// Without the scope's own addresses.
     pub fn dependents(&self, scope: &Scope) -> impl Iterator<Item = u64> {
         self.dependents.range((scope.clone(), 0)..=(scope.clone(), u64::MAX)).map(|&(_, key)| key)
     }
@@ -143,13 +192,13 @@ impl<M: RecordMaps> Ledger<M> {
         let mut in_use = Vec::new();
         while let Some((due_at, key)) = self.first_hot().filter(|&(due_at, _)| due_at <= now) {
             match self.records.get_mut(&key) {
-                Some(StoredRecord { kind: RecordKind::Hot(expiry), question, size, .. })
+                Some(StoredRecord { kind: RecordKind::Hot(expiry), question, entry, .. })
                     if now < expiry.expires_at =>
                 {
                     self.hot.remove(&(due_at, key));
                     self.hot.insert((expiry.expires_at, key));
                     expiry.due_at = expiry.expires_at;
-                    if self.maps.was_asked(key, *size) {
+                    if self.maps.was_asked(key, entry.size) {
                         in_use.push((question.clone(), expiry.search.clone()));
                     }
                 }
@@ -169,7 +218,8 @@ impl<M: RecordMaps> Ledger<M> {
     ) {
         let &KernelRecord { key, size, .. } = record;
         let scopes = scopes.into_boxed_slice();
-        let new = StoredRecord { question, kind, scopes, checksum: record.checksum(), size };
+        let entry = MapEntry { checksum: record.checksum(), size };
+        let new = StoredRecord { question, kind, scopes, entry };
         if new.kind == RecordKind::OnDemand {
             if !self.has_room_in_scopes(&new) {
                 return;
@@ -178,7 +228,7 @@ impl<M: RecordMaps> Ledger<M> {
             self.on_demand.push_back(key);
         }
         let old = self.unlink(key);
-        let is_unchanged = old.as_ref().is_some_and(|old| old.checksum == new.checksum);
+        let is_unchanged = old.as_ref().is_some_and(|old| old.checksum == entry.checksum);
         let is_stored = self.has_room_for(&new) && (is_unchanged || self.write(record, &new.kind));
         if let Some(old) = old.filter(|old| !is_stored || old.size != size) {
             self.maps.remove_record(key, old.size);
@@ -189,8 +239,8 @@ impl<M: RecordMaps> Ledger<M> {
     }
 
     pub fn remove(&mut self, key: u64) {
-        if let Some(stored) = self.unlink(key) {
-            self.maps.remove_record(key, stored.size);
+        if let Some(entry) = self.unlink(key) {
+            self.maps.remove_record(key, entry.size);
         }
     }
 
@@ -209,7 +259,7 @@ impl<M: RecordMaps> Ledger<M> {
         match new.kind {
             RecordKind::Preloaded => {
                 self.preloaded_bytes + new.bytes() <= self.max_preloaded_bytes
-                    && self.has_room_to_preload(new.size)
+                    && self.has_room_to_preload(new.entry.size)
                     && self.has_room_in_scopes(new)
             }
             RecordKind::OnDemand => true,
@@ -222,7 +272,9 @@ impl<M: RecordMaps> Ledger<M> {
     /// A scope's own preloaded records are few, and other records cannot crowd them out.
     fn has_room_in_scopes(&self, new: &StoredRecord) -> bool {
         let mut scopes = new.scopes.iter().skip((new.kind == RecordKind::Preloaded).into());
-        scopes.all(|scope| self.dependents(scope).nth(MAX_DEPENDENTS - 1).is_none())
+        scopes.all(|it| {
+            is_for_all_endpoints(it) || self.dependents(it).nth(MAX_DEPENDENTS - 1).is_none()
+        })
     }
 
     /// Some room is held back, so that in a zone that is too large for the maps the records that
@@ -242,7 +294,7 @@ impl<M: RecordMaps> Ledger<M> {
             return false;
         }
         let is_evictable = |stored: &StoredRecord| {
-            stored.kind != RecordKind::Preloaded && stored.size == record.size
+            stored.kind != RecordKind::Preloaded && stored.entry.size == record.size
         };
         let mut keys = self.hot.iter().map(|&(_, key)| key).chain(self.on_demand.iter().copied());
         let Some(evicted) = keys.find(|&key| self.get(key).is_some_and(is_evictable)) else {
@@ -254,6 +306,14 @@ impl<M: RecordMaps> Ledger<M> {
 
     /// Adds a record to the list and the indexes, and not to the kernel.
     fn link(&mut self, key: u64, mut stored: StoredRecord) {
+        let size = stored.entry.size as usize;
+        self.stored[size] += 1;
+        self.preloaded[size] += usize::from(stored.kind == RecordKind::Preloaded);
+        *self.bytes_of(&stored.kind) += stored.bytes();
+        if stored.is_own_address() {
+            self.addresses.insert(key, stored.entry);
+            return;
+        }
         for scope in &mut stored.scopes {
             // Sharing a copy keeps each scope's text in memory only once.
             let neighbour = self.dependents.range((scope.clone(), 0)..).next();
@@ -263,23 +323,27 @@ impl<M: RecordMaps> Ledger<M> {
             }
             self.dependents.insert((scope.clone(), key));
         }
-        *self.bytes_of(&stored.kind) += stored.bytes();
         if let RecordKind::Hot(expiry) = &stored.kind {
             self.hot.insert((expiry.due_at, key));
             let usage = self.hot_by_origin.entry(expiry.origin).or_default();
             usage.records += 1;
             usage.bytes += stored.bytes();
         }
-        self.stored[stored.size as usize] += 1;
-        self.preloaded[stored.size as usize] += usize::from(stored.kind == RecordKind::Preloaded);
         self.records.insert(key, stored);
     }
 
     /// Removes a record from the list and the indexes, and not from the kernel.
-    fn unlink(&mut self, key: u64) -> Option<StoredRecord> {
+    fn unlink(&mut self, key: u64) -> Option<MapEntry> {
+        if let Some(entry) = self.addresses.remove(&key) {
+            self.stored[entry.size as usize] -= 1;
+            self.preloaded[entry.size as usize] -= 1;
+            self.preloaded_bytes -= entry.size.bytes() + ADDRESS_ENTRY_BYTES;
+            return Some(entry);
+        }
         let stored = self.records.remove(&key)?;
-        self.stored[stored.size as usize] -= 1;
-        self.preloaded[stored.size as usize] -= usize::from(stored.kind == RecordKind::Preloaded);
+        let size = stored.entry.size as usize;
+        self.stored[size] -= 1;
+        self.preloaded[size] -= usize::from(stored.kind == RecordKind::Preloaded);
         for scope in &stored.scopes {
             self.dependents.remove(&(scope.clone(), key));
         }
@@ -294,7 +358,7 @@ impl<M: RecordMaps> Ledger<M> {
                 _ => _ = self.hot_by_origin.remove(&expiry.origin),
             }
         }
-        Some(stored)
+        Some(stored.entry)
     }
 
     fn bytes_of(&mut self, kind: &RecordKind) -> &mut usize {

@@ -13,7 +13,7 @@ use super::{
     capacity::{Capacity, MapUsage},
     denial_index::{DenialIndex, IndexFull},
     encoding::{self, Expiry, KernelRecord},
-    ledger::{CacheExpiry, Ledger, RecordKind, StoredRecord},
+    ledger::{CacheExpiry, Ledger, MAX_DEPENDENTS, RecordKind, StoredRecord},
     maps::RecordMaps,
 };
 use crate::{
@@ -22,18 +22,23 @@ use crate::{
     routes::{LocalAnswer, Revision, RouteTable, ZoneTrust},
     search_list::SearchList,
     wire::{Answer, Name, Question},
-    zone::{Scope, ScopeCursor},
+    zone::{Scope, ScopeCursor, is_for_all_endpoints},
 };
 
 /// The datapath's clock is behind by up to three ticks, which must not add a second to a TTL.
 const CLOCK_LAG: Duration = Duration::from_millis(30);
 
 /// The memory for preloaded records, for each Service. A smaller cluster has that of a usual one.
-const PRELOADED_BYTES_PER_SERVICE: usize = 2048;
+const PRELOADED_BYTES_PER_SERVICE: usize = 1600;
+/// Beyond this many SRV and PTR records and aliases, the first two wait until they are asked for. Few
+/// ever are, and they would double what a large zone takes.
+const MAX_OTHER_PRELOADED: usize = 2048;
 /// Once a scope's preloaded records take this much, its others wait until they are asked for.
 const MAX_PRELOADED_BYTES_PER_SCOPE: usize = 4096;
 /// Removing this many records takes about as long as writing one.
 const REMOVALS_PER_STEP: usize = 4;
+
+const ADDRESS_TYPES: [RecordType; 2] = [RecordType::A, RecordType::AAAA];
 
 /// How far a pass over every scope has come.
 enum Pass {
@@ -108,7 +113,7 @@ impl<M: RecordMaps> RecordTable<M> {
             local.is_some_and(|local| local.answer.rcode() == ResponseCode::NXDomain)
                 && self.index.denies(question, routes.zone().domain(), self.maps())
         };
-        match self.ledger.get(self.key(question)).map(|stored| &stored.kind) {
+        match self.ledger.kind(self.key(question)) {
             Some(RecordKind::Hot(_)) => Some(Outcome::AnswerHot),
             _ if !self.is_zone_live => None,
             Some(_) => Some(Outcome::AnswerRecord),
@@ -224,17 +229,28 @@ impl<M: RecordMaps> RecordTable<M> {
         if exists {
             self.index.insert(scope, &mut self.ledger.maps);
         }
-        let mut outdated = HashSet::<u64>::from_iter(self.ledger.dependents(scope));
+        let mut outdated =
+            HashSet::<u64>::from_iter(self.ledger.dependents(scope).take(MAX_DEPENDENTS));
+        if outdated.len() == MAX_DEPENDENTS && is_for_all_endpoints(scope) {
+            self.dirty.insert(scope.clone());
+        } else if outdated.len() == MAX_DEPENDENTS {
+            outdated.extend(self.ledger.dependents(scope));
+        }
+        let own = ADDRESS_TYPES.map(|qtype| self.key(&Question::new(scope.clone(), qtype)));
+        outdated.extend(own.into_iter().filter(|&key| self.ledger.is_own_address(key)));
         let mut steps = outdated.len() / REMOVALS_PER_STEP;
         let mut bytes = 0;
         for question in routes.zone().preloaded_questions(scope) {
             if bytes >= MAX_PRELOADED_BYTES_PER_SCOPE {
                 break;
             }
-            steps += 1;
-            if let Some(key) = self.preload(question, routes) {
+            let is_wanted = question.qtype.is_ip_addr()
+                || self.ledger.other_preloaded() < MAX_OTHER_PRELOADED
+                || self.ledger.kind(self.key(&question)) == Some(&RecordKind::Preloaded);
+            steps += usize::from(is_wanted);
+            if is_wanted && let Some(key) = self.preload(question, routes) {
                 outdated.remove(&key);
-                bytes += self.ledger.get(key).map_or(0, StoredRecord::bytes);
+                bytes += self.ledger.bytes(key);
             }
         }
         let is_alias = |stored: &&StoredRecord| {
@@ -264,7 +280,7 @@ impl<M: RecordMaps> RecordTable<M> {
     pub fn insert_on_demand(&mut self, question: Question, local: LocalAnswer) {
         let is_wanted = !local.scopes.is_empty()
             && local.answer.rcode() == ResponseCode::NoError
-            && self.ledger.get(self.key(&question)).is_none();
+            && self.ledger.kind(self.key(&question)).is_none();
         if is_wanted && let Some(record) = self.encode(&question, &local.answer, Expiry::default())
         {
             self.ledger.insert(&record, question, RecordKind::OnDemand, local.scopes);
@@ -279,8 +295,8 @@ impl<M: RecordMaps> RecordTable<M> {
         }
         let key =
             search.as_ref().map_or(self.key(&question), |it| self.shortcut_key(&question, it));
-        let known = self.ledger.get(key);
-        match known.map(|stored| &stored.kind) {
+        let known = self.ledger.kind(key);
+        match known {
             Some(RecordKind::Hot(known)) if known.expires_at == expires_at => return,
             // A refreshed reply still counts against whoever made it hot.
             Some(RecordKind::Hot(known)) => origin = known.origin,
@@ -290,8 +306,10 @@ impl<M: RecordMaps> RecordTable<M> {
         let expiry = Expiry { at_ns: self.maps().clock_ns(expires_at - CLOCK_LAG), ttl_surplus };
         let Some(record) = self.encode(&question, &answer, expiry) else { return };
         let record = record.with_key(key);
-        let preloaded = known.filter(|stored| stored.kind == RecordKind::Preloaded);
-        self.displaced.extend(preloaded.map(|stored| stored.scopes[0].clone()));
+        if known == Some(&RecordKind::Preloaded) {
+            let scope = self.ledger.get(key).map_or(&question.name, |stored| &stored.scopes[0]);
+            self.displaced.insert(scope.clone());
+        }
         let due_at = Some(expires_at - REFRESH_LEAD).filter(|&at| at > now).unwrap_or(expires_at);
         let kind = RecordKind::Hot(CacheExpiry { expires_at, due_at, origin, search }.into());
         self.ledger.insert(&record, question, kind, scopes);
@@ -308,7 +326,7 @@ impl<M: RecordMaps> RecordTable<M> {
     }
 
     pub fn remove_shortcut(&mut self, name: &Name, search: &SearchList) {
-        for qtype in [RecordType::A, RecordType::AAAA] {
+        for qtype in ADDRESS_TYPES {
             self.ledger.remove(self.shortcut_key(&Question::new(name.clone(), qtype), search));
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use hickory_proto::rr::RecordType;
 
-use super::index::{Scope, Zone};
+use super::index::{ALL_ENDPOINTS, Scope, Zone};
 use crate::{
     model::{Object, ServiceKind, WatchKind},
     wire::{Name, Question},
@@ -70,6 +70,10 @@ impl Zone {
     /// The API objects that decide a scope's answers, or the one that is missing.
     pub fn objects_behind(&self, scope: &Scope) -> Vec<String> {
         let front = self.owner_of(scope).or(scope.within(self.domain())).unwrap_or_default();
+        let front = front
+            .strip_prefix(ALL_ENDPOINTS)
+            .filter(|it| self.services.contains_key(*it))
+            .unwrap_or(front);
         match (self.services.get(front), &Vec::from_iter(front.split_terminator('.'))[..]) {
             (Some(service), _) => {
                 let mut slices = self.endpoints.of_service(front);

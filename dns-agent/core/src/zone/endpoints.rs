@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::model::{Endpoint, Key, Object, Slice};
+use crate::model::{Change, Endpoint, Key, Object, Slice};
 
 /// What a slice holds. One with addresses of both families is in two groups.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,6 +103,15 @@ impl EndpointIndex {
         self.in_groups(service, Group::StandIn, Group::Empty)
     }
 
+    /// All that an endpoint's name depends on in the slices that do not list it: whether each group
+    /// has no slice, one, or more.
+    pub fn outline(&self, service: &str) -> [usize; 6] {
+        use Group::{Empty, Fqdn, Ipv4, Ipv6, StandIn, Unnamed};
+        let count = |group, most| self.in_groups(service, group, group).take(most).count();
+        [(StandIn, 1), (Fqdn, 1), (Ipv4, 2), (Ipv6, 2), (Empty, 1), (Unnamed, 1)]
+            .map(|(group, most)| count(group, most))
+    }
+
     pub fn has(&self, service: &str, group: Group) -> bool {
         self.in_groups(service, group, group).next().is_some()
     }
@@ -129,6 +138,22 @@ impl EndpointIndex {
             Some(Listing { service, slice, endpoint: &slice.endpoints[*position as usize] })
         })
     }
+}
+
+/// The labels of the endpoints whose records a change to a slice may alter.
+pub fn changed_labels(change: &Change) -> Vec<String> {
+    let [old, new] = [&change.old, &change.new].map(|side| side.as_ref().and_then(as_slice));
+    let is_alike = old.zip(new).is_some_and(|(old, new)| {
+        (&old.service, &old.ports, old.is_fqdn) == (&new.service, &new.ports, new.is_fqdn)
+    });
+    let mut by_label = HashMap::<String, [Vec<&Endpoint>; 2]>::new();
+    for (side, slice) in [old, new].into_iter().enumerate() {
+        for endpoint in slice.iter().flat_map(|slice| &slice.endpoints) {
+            by_label.entry(endpoint.label().to_ascii_lowercase()).or_default()[side].push(endpoint);
+        }
+    }
+    by_label.retain(|_, [old, new]| !is_alike || old != new);
+    by_label.into_keys().collect()
 }
 
 fn as_slice(object: &Object) -> Option<&Slice> {

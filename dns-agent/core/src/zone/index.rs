@@ -11,7 +11,7 @@ use hickory_proto::rr::Record;
 use indexmap::IndexMap;
 
 use super::{
-    endpoints::EndpointIndex,
+    endpoints::{EndpointIndex, changed_labels},
     options::ZoneOptions,
     settings::{WatchedEndpoints, ZoneSettings},
 };
@@ -20,9 +20,18 @@ use crate::{
     wire::{Answer, Name},
 };
 
-/// The unit in which answers change: the name of a Service, of a namespace or of an address. A
-/// change to an object affects only the answers that depend on its scopes.
+/// The unit in which answers change: the name of a Service, of a namespace, of an address or of an
+/// endpoint. A change to an object affects only the answers that depend on its scopes.
+///
+/// An endpoint's name has two: itself, and `*` under its Service, which stands for all such names. So
+/// an edit of one slice leaves the names of the other endpoints alone.
 pub type Scope = Name;
+
+pub(super) const ALL_ENDPOINTS: &str = "*.";
+
+pub fn is_for_all_endpoints(scope: &Scope) -> bool {
+    scope.as_str().starts_with(ALL_ENDPOINTS)
+}
 
 #[derive(Default)]
 pub(super) struct NamespaceEntry {
@@ -108,31 +117,37 @@ impl Zone {
     /// Returns the scopes whose answers may now differ.
     pub fn apply(&mut self, change: Change) -> BTreeSet<Scope> {
         let mut touched = BTreeSet::new();
-        for (object, is_present) in [(change.old, false), (change.new, true)] {
+        let with_slices = BTreeSet::from_iter(change.objects().filter_map(service_of_slice));
+        let outlines = Vec::from_iter(with_slices.iter().map(|it| self.endpoints.outline(it)));
+        for (object, is_present) in [(&change.old, false), (&change.new, true)] {
             let Some(object) = object else { continue };
-            let (kind, service) = match &object {
-                Object::Namespace(_) => (WatchKind::Namespaces, None),
-                Object::Service(_) => (WatchKind::Services, None),
-                Object::Slice(slice) => (WatchKind::Slices, Some(slice.service.as_str())),
+            let kind = match object {
+                Object::Namespace(_) => WatchKind::Namespaces,
+                Object::Service(_) => WatchKind::Services,
+                Object::Slice(_) => WatchKind::Slices,
                 Object::StandIn(stand_in) => {
                     self.count_stand_in(stand_in, is_present);
-                    (stand_in.kind, stand_in.service.as_deref())
+                    stand_in.kind
                 }
                 _ => continue,
             };
-            match (kind, service) {
-                (WatchKind::Namespaces, _) => {
+            match kind {
+                WatchKind::Namespaces => {
                     let edit = |entry: &mut NamespaceEntry| entry.has_object = is_present;
                     touched.extend(self.edit_namespace(&object.key().name, edit));
                 }
-                (WatchKind::Services, _) => {
-                    _ = self.edit_service(&object, is_present, &mut touched)
-                }
-                (WatchKind::Slices, Some(service)) => {
-                    touched.extend(self.edit_slice(&object, service, is_present));
-                }
+                WatchKind::Services => _ = self.edit_service(object, is_present, &mut touched),
+                WatchKind::Slices => touched.extend(self.edit_slice(object, is_present)),
                 _ => {}
             }
+        }
+        for (service, outline) in with_slices.iter().zip(outlines) {
+            let labels = match self.endpoints.outline(service) == outline {
+                true => changed_labels(&change),
+                false => vec!["*".to_owned()],
+            };
+            let Some(scope) = self.scope(service) else { continue };
+            touched.extend(labels.iter().filter_map(|label| scope.under(label)));
         }
         touched
     }
@@ -194,14 +209,13 @@ impl Zone {
             self.services.insert(name, object.clone());
         } else {
             self.services.swap_remove(&name);
+            touched.extend(self.scope(&format!("{ALL_ENDPOINTS}{name}")));
         }
         Some(())
     }
 
-    fn edit_slice(&mut self, object: &Object, service: &str, is_present: bool) -> Option<Scope> {
-        // A label's value may have capitals or dots, and then names no Service.
-        let name = stored_name(&format!("{service}.{}.svc", object.key().namespace))
-            .filter(|name| name.split('.').next() == Some(service))?;
+    fn edit_slice(&mut self, object: &Object, is_present: bool) -> Option<Scope> {
+        let name = service_of_slice(object)?;
         if is_present {
             self.endpoints.insert(name.clone(), object.clone());
         } else {
@@ -214,6 +228,18 @@ impl Zone {
     pub(super) fn scope(&self, stored: &str) -> Option<Scope> {
         self.domain().under(stored.strip_suffix('.')?)
     }
+}
+
+/// The stored name of the Service that a slice, or a slice's stand-in, belongs to.
+fn service_of_slice(object: &Object) -> Option<Arc<str>> {
+    let service = match object {
+        Object::Slice(slice) => slice.service.as_str(),
+        Object::StandIn(it) if it.kind == WatchKind::Slices => it.service.as_deref()?,
+        _ => return None,
+    };
+    // A label's value may have capitals or dots, and then names no Service.
+    stored_name(&format!("{service}.{}.svc", object.key().namespace))
+        .filter(|name| name.split('.').next() == Some(service))
 }
 
 fn stored_name(labels: &str) -> Option<Arc<str>> {

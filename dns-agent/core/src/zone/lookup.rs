@@ -61,6 +61,14 @@ struct Located<'a> {
     contents: Contents<'a>,
     certainty: Certainty,
     scope: Option<Scope>,
+    /// The name is directly below a Service that is stored, which is `scope`.
+    is_of_endpoint: bool,
+}
+
+impl<'a> Located<'a> {
+    fn new(contents: Contents<'a>, certainty: Certainty, scope: Option<Scope>) -> Self {
+        Self { contents, certainty, scope, is_of_endpoint: false }
+    }
 }
 
 impl Zone {
@@ -84,7 +92,12 @@ impl Zone {
             certainty = certainty
                 .min(located.certainty)
                 .min(certainty_of(&located.contents, question.qtype));
-            scopes.extend(located.scope.clone());
+            match located.scope.as_ref().filter(|_| located.is_of_endpoint) {
+                Some(service) => {
+                    scopes.extend([name.clone()].into_iter().chain(service.under("*")))
+                }
+                None => scopes.extend(located.scope.clone()),
+            }
             match located.contents {
                 Contents::Alias(target) if question.qtype.is_ip_addr() => {
                     chain.push(self.record(&name, RData::CNAME(rdata::CNAME(target.to_wire()))));
@@ -196,7 +209,7 @@ impl Zone {
     fn locate(&self, name: &Name, qtype: RecordType, limit: AnswerLimit) -> Option<Located<'_>> {
         let front = name.within(self.domain())?;
         let labels = Vec::from_iter(front.split_terminator('.'));
-        let fixed = |contents, certainty| Located { contents, certainty, scope: None };
+        let fixed = |contents, certainty| Located::new(contents, certainty, None);
         Some(match labels[..] {
             [] => fixed(Contents::Apex, Certainty::Sure),
             ["ns", "dns", ..] | [.., "dns"] => fixed(Contents::Absent, Certainty::Guess),
@@ -208,12 +221,15 @@ impl Zone {
                     true => (Contents::Empty, self.certainty_of_exposure(front)),
                     false => self.absent(&[WatchKind::Namespaces, WatchKind::Services], namespace),
                 };
-                Located { contents, certainty, scope: Some(name.clone()) }
+                Located::new(contents, certainty, Some(name.clone()))
             }
             [ref below @ .., _, namespace, "svc"] => {
                 let scope = name.ancestor(below.len());
                 let stored = scope.within(self.domain())?;
-                let (contents, certainty) = match self.services.get(stored) {
+                let service = self.services.get(stored);
+                let is_of_endpoint =
+                    below.len() == 1 && matches!(service, Some(Object::Service(_)));
+                let (contents, certainty) = match service {
                     Some(Object::Service(service)) => {
                         let (contents, own) = self.locate_in(service, stored, below, qtype, limit);
                         (
@@ -224,7 +240,7 @@ impl Zone {
                     Some(_) => (Contents::Absent, Certainty::Omitted),
                     None => self.absent(&[WatchKind::Services], namespace),
                 };
-                Located { contents, certainty, scope: Some(scope) }
+                Located { contents, certainty, scope: Some(scope), is_of_endpoint }
             }
             _ => fixed(Contents::Absent, Certainty::Sure),
         })
@@ -237,7 +253,7 @@ impl Zone {
     }
 
     fn locate_pod(&self, labels: &[&str]) -> Located<'static> {
-        let fixed = |contents, certainty| Located { contents, certainty, scope: None };
+        let fixed = |contents, certainty| Located::new(contents, certainty, None);
         match (labels, self.settings.pod_names) {
             ([_, _, _], PodNames::Disabled) => fixed(Contents::Absent, Certainty::Sure),
             (&[dashed, namespace, _], PodNames::Insecure) => {
@@ -252,11 +268,7 @@ impl Zone {
                     .ok()
                     .filter(|address| has_namespace && address.to_canonical() == *address)
                 {
-                    Some(address) => Located {
-                        contents: Contents::Pod(address),
-                        certainty: Certainty::Sure,
-                        scope,
-                    },
+                    Some(address) => Located::new(Contents::Pod(address), Certainty::Sure, scope),
                     None => fixed(Contents::Absent, Certainty::Guess),
                 }
             }

@@ -13,7 +13,7 @@ mod targets;
 pub use self::{
     certainty::Certainty,
     contents::ScopeCursor,
-    index::{Scope, Zone},
+    index::{Scope, Zone, is_for_all_endpoints},
     lookup::{Found, ZoneLookup},
     options::{Exposure, FlagChanges, Order, OtherTtls, ZoneOptions},
     settings::{MAX_SOA_TTL, PodNames, WatchedEndpoints, ZoneSettings},

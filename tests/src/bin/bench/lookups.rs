@@ -5,7 +5,7 @@ use std::{fs, net::IpAddr, thread, time::Duration};
 use reflex_lab::{
     backend::{await_backend, run_corefile},
     millis,
-    node::{DNS, Pod},
+    node::{DNS, Node, Pod},
     objects,
     process::Process,
     scripted::address_of,
@@ -14,6 +14,7 @@ use reflex_lab::{
 
 use crate::{
     meter::{MedianRange, TURNS, percentiles},
+    relay::Relay,
     timing_cluster::{CACHE, TimingCluster},
 };
 
@@ -42,7 +43,17 @@ pub fn run(bench: &TimingCluster) {
         ("Reflex with the search shortcut", &with_shortcut, false),
         ("Reflex, with a final dot", &cluster.pod, true),
     ];
-    let absolute = [("CoreDNS", &bench.plain, true), ("Reflex", &cluster.pod, true)];
+    let relay =
+        Relay::start(&cluster.node, cluster.backends.iter().map(|it| it.port(53)).collect());
+    let with_relay = add_client_of(&cluster.node, &relay.address.to_string());
+    let node_cache = bench.node_local().coredns();
+    let with_node_cache = add_client_of(&cluster.node, &node_cache.address.to_string());
+    let absolute = [
+        ("CoreDNS", &bench.plain, true),
+        ("CoreDNS as a node cache", &with_node_cache, true),
+        ("Reflex", &cluster.pod, true),
+        ("a bare relay", &with_relay, true),
+    ];
     let hot = || vec!["api.payments.example.".to_owned(); LOOKUPS_IN_TURN];
     let cold = || generate_names(LOOKUPS_IN_TURN);
     for libc in [Libc::Glibc, Libc::Musl] {
@@ -58,13 +69,18 @@ pub fn run(bench: &TimingCluster) {
     cluster.api.delete(&objects::pod("shortcut", &with_shortcut));
 }
 
+fn add_client_of(node: &Node, server: &str) -> Pod {
+    let pod = node.add_pod();
+    let file = pod.search_corp_too();
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace(&DNS.to_string(), server)).unwrap();
+    pod
+}
+
 /// Returns a client pod, and two backends that are behind an address of their own.
 fn start_autopath(bench: &TimingCluster) -> (Pod, [(Process, Pod); 2]) {
     let node = &bench.cluster.node;
-    let client = node.add_pod();
-    let file = client.search_corp_too();
-    fs::write(&file, fs::read_to_string(&file).unwrap().replace(&DNS.to_string(), AUTOPATH))
-        .unwrap();
+    let client = add_client_of(node, AUTOPATH);
+    let file = client.root.join("etc/resolv.conf");
     let text = bench.cluster.corefile(&format!("{CACHE}\nautopath {}", file.display()));
     let backends = [(); 2].map(|()| {
         let pod = node.add_pod();

@@ -20,6 +20,7 @@ mod misses;
 mod node_clients;
 mod peers;
 mod query_log;
+mod relay;
 mod scalable_cluster;
 mod services;
 mod sizes;

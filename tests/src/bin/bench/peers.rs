@@ -78,15 +78,7 @@ impl NodeLocal<'_> {
         config: impl Fn(IpAddr) -> String,
     ) -> Server {
         let node = self.node;
-        let address = IpAddr::from([169, 254, 20, host]);
-        let untracked = |hook, end| {
-            format!(
-                "chain {hook} {{\ntype filter hook {hook} priority raw\nip {end} 169.254.20.0/24 \
-                 notrack\n}}\n"
-            )
-        };
-        node.nft("local", &(untracked("prerouting", "daddr") + &untracked("output", "saddr")));
-        node.ip(&format!("address replace {address}/32 dev lo"));
+        let address = add_local_address(node, host);
         let file = node.write(&format!("{host}.conf"), config(address));
         let line = command.replace("FILE", &file.to_string_lossy());
         let words = Vec::from_iter(line.split(' '));
@@ -161,6 +153,20 @@ impl NodeLocal<'_> {
             )
         })
     }
+}
+
+/// Gives the node a link-local address that conntrack ignores.
+pub fn add_local_address(node: &Node, host: u8) -> IpAddr {
+    let address = IpAddr::from([169, 254, 20, host]);
+    let untracked = |hook, end| {
+        format!(
+            "chain {hook} {{\ntype filter hook {hook} priority raw\nip {end} 169.254.20.0/24 \
+             notrack\n}}\n"
+        )
+    };
+    node.nft("local", &(untracked("prerouting", "daddr") + &untracked("output", "saddr")));
+    node.ip(&format!("address replace {address}/32 dev lo"));
+    address
 }
 
 fn cores() -> usize {

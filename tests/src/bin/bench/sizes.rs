@@ -1,8 +1,8 @@
 //! Zones of four sizes, from manifests, each on a node of its own.
 
-use std::time::Instant;
+use std::{thread, time::Instant};
 
-use reflex_lab::{client::Client, cluster::ManifestCluster, node::Node, objects};
+use reflex_lab::{client::Client, cluster::ManifestCluster, millis, node::Node, objects};
 
 use crate::{
     generator::{CheckedQuery, Generator},
@@ -34,6 +34,12 @@ pub fn run(rounds: usize) {
         let started = Instant::now();
         let agent = cluster.start_agent(&format!("--nic none {flags}"));
         println!("  {title:<40}ready in {:.2?}, {}", started.elapsed(), Memory::of(&agent));
+        if size == 100_000 {
+            cluster.write_manifest("services", &Vec::from_iter((0..=size).map(service)));
+            agent.await_log("reloaded");
+            thread::sleep(millis(3000));
+            println!("  {:<40}{}", "  after an edit of that file", Memory::of(&agent));
+        }
         (title, size, cluster, agent)
     });
     let bare = Node::default();
