@@ -14,7 +14,7 @@ use reflex_core::{
     rules::DnsRules,
 };
 use reflex_kernel::{
-    Conntrack, Datapath, Sentinel,
+    Conntrack, Datapath, Loader, Sentinel,
     hooks::{HookManager, HookRequest},
     preflight, relay_log,
 };
@@ -67,15 +67,18 @@ pub enum Error {
 /// Returns after SIGTERM or SIGINT.
 pub fn run(config: &Config) -> Result<(), Error> {
     heap::tune();
-    threads::block_on(serve(config))?
+    threads::block_on(serve(config, Loader::without_kernel_types()?))?
 }
 
 /// The sentinel needs a loopback interface. Without one, the lease alone covers the agent's death.
-fn load_datapath(config: &Config) -> Result<(Datapath, Option<Sentinel>), reflex_kernel::Error> {
+fn load_datapath(
+    config: &Config,
+    loader: Loader,
+) -> Result<(Datapath, Option<Sentinel>), reflex_kernel::Error> {
     let traces_all = config.query_log.is_some() || config.cluster.mode == Mode::Observe;
     let ring_bytes = if traces_all { LARGE_TRACE_RING_BYTES } else { TRACE_RING_BYTES };
     let mut datapath =
-        Datapath::load_with_trace_ring(rand::random(), config.datapath.capacity, ring_bytes)?;
+        Datapath::load_with(loader, rand::random(), config.datapath.capacity, ring_bytes)?;
     datapath.programs.verify()?;
     datapath.controls.set_nic_rate(config.datapath.nic_rate)?;
     datapath.controls.set_observing(config.cluster.mode != Mode::Serve)?;
@@ -85,7 +88,7 @@ fn load_datapath(config: &Config) -> Result<(Datapath, Option<Sentinel>), reflex
     Ok((datapath, sentinel))
 }
 
-async fn serve(config: &Config) -> Result<(), Error> {
+async fn serve(config: &Config, loader: Loader) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     config.upstream_roots.as_deref().map(set_roots).transpose()?;
@@ -97,7 +100,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let sockets = Sockets::open(&config.sockets, &config.state_dir)?;
     let query_log = config.query_log.as_ref().map(|it| query_log::start(it, &config.cluster.node));
     let (query_log, _log_writer) = query_log.transpose()?.unzip();
-    let (datapath, _sentinel) = load_datapath(config)?;
+    let (datapath, _sentinel) = load_datapath(config, loader)?;
     let Datapath {
         programs,
         permissions,

@@ -4,8 +4,13 @@ use std::{io, thread};
 
 use tokio::{runtime::Builder, sync::oneshot};
 
+/// How many tasks may run between two turns of the main future. The engine starts up to 64 in a turn,
+/// and each runs twice. With fewer, a backlog would build up among them, where nothing measures it.
+const TASKS_PER_TURN: u32 = 256;
+
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let runtime =
+        Builder::new_current_thread().event_interval(TASKS_PER_TURN).enable_all().build()?;
     let result = runtime.block_on(work);
     // Do not wait for blocking tasks: a lookup of the API server's name may be stuck in libc.
     runtime.shutdown_background();

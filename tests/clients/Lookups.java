@@ -10,13 +10,21 @@ import javax.naming.directory.InitialDirContext;
 
 /**
  * Resolves each argument, and prints a line of answers for each. A name that begins with an
- * underscore is asked for SRV through JNDI, and any other for its addresses.
+ * underscore is asked for SRV through JNDI, and any other for its addresses. If LOOKUPS is set, an
+ * unknown host prints an empty line.
  */
 final class Lookups {
   private Lookups() {}
 
   private static List<String> addresses(String name) throws UnknownHostException {
-    return Arrays.stream(InetAddress.getAllByName(name)).map(InetAddress::getHostAddress).toList();
+    try {
+      return Arrays.stream(InetAddress.getAllByName(name)).map(InetAddress::getHostAddress).toList();
+    } catch (UnknownHostException unknown) {
+      if (System.getenv("LOOKUPS") == null) {
+        throw unknown;
+      }
+      return List.of();
+    }
   }
 
   private static List<String> targets(String name) throws NamingException {

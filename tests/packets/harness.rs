@@ -5,6 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use aya::programs::{TestRun, TestRunOptions};
 use dns_common::{
     maps::PUNT_HEADER_LEN,
+    shortcut::MAY_SHORTCUT,
     verdict::{Hook, Outcome, Verdict},
 };
 use hickory_proto::op::Message;
@@ -74,6 +75,8 @@ pub struct ProgramOutput {
     /// `None` if the frame was not counted as DNS.
     pub outcome: Option<Outcome>,
     pub frame: Vec<u8>,
+    /// It was punted as the first query of a search.
+    pub may_shortcut: bool,
 }
 
 impl ProgramOutput {
@@ -158,20 +161,23 @@ impl Harness {
         let punted = self.datapath.punts.next().map(|item| item.to_vec());
         let verdict = counted.first().map_or(Verdict::Pass, |outcome| outcome.verdict());
         assert_eq!(punted.is_some(), verdict == Verdict::Punt);
+        let mut may_shortcut = false;
         match verdict {
             Verdict::Answer => assert_eq!(action, send),
             Verdict::Steer => assert_eq!(action, pass),
             Verdict::Pass => assert_eq!((action, &out[..]), (pass, frame)),
             Verdict::Punt => {
                 let (ifindex, copy) = punted.as_ref().unwrap().split_at(PUNT_HEADER_LEN);
-                assert_eq!((action, ifindex), (consume, &IFINDEX.to_ne_bytes()[..]));
+                let link = u32::from_ne_bytes(ifindex.try_into().unwrap());
+                assert_eq!((action, link & !MAY_SHORTCUT), (consume, IFINDEX));
+                may_shortcut = link & MAY_SHORTCUT != 0;
                 assert!(
                     frame.starts_with(copy) && Datagram::parse(copy).is_some(),
                     "every punt can be replied to"
                 );
             }
         }
-        Some(ProgramOutput { outcome: counted.pop(), frame: out })
+        Some(ProgramOutput { outcome: counted.pop(), frame: out, may_shortcut })
     }
 
     /// Does what the agent does with a punt, and returns the zone's answer if it has one.

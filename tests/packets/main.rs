@@ -6,6 +6,7 @@ mod harness;
 mod mutations;
 mod passes;
 mod rules;
+mod shortcut;
 mod steering;
 mod table;
 mod traces;

@@ -35,6 +35,7 @@ mod process;
 mod query_log;
 mod real_clients;
 mod same_answer;
+mod search_shortcut;
 mod shipping;
 mod special_queries;
 mod steering;

@@ -24,6 +24,7 @@ pub mod real_clients;
 mod sandbox;
 pub mod scratch;
 pub mod scripted;
+pub mod searching_clients;
 pub mod seccomp;
 pub mod stub;
 pub mod text;

@@ -112,12 +112,12 @@ impl RealClient {
     }
 }
 
-fn built_clients() -> PathBuf {
+pub(crate) fn built_clients() -> PathBuf {
     let folder = std::env::var_os("LAB_CLIENTS");
     folder.expect("LAB_CLIENTS must name the built clients: `cargo xtask test` sets it").into()
 }
 
-fn run(command: &mut Command) -> Result<String, String> {
+pub(crate) fn run(command: &mut Command) -> Result<String, String> {
     let output = process::output(command);
     let [out, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());

@@ -65,6 +65,7 @@ pub const CLIENT_COMPILERS: &[Tool] =
 pub const CLIENTS: &[Tool] = &[
     ("dnstap", Debian("golang-github-dnstap-golang-dnstap-cli")),
     ("nginx", Unpacked("nginx-light")),
+    ("/usr/include/ares.h", Debian("libc-ares-dev")),
     ("node", Debian("nodejs")),
     ("/usr/lib/python3/dist-packages/dns/resolver.py", Debian("python3-dnspython")),
 ];

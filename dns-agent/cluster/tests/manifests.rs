@@ -53,10 +53,18 @@ fn every_way_of_saving_a_service_gives_the_same_object() {
     let utf16 = |mark: &str, unit: fn(u16) -> [u8; 2]| {
         Vec::from_iter(format!("{mark}{YAML}").encode_utf16().flat_map(unit))
     };
+    let untyped = JSON.replace(r#""kind": "Service","#, "");
     let texts = [
         JSON.to_owned(),
         KUBECTL.to_owned(),
         format!("[{JSON}]"),
+        format!(r#"{{"kind": "ServiceList", "items": [{untyped}]}}"#),
+        format!(r#"{{"items": [null, {untyped}], "kind": "ServiceList"}}"#),
+        format!(
+            r#"{{"items": [{JSON}, 5], "kind": "Order"}} {{"kind": "List", "items": 5}} {JSON}"#
+        ),
+        // Some line ends lie across two reads.
+        format!("{}{}", "#\r\n".repeat(9000), YAML.replace("web", "\"w\\\r\n    eb\"")),
         format!("{{\"kind\": \"Event\", \"apiVersion\": \"v1\"}}\n{JSON}"),
         format!("---\n# Source: a chart\n---\n{others}---\n{YAML}...\n"),
         format!("\u{feff}{}", YAML.replace('\n', "  \r\n")),
@@ -92,6 +100,10 @@ fn a_mistake_is_reported_with_its_file_and_line() {
         (YAML.replace("name: web", "name: web.site"), "cluster.yaml:5:"),
         (YAML.replace("  ports", "\tports"), "found a tab"),
         (KUBECTL.replace("- 10.96.0.20", "- ten"), "cluster.yaml:17: items.0.spec.clusterIPs.0"),
+        (
+            format!("{}{}", "#\r\n".repeat(9000), YAML.replace("0.20", "0.256")),
+            "cluster.yaml:9008:",
+        ),
         (JSON.replace("}]}}", "}]"), "cluster.yaml:2:"),
     ] {
         let error = load(&text).unwrap_err();
@@ -184,4 +196,17 @@ fn a_folder_is_read_without_what_editors_leave_in_it() {
         fs::write(folder.path().join(clutter), "{{{").unwrap();
     }
     assert_eq!(manifests::load(folder.path()).unwrap(), load(YAML).unwrap());
+}
+
+#[test]
+fn an_edit_shares_the_objects_that_it_leaves_alone() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, KUBECTL).unwrap();
+    let first = manifests::Contents::default().reload(file.path()).unwrap();
+    fs::write(&file, format!("{}---\n{KUBECTL}", YAML.replace("web", "new"))).unwrap();
+    let objects = [first.objects(), first.reload(file.path()).unwrap().objects()].concat();
+    let [Object::Service(old), _, Object::Service(kept)] = &objects[..] else {
+        panic!("{objects:?}")
+    };
+    assert!(std::sync::Arc::ptr_eq(old, kept));
 }

@@ -192,3 +192,16 @@ fn a_pods_resolver_is_kept_within_bounds() {
     assert_eq!([&config.options[0], &config.options[31]], ["use-vc", "ndots:2"]);
     assert!(Object::Pod(own).bytes() > Object::Pod(usual).bytes() + 1024);
 }
+
+#[test]
+fn a_container_with_a_resolver_of_its_own_is_noticed() {
+    for (container, is_plain) in [
+        (r#"{"env": [{"name": "HOME"}], "volumeMounts": [{"mountPath": "/etc/app"}]}"#, true),
+        (r#"{"env": [{"name": "RES_OPTIONS", "value": "ndots:1"}]}"#, false),
+        (r#"{"volumeMounts": [{"mountPath": "/etc//resolv.conf"}]}"#, false),
+    ] {
+        let json = object(&format!(r#""spec": {{"initContainers": [{container}]}}"#));
+        let Some((Object::Pod(pod), _)) = read(WatchKind::Pods, &json) else { panic!() };
+        assert_eq!(pod.has_plain_resolver, is_plain, "{container}");
+    }
+}

@@ -17,6 +17,7 @@ const VERSION_4: &[u8] = include_bytes!("fixtures/snapshot-4.jsonl");
 const VERSION_5: &[u8] = include_bytes!("fixtures/snapshot-5.jsonl");
 const VERSION_6: &[u8] = include_bytes!("fixtures/snapshot-6.jsonl");
 const VERSION_7: &[u8] = include_bytes!("fixtures/snapshot-7.jsonl");
+const VERSION_8: &[u8] = include_bytes!("fixtures/snapshot-8.jsonl");
 
 fn hours_after(snapshot: &Snapshot, hours: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(snapshot.live_at + hours * 3600)
@@ -58,9 +59,9 @@ fn is_part_of(old: &Value, new: &Value) -> bool {
 }
 
 #[test]
-fn formats_2_4_5_and_6_open_whole() {
+fn formats_2_and_4_to_7_open_whole() {
     let body = |bytes: &[u8]| bytes.splitn(2, |&byte| byte == b'\n').nth(1).unwrap().to_vec();
-    for file in [VERSION_2, VERSION_4, VERSION_5, VERSION_6] {
+    for file in [VERSION_2, VERSION_4, VERSION_5, VERSION_6, VERSION_7] {
         assert_eq!(body(&Snapshot::decode(file).unwrap().encode().unwrap()), body(file));
     }
 }
@@ -93,8 +94,8 @@ fn format_3_opens_whole_and_a_cut_amendment_counts_as_unwritten() {
 }
 
 #[test]
-fn format_7_opens_whole() {
-    assert_eq!(Snapshot::decode(VERSION_7).unwrap().encode().unwrap(), VERSION_7);
+fn format_8_opens_whole() {
+    assert_eq!(Snapshot::decode(VERSION_8).unwrap().encode().unwrap(), VERSION_8);
 }
 
 #[test]

@@ -19,6 +19,10 @@ const MAX_STALL: Duration = Duration::from_millis(100);
 const STARVED_AT: Duration = Duration::from_millis(300);
 /// Once the ring has not been empty for this long, new questions are handed back.
 const MAX_BACKLOG: Duration = Duration::from_millis(50);
+/// The same, for a while after that has happened. Under lasting overload the ring would otherwise fill
+/// up again and again, and every query would wait in it.
+const MAX_REPEATED_BACKLOG: Duration = Duration::from_millis(1);
+const OVERLOAD_MEMORY: Duration = Duration::from_millis(200);
 /// The longest that a query may take to pass through a ring that stays full.
 const MAX_RING_TIME: Duration = Duration::from_millis(500);
 /// An agent under a CPU limit looks well as soon as it has no work. So it rests longer each time.
@@ -36,6 +40,8 @@ struct Backlog {
 pub struct Promptness {
     punted_at: Option<Instant>,
     backlog: Option<Backlog>,
+    /// When it last was behind because of the ring.
+    overloaded_at: Option<Instant>,
     stalled: Duration,
     is_starved: bool,
     rest: Duration,
@@ -50,7 +56,13 @@ impl Promptness {
 
     /// Whether the agent should take on no work that it can hand back.
     pub fn is_behind(&self, now: Instant) -> bool {
-        self.is_starved || self.backlog.as_ref().is_some_and(|log| now > log.since + MAX_BACKLOG)
+        self.is_starved || self.is_overloaded(now)
+    }
+
+    fn is_overloaded(&self, now: Instant) -> bool {
+        let is_repeat = self.overloaded_at.is_some_and(|at| now < at + OVERLOAD_MEMORY);
+        let limit = if is_repeat { MAX_REPEATED_BACKLOG } else { MAX_BACKLOG };
+        self.backlog.as_ref().is_some_and(|log| now > log.since + limit)
     }
 
     pub fn tick_interval(&self, now: Instant) -> Duration {
@@ -64,6 +76,9 @@ impl Promptness {
     /// The agent has read `bytes` from the ring.
     pub fn note_punts(&mut self, bytes: usize, is_ring_empty: bool, now: Instant) {
         self.punted_at = Some(now);
+        if self.is_overloaded(now) {
+            self.overloaded_at = Some(now);
+        }
         if is_ring_empty {
             self.backlog = None;
             return;

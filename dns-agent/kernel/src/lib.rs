@@ -41,7 +41,7 @@ pub use self::{
     flows::Flows,
     inject::{Injector, Senders},
     lease::Lease,
-    load::Datapath,
+    load::{Datapath, Loader},
     permissions::Permissions,
     permits::PermitMap,
     programs::Programs,

@@ -1,8 +1,11 @@
 //! Loads the committed eBPF object, and splits it into parts for the agent's threads.
 
+use std::io;
+
 use aya::{EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use dns_common::limits::TRACE_RING_BYTES;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use reflex_core::records::{Capacity, RecordTable};
 
 use crate::{
@@ -23,6 +26,9 @@ use crate::{
     streams::StreamMap,
 };
 
+/// The datapath logs seldom, and no more than one line at a time for each CPU.
+const LOG_RING_BYTES: u32 = 16 << 10;
+
 pub struct Datapath {
     pub programs: Programs,
     pub permissions: Permissions,
@@ -41,21 +47,37 @@ pub struct Datapath {
     pub log: DatapathLog,
 }
 
+pub struct Loader(EbpfLoader<'static>);
+
+impl Loader {
+    /// To be called before the process has a second thread.
+    ///
+    /// A new `EbpfLoader` parses the kernel's types if it can open their file. That takes 20 MiB, which
+    /// would be the agent's peak, and the programs refer to none of them. aya has no switch for it, so
+    /// the process may open no file for that moment.
+    pub fn without_kernel_types() -> io::Result<Self> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, 0, hard)?;
+        let loader = EbpfLoader::new();
+        setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+        Ok(Self(loader))
+    }
+}
+
 impl Datapath {
     /// Nothing is attached yet, and without a lease the programs would pass everything.
     pub fn load(seed: u64, capacity: Capacity) -> Result<Self, Error> {
-        Self::load_with_trace_ring(seed, capacity, TRACE_RING_BYTES)
+        Self::load_with(Loader(EbpfLoader::new()), seed, capacity, TRACE_RING_BYTES)
     }
 
     /// `bytes` is the size of `reflex_traces`, a power of two.
-    pub fn load_with_trace_ring(
+    pub fn load_with(
+        Loader(mut loader): Loader,
         seed: u64,
         capacity: Capacity,
         bytes: usize,
     ) -> Result<Self, Error> {
-        let mut loader = EbpfLoader::new();
-        // The loader has parsed the kernel's types, some 13 MiB. The programs refer to none of them.
-        loader.btf(None);
+        loader.btf(None).map_max_entries("AYA_LOGS", LOG_RING_BYTES);
         loader.map_max_entries("reflex_traces", bytes as u32);
         for (map, entries) in capacity.by_map() {
             loader.map_max_entries(map, entries as u32);

@@ -18,10 +18,10 @@ pub fn run(session: &Session) -> Result<(), Error> {
 
 /// Zone text has no way to say that a record is absent, so that is a comment.
 fn text(DumpedRecord { name, r#type, kind, reply }: &DumpedRecord) -> String {
-    let note = if kind == "hot" { " ; hot" } else { "" };
+    let note = if kind == "record" { String::new() } else { format!(" ; {kind}") };
     match &reply.records[..] {
         _ if kind == "proof" => format!("; names under {name} are denied by proof"),
         [] => format!("; {name} {type} {}{note}", reply.rcode_or_nodata()),
-        records => records.join(&format!("{note}\n")) + note,
+        records => records.join(&format!("{note}\n")) + &note,
     }
 }

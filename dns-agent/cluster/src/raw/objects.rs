@@ -175,7 +175,11 @@ pub(super) fn ports<Number: Into<i32>>(ports: Option<Vec<RawPort<Number>>>) -> V
     let numbered = |port: RawPort<Number>| {
         let number = port.port.map(Into::into).filter(|&number| number != -1)? as u16;
         let protocol = port.protocol.map_or_else(|| "tcp".into(), |name| name.to_ascii_lowercase());
-        Some(model::Port { name: port.name.unwrap_or_default(), protocol, number })
+        Some(model::Port {
+            name: port.name.unwrap_or_default().into(),
+            protocol: protocol.into(),
+            number,
+        })
     };
     exact_vec(ports.into_iter().flatten().filter_map(numbered))
 }

@@ -74,7 +74,7 @@ fn stand_in(kind: WatchKind, json: &[u8], cause: Omission) -> Option<(Object, St
     // What was found before an error, or before the text broke off, still holds.
     let _ = Search { found: &mut found, within: Part::Object }
         .deserialize(&mut serde_json::Deserializer::from_slice(json));
-    let key = Key { namespace: found.namespace, name: found.name.filter(|name| !name.is_empty())? };
+    let key = Key::new(&found.namespace, &found.name.filter(|name| !name.is_empty())?);
     let service =
         found.service.filter(|_| matches!(kind, WatchKind::Slices | WatchKind::ServerSlices));
     let object = match kind {

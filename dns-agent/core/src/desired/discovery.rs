@@ -28,7 +28,7 @@ pub struct Discovered {
 impl Discovered {
     pub fn of(store: &Store, settings: &ClusterSettings, previous: &Self) -> Self {
         let dns = DnsService::find(store, &settings.dns_services(), &settings.node);
-        let groups = store.objects(WatchKind::ApiGroups).map(|group| group.key().name.clone());
+        let groups = store.objects(WatchKind::ApiGroups).map(|group| group.key().name.to_string());
         let has_services = store.has_listed(WatchKind::Services);
         let known = previous.config_sources.as_ref();
         let has_pods = store.is_settled(WatchKind::DnsPods);
@@ -39,7 +39,7 @@ impl Discovered {
             has_services,
             config_sources,
             api_endpoints: dns_service::api_endpoints(store),
-            dns_pods: dns.key.map(|key| key.namespace).zip(dns.selector),
+            dns_pods: dns.key.map(|key| key.namespace.into()).zip(dns.selector),
             api_groups: store.has_listed(WatchKind::ApiGroups).then(|| groups.collect()),
             lists_wanted: previous.lists_wanted.clone(),
         }

@@ -65,7 +65,7 @@ impl ClusterSettings {
     }
 
     pub fn store_limits(&self) -> StoreLimits {
-        let namespaces = self.dns_services().into_iter().map(|service| service.namespace);
+        let namespaces = self.dns_services().into_iter().map(|service| service.namespace.into());
         let dns_namespaces = namespaces.chain([dns_service::USUAL_NAMESPACE.to_owned()]).collect();
         let has_all_slices = self.endpoints == WatchedEndpoints::All;
         StoreLimits { max_services: self.max_services, dns_namespaces, has_all_slices }

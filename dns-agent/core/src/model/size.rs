@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use compact_str::CompactString;
+
 use super::{
     dns_server::{DnsServer, Mount},
     foreign::Scope,
@@ -85,6 +87,12 @@ pub(super) trait Heap {
 impl Heap for String {
     fn heap(&self) -> usize {
         block(self.capacity())
+    }
+}
+
+impl Heap for CompactString {
+    fn heap(&self) -> usize {
+        if self.is_heap_allocated() { block(self.capacity()) } else { 0 }
     }
 }
 

@@ -129,7 +129,7 @@ impl Verdicts {
         };
         let pods = Vec::from_iter(policies.store.pods(WatchKind::Pods));
         for pods in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
-            let old = self.namespaces.get(&pods[0].key.namespace).filter(|_| may_reuse);
+            let old = self.namespaces.get(pods[0].key.namespace.as_str()).filter(|_| may_reuse);
             new.add_namespace(policies, pods, old, &common);
         }
         Self { cluster_wide, domain_sets, ..new }
@@ -185,8 +185,10 @@ impl Verdicts {
             );
         }
         let verdicts = verdicts_in(name, policies, &clients, common);
-        self.namespaces
-            .insert(name.clone(), NamespaceVerdicts { object, egress, foreign, clients, verdicts });
+        self.namespaces.insert(
+            name.to_string(),
+            NamespaceVerdicts { object, egress, foreign, clients, verdicts },
+        );
     }
 }
 

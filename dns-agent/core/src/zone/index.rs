@@ -159,9 +159,9 @@ impl Zone {
         }
         if stand_in.is_for_many() || *kind == WatchKind::Slices && service.is_none() {
             let gaps = self.gaps.entry(*kind).or_default();
-            let before = gaps.remove(&key.namespace).unwrap_or(0);
+            let before = gaps.remove(key.namespace.as_str()).unwrap_or(0);
             let after = stepped(before, is_present);
-            gaps.extend((after > 0).then(|| (key.namespace.clone(), after)));
+            gaps.extend((after > 0).then(|| (key.namespace.to_string(), after)));
             self.gap_changes += u64::from(before == 0 || after == 0);
         }
     }

@@ -80,17 +80,20 @@ pub fn slice(service: &str, addresses: &[&str]) -> Object {
     };
     Object::Slice(Arc::new(Slice {
         key: key(service),
-        service: key(service).name,
+        service: key(service).name.into(),
         is_fqdn: false,
-        ports: vec![Port { name: String::new(), protocol: "udp".into(), number: 53 }],
+        ports: vec![Port { name: "".into(), protocol: "udp".into(), number: 53 }],
         endpoints: addresses.iter().map(endpoint).collect(),
     }))
 }
 
 /// The TCP ports `p0`, `p1` and so on.
 fn numbered_ports(count: u16) -> Vec<Port> {
-    let port =
-        |number| Port { name: format!("p{number}"), protocol: "tcp".into(), number: number + 1 };
+    let port = |number| Port {
+        name: format!("p{number}").into(),
+        protocol: "tcp".into(),
+        number: number + 1,
+    };
     (0..count).map(port).collect()
 }
 
@@ -114,7 +117,7 @@ pub fn numbered_slice(service: &str, part: u16, endpoints: u16, ports: u16) -> O
     };
     Object::Slice(Arc::new(Slice {
         key: key(&format!("{service}-{part}")),
-        service: key(service).name,
+        service: key(service).name.into(),
         is_fqdn: false,
         ports: numbered_ports(ports),
         endpoints: (part * endpoints..(part + 1) * endpoints).map(endpoint).collect(),

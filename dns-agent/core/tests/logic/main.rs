@@ -20,6 +20,7 @@ mod resolv_conf;
 mod resolver;
 mod routes;
 mod rules;
+mod search_list;
 mod store;
 mod streams;
 mod traces;

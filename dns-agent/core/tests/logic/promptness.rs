@@ -75,3 +75,18 @@ fn a_ring_that_stays_full_means_behind_and_if_it_moves_slowly_starved() {
         assert_eq!(promptness.is_starved(), is_starved);
     }
 }
+
+#[test]
+fn while_an_overload_lasts_the_agent_is_behind_after_a_short_backlog() {
+    let (mut promptness, mut now) = (Promptness::default(), Instant::now());
+    let mut backlog_until_behind = |pause| {
+        promptness.note_punts(100, true, now);
+        now += Duration::from_millis(pause);
+        (0..).find(|_| {
+            now += Duration::from_millis(1);
+            promptness.note_punts(100, false, now);
+            promptness.is_behind(now)
+        })
+    };
+    assert_eq!([0, 10, 10, 300].map(&mut backlog_until_behind), [51, 2, 2, 51].map(Some));
+}

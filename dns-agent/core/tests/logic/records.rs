@@ -344,6 +344,92 @@ fn an_edit_touches_few_records_however_many_names_depend_on_its_service() {
 }
 
 #[test]
+fn a_slice_edit_removes_only_the_names_that_it_changes_and_a_deleted_service_all() {
+    let mut node = Node::new(FakeMaps::default());
+    node.apply([added(headless("shop/big", 1))]);
+    node.apply((0..50).map(|part| added(numbered_slice("shop/big", part, 100, 1))));
+    let names = (0..5000).map(|number| format!("pod-{number}.big.shop.svc.cluster.local"));
+    let names = Vec::from_iter(names.flat_map(|name| [format!("{name} AAAA"), name]));
+    let held = |node: &Node| names.iter().filter(|name| node.outcome(name).is_some()).count();
+    names.iter().for_each(|name| node.ask(name));
+    assert_eq!(held(&node), 10_000);
+
+    let [old, new] = [100, 99].map(|size| Some(numbered_slice("shop/big", 0, size, 1)));
+    node.apply([Change { old, new }]);
+    assert_eq!(held(&node), 9998);
+    node.records.invalidate(node.routes.apply(deleted(headless("shop/big", 1))));
+    assert!(node.sync_in_steps() < 600);
+    assert!(!node.contents().concat().contains("big"));
+}
+
+#[test]
+fn after_any_changes_to_slices_every_record_is_what_the_zone_says() {
+    for seed in 0..30 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut node = Node::new(FakeMaps::default());
+        let mut objects = HashMap::new();
+        for _ in 0..100 {
+            let part = random.random_range(0..4);
+            let new = match (part, random.random_range(0..8)) {
+                (_, 0) => None,
+                (0, 1) => Some(service("shop/db", "10.96.0.9")),
+                (0, _) => Some(headless("shop/db", 1)),
+                (_, 1) => Some(stand_in(WatchKind::Slices, &format!("shop/db-{part}"), Some("db"))),
+                _ => Some(random_slice(part, &mut random)),
+            };
+            let old = objects.remove(&part);
+            objects.extend(new.clone().map(|object| (part, object)));
+            node.apply([Change { old, new }]);
+            for record in node.records.maps().records.values() {
+                let (asked, reply, _) = record.decode(0).unwrap();
+                if asked.name.as_str().contains("db") {
+                    let current =
+                        node.routes.zone_answer(&asked).and_then(|it| it.answer.unpack(&asked));
+                    assert_eq!(
+                        Some(reply.summary()),
+                        current.map(|it| it.summary()),
+                        "seed {seed}"
+                    );
+                }
+            }
+            for (label, qtype) in (0..4).flat_map(|at| ["A", "AAAA", "SRV"].map(|it| (at, it))) {
+                let asked = question(&format!("pod-{label}.db.shop.svc.cluster.local {qtype}"));
+                if let Some(local) = node.routes.zone_answer(&asked) {
+                    node.records.insert_on_demand(asked, local);
+                }
+            }
+        }
+    }
+}
+
+fn random_slice(part: u16, random: &mut StdRng) -> Object {
+    let mut object =
+        numbered_slice("shop/db", part, random.random_range(0..4), random.random_range(0..3));
+    let Object::Slice(slice) = &mut object else { unreachable!() };
+    let slice = Arc::make_mut(slice);
+    slice.service = if random.random_ratio(1, 8) { "other" } else { "db" }.to_owned();
+    for endpoint in &mut slice.endpoints {
+        let prefix = if random.random_ratio(1, 4) { "fd00::" } else { "10.8.0." };
+        endpoint.address = format!("{prefix}{}", random.random_range(1..3)).parse().unwrap();
+        endpoint.hostname = Some(format!("pod-{}", random.random_range(0..4)).into());
+    }
+    object
+}
+
+#[test]
+fn a_large_zone_preloads_every_address_and_other_records_when_they_are_asked_for() {
+    let mut node = Node::new(FakeMaps::default());
+    node.apply((0..5000).map(numbered).map(added));
+    let is_held = |node: &Node, asked: &str| node.outcome(asked) == Some(Outcome::AnswerRecord);
+    assert!((0..5000).all(|at| is_held(&node, &format!("s{at}.shop.svc.cluster.local AAAA"))));
+    let reverse = |at: u16| format!("{}.{}.97.10.in-addr.arpa PTR", at % 256, at / 256);
+    let waiting = Vec::from_iter((0..5000).map(reverse).filter(|asked| !is_held(&node, asked)));
+    assert!(waiting.len() > 2500);
+    node.ask(&waiting[0]);
+    assert!(is_held(&node, &waiting[0]));
+}
+
+#[test]
 fn only_the_first_ports_of_a_service_are_preloaded() {
     let mut node = Node::new(FakeMaps::default());
     let before = node.records.record_count();

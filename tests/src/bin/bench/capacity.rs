@@ -34,7 +34,7 @@ pub fn run() {
     let manifests = node.write("dns.json", list.to_string());
     println!("\nNames that no cache has seen, for {LENGTH:?} at each rate");
     let line =
-        |cells: [&str; 8]| println!("{}", String::from_iter(cells.map(|it| format!("{it:>15}"))));
+        |cells: [&str; 8]| println!("{}", String::from_iter(cells.map(|it| format!("{it:>17}"))));
     line([
         "a second",
         "by the agent",
@@ -43,7 +43,7 @@ pub fn run() {
         "lost",
         "median",
         "p99",
-        "without Reflex",
+        "p99 without it",
     ]);
     for rate in RATES {
         let without = offer(&pod, rate);

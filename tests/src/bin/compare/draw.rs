@@ -45,6 +45,12 @@ pub fn scenario(seed: u64) -> Scenario {
     for from in [pod, NODE] {
         scenario.loads.push(draw.load_by_transport(from, must_retry, scenario.shape.policy));
     }
+    scenario.shape.has_search_shortcut = draw.0.random();
+    for libc in [Libc::Glibc, Libc::Musl].into_iter().filter(|_| scenario.shape.has_search_shortcut)
+    {
+        let from = draw.0.random_range(0..CLIENT_PODS);
+        scenario.loads.push(Load::new(from, ClientKind::Libc(libc), Names::Searched, 20, SECONDS));
+    }
     scenario
 }
 

@@ -95,6 +95,8 @@ fn dead_backend() -> Scenario {
         Load::new(0, glibc, Names::New, 50, 2).after(200),
         Load::new(0, musl, Names::New, 50, 2).after(200),
         load(1, glibc, Names::New).over_tcp(),
+        Load::new(1, glibc, Names::Searched, 40, 2).after(700),
+        Load::new(1, musl, Names::Searched, 40, 2).after(700),
         load(2, glibc, Names::WideService),
         load(2, Once, Names::WideOutside),
         Load { bit: Some(DnssecBit::Do), ..load(1, Once, Names::New) },
@@ -103,10 +105,8 @@ fn dead_backend() -> Scenario {
         load(NODE, Once, Names::New).over_tcp(),
     ];
     let faults = [(Fault::Backend(0, Silent), 0, 3000)];
-    Scenario {
-        allows_no_stall: true,
-        ..scenario("dead-backend", Shape::default(), &loads, &faults)
-    }
+    let shape = Shape { has_search_shortcut: true, ..Shape::default() };
+    Scenario { allows_no_stall: true, ..scenario("dead-backend", shape, &loads, &faults) }
 }
 
 /// The largest cluster that the bound on memory holds for, with everything full at once.

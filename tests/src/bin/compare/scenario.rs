@@ -42,6 +42,8 @@ pub struct Shape {
     pub agent: AgentMode,
     pub wirings: [Wiring; CLIENT_PODS],
     pub policy: Policy,
+    /// With it, `corp.test` is a fourth search domain.
+    pub has_search_shortcut: bool,
 }
 
 impl Default for Shape {
@@ -55,6 +57,7 @@ impl Default for Shape {
             agent: AgentMode::Default,
             wirings: [Wiring::Routed, Wiring::Routed, Wiring::Bridged],
             policy: Policy::None,
+            has_search_shortcut: false,
         }
     }
 }
@@ -161,6 +164,8 @@ pub enum Names {
     /// Names below `big`.
     Endpoints,
     AbsentEndpoints,
+    /// Names that a search finds at each of its steps, some of them with an IPv6 address too.
+    Searched,
     /// The Service that `Fault::NewService` creates.
     NewService,
 }

@@ -81,6 +81,10 @@ impl World {
             Wiring::Bridged => node.add_bridged_pod(),
             Wiring::Macvlan => node.add_subinterface_pod("macvlan"),
         });
+        clients
+            .iter()
+            .filter(|_| shape.has_search_shortcut)
+            .for_each(|pod| _ = pod.search_corp_too());
         let upstream = node.add_pod();
         let internet = Internet::start(&upstream);
         let pods = Vec::from_iter((0..shape.backends).map(|_| node.add_pod()));
@@ -200,6 +204,7 @@ impl World {
             AgentMode::OwnUpstream => format!("--upstream {}", upstream.address),
             AgentMode::Steering => "--misses steer".to_owned(),
         };
-        format!("--kubeconfig {} {more}", self.api.kubeconfig("agent").display())
+        let shortcut = if self.shape.has_search_shortcut { "--search-shortcut" } else { "" };
+        format!("--kubeconfig {} {more} {shortcut}", self.api.kubeconfig("agent").display())
     }
 }

@@ -8,6 +8,7 @@ mod load;
 mod outside_domains;
 mod retention;
 mod routing;
+mod shortcut;
 mod simulation;
 mod transports;
 mod upstreams;

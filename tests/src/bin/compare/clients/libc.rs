@@ -9,7 +9,7 @@ use std::{
 use reflex_lab::{millis, namespace::Namespace, node::DNS, stub::StubResolver};
 
 use super::lookup::Lookup;
-use crate::scenario::{Load, Transport};
+use crate::scenario::{Load, Shape, Transport};
 
 /// Over TCP glibc waits for ever, so a lookup that takes this long has failed.
 const HANG_LIMIT: Duration = Duration::from_secs(30);
@@ -23,12 +23,19 @@ pub struct LibcClient {
 impl LibcClient {
     /// Clients in one pod differ in their options, and the agent reads the node's `resolv.conf`. So
     /// each load has a file of its own, as a container does.
-    pub fn new(stub: StubResolver, from: &Namespace, stream: usize, load: &Load) -> Self {
+    pub fn new(
+        stub: StubResolver,
+        from: &Namespace,
+        stream: usize,
+        load: &Load,
+        shape: &Shape,
+    ) -> Self {
         let mut namespace = from.clone();
         namespace.root = from.root.join(format!("load-{stream}"));
         let search = "shop.svc.cluster.local svc.cluster.local cluster.local";
+        let more = if shape.has_search_shortcut { "corp.test" } else { "" };
         let option = if load.transport == Transport::Tcp { "use-vc" } else { "" };
-        let text = format!("nameserver {DNS}\nsearch {search}\noptions ndots:5 {option}\n");
+        let text = format!("nameserver {DNS}\nsearch {search} {more}\noptions ndots:5 {option}\n");
         namespace.write("etc/resolv.conf", text);
         namespace.write("etc/nsswitch.conf", "hosts: dns\n");
         namespace.write("run/.keep", "");

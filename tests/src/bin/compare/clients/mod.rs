@@ -22,6 +22,7 @@ use self::{
 use crate::{
     faults::Stage,
     scenario::{ClientKind, Load, Names, wide_addresses},
+    servers::internet::ipv6_address_of,
     world::{SLICE_SIZE, endpoint_address, service_address},
 };
 
@@ -53,6 +54,26 @@ fn name_of(stage: &Stage, stream: usize, names: Names, number: usize) -> (String
             inside(format!("pod-{number}.big"), &endpoint_address(number))
         }
         Names::AbsentEndpoints => inside(format!("{label}.big"), &DENIAL),
+        Names::Searched => {
+            // Every other one has been asked for before.
+            let label =
+                if number % 2 == 0 { label } else { format!("{}{}", stage.tag, number % 6) };
+            let service = number % shape.services;
+            let (name, found) = match number / 2 % 4 {
+                0 => {
+                    return (
+                        format!("svc-{service}.shop"),
+                        Some(service_address(service).to_string()),
+                    );
+                }
+                1 => (format!("{label}.inner"), format!("{label}.inner.corp.test")),
+                2 => return outside(format!("{label}.fast.example")),
+                _ => (format!("{label}.dual.example"), format!("{label}.dual.example")),
+            };
+            let addresses =
+                [Some(address_of(&found)), ipv6_address_of(&found)].into_iter().flatten();
+            (name, Some(Vec::from_iter(addresses.map(|it| it.to_string())).join(" ")))
+        }
         Names::NewService => inside(format!("new-{}", stage.tag), &stage.new_service_address()),
     }
 }
@@ -70,7 +91,7 @@ pub fn send(stage: &Stage, stubs: &[StubResolver], stream: usize, load: &Load) -
     match load.client {
         ClientKind::Libc(libc) => {
             let stub = stubs[libc as usize].clone();
-            LibcClient::new(stub, from, stream, load).look_up_all(load, lookups)
+            LibcClient::new(stub, from, stream, load, &stage.world.shape).look_up_all(load, lookups)
         }
         ClientKind::OneSocket => {
             let name_of = |number: usize| lookups[number].name.clone();

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashSet,
-    net::{IpAddr, UdpSocket},
+    net::{IpAddr, Ipv6Addr, UdpSocket},
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
@@ -31,9 +31,17 @@ pub struct Internet {
     lost: HashSet<String>,
 }
 
+/// Only names whose second label is `dual` or `inner` have one.
+pub fn ipv6_address_of(name: &str) -> Option<IpAddr> {
+    let IpAddr::V4(v4) = address_of(name) else { unreachable!() };
+    let address = Ipv6Addr::from_bits(0x2001_0db8 << 96 | u128::from(v4.to_bits()));
+    matches!(name.split('.').nth(1), Some("dual" | "inner")).then_some(address.into())
+}
+
 impl Internet {
     /// A name whose first label begins with `dead` is never answered. One whose second label is
-    /// `ms300` takes 300 ms. Every name has one IPv4 address, or 40 if that label is `wide`.
+    /// `ms300` takes 300 ms. Every name has one IPv4 address, or 40 if that label is `wide`. Under `test`,
+    /// only those exist whose second label is `inner`.
     pub fn start(pod: &Pod) -> Arc<Mutex<Self>> {
         let handle = Arc::<Mutex<Self>>::default();
         let state = Arc::downgrade(&handle);
@@ -67,12 +75,19 @@ impl Internet {
         if self.is_silent || name.starts_with("dead") || is_lost && self.lost.insert(name.clone()) {
             return None;
         }
-        let code = match name.ends_with(".local.") {
+        let code = match name.ends_with(".local.")
+            || name.ends_with(".test.") && second_label != Some("inner")
+        {
             true => ResponseCode::NXDomain,
             false => ResponseCode::NoError,
         };
         let has_address = code == ResponseCode::NoError && question.query_type == RecordType::A;
         let addresses = match (has_address, second_label) {
+            (false, _)
+                if code == ResponseCode::NoError && question.query_type == RecordType::AAAA =>
+            {
+                Vec::from_iter(ipv6_address_of(&name))
+            }
             (false, _) => Vec::new(),
             (true, Some("wide")) => wide_addresses(),
             (true, _) => vec![address],

@@ -69,6 +69,7 @@ pub fn six_capabilities_under_seccomp(cluster: &Cluster) {
     assert_confined(cluster, FOUR_CAPABILITIES | SYS_ADMIN_AND_SYS_PTRACE);
     cluster.await_served(CLIENT);
     assert_eq!(cluster.basis(CLIENT), "permit");
+    super::clients::await_search_shortcut(cluster);
 }
 
 /// The last node is an ordinary one, and shows that the controller has seen the others.

@@ -46,6 +46,24 @@ pub fn a_pod_asks_over_tcp(cluster: &Cluster) {
     });
 }
 
+/// The agent reads the file that the kubelet wrote, through the processes that the runtime started.
+pub fn a_pod_is_annotated_for_the_search_shortcut(cluster: &Cluster) {
+    cluster.install("");
+    await_search_shortcut(cluster);
+}
+
+pub fn await_search_shortcut(cluster: &Cluster) {
+    let annotate =
+        |change| format!("kubectl annotate pod/{CLIENT} reflex.dns/search-shortcut{change}");
+    cluster.api.run(&annotate("=true"));
+    wait_at_most(PERMIT, "a lookup takes the shortcut", || {
+        let name = cluster.new_outside_name();
+        assert!(resolves(cluster, CLIENT, UDP, &[name.trim_end_matches('.')]), "a lookup failed");
+        cluster.metric("search_shortcuts_total", &["taken"]) > 0
+    });
+    cluster.api.run(&annotate("-"));
+}
+
 /// The node's own queries cross netfilter before the hook. So what shows that they are served,
 /// beside the agent's counters, is that they are answered while no backend runs.
 pub fn a_host_network_pod_asks(cluster: &Cluster) {

@@ -14,7 +14,7 @@ use crate::cluster::Cluster;
 pub type Step = (&'static str, fn(&Cluster));
 
 /// In an order that restarts the agent seldom.
-pub const ALL: [Step; 22] = [
+pub const ALL: [Step; 23] = [
     ("observe-then-serve", chart::observe_then_serve),
     ("commands", commands::each_runs_under_kubectl_exec),
     ("plugin", plugin::each_command_and_the_label),
@@ -26,6 +26,7 @@ pub const ALL: [Step; 22] = [
     ("sandbox-restart", pods::served_again_after_a_sandbox_restart),
     ("deleted-pod", pods::nothing_of_a_deleted_pod_lingers),
     ("tcp", clients::a_pod_asks_over_tcp),
+    ("search-shortcut", clients::a_pod_is_annotated_for_the_search_shortcut),
     ("host-network", clients::a_host_network_pod_asks),
     ("firewall", faults::a_rule_on_the_node_denies_one_pod),
     ("frozen-coredns", faults::coredns_freezes),
