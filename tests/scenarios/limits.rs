@@ -50,7 +50,7 @@ fn an_object_that_is_too_large_defers_only_what_it_could_affect_until_it_shrinks
     let client = Client::new(&cluster.pod);
     let [web, wide] = ["web", "wide"].map(shop_fqdn);
 
-    cluster.api.create_all(&[wide_service("wide", "10.96.0.40", 6000)]);
+    cluster.api.create_all(&[wide_service("wide", "10.96.0.40", 10_000)]);
     agent.await_log("shop/wide (services): too large to store");
     agent.await_lookup(&["punt"], &client, &wide, "10.96.0.40");
     let explained = agent::run_command(&cluster.node, &format!("explain {wide}")).expect_success();

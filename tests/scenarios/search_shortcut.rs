@@ -46,6 +46,7 @@ fn script(received: &ReceivedQuery) -> Vec<Message> {
 
 fn start(flags: &str) -> (Cluster, Agent) {
     let cluster = Cluster::start("cache 30");
+    cluster.api.apply(&objects::corefile(&cluster.corefile("cache 30")));
     cluster.internet.set_script(script);
     cluster.pod.search_corp_too();
     let agent = cluster.start_agent(flags);

@@ -11,6 +11,7 @@ mod loops;
 mod member;
 mod outside_domains;
 mod pool;
+mod query_keys;
 mod question;
 mod rtt;
 mod schedule;

@@ -151,9 +151,8 @@ impl<M: RecordMaps> Ledger<M> {
         of_address.or_else(|| self.get(key).map(StoredRecord::bytes)).unwrap_or(0)
     }
 
-    /// How many preloaded records are not their own scope's addresses.
-    pub fn other_preloaded(&self) -> usize {
-        self.preloaded.iter().sum::<usize>() - self.addresses.len()
+    pub fn preloaded_count(&self) -> usize {
+        self.preloaded.iter().sum()
     }
 
     pub fn counts(&self) -> [usize; 3] {

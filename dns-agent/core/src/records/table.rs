@@ -30,9 +30,9 @@ const CLOCK_LAG: Duration = Duration::from_millis(30);
 
 /// The memory for preloaded records, for each Service. A smaller cluster has that of a usual one.
 const PRELOADED_BYTES_PER_SERVICE: usize = 1600;
-/// Beyond this many SRV and PTR records and aliases, the first two wait until they are asked for. Few
-/// ever are, and they would double what a large zone takes.
-const MAX_OTHER_PRELOADED: usize = 2048;
+/// Beyond this many preloaded records, SRV, PTR and empty replies wait until they are asked for. A node
+/// asks for few of a large cluster's Services, and they would take three quarters of the memory.
+const PRELOADED_IN_FULL: usize = 4096;
 /// Once a scope's preloaded records take this much, its others wait until they are asked for.
 const MAX_PRELOADED_BYTES_PER_SCOPE: usize = 4096;
 /// Removing this many records takes about as long as writing one.
@@ -244,11 +244,8 @@ impl<M: RecordMaps> RecordTable<M> {
             if bytes >= MAX_PRELOADED_BYTES_PER_SCOPE {
                 break;
             }
-            let is_wanted = question.qtype.is_ip_addr()
-                || self.ledger.other_preloaded() < MAX_OTHER_PRELOADED
-                || self.ledger.kind(self.key(&question)) == Some(&RecordKind::Preloaded);
-            steps += usize::from(is_wanted);
-            if is_wanted && let Some(key) = self.preload(question, routes) {
+            steps += 1;
+            if let Some(key) = self.preload(question, routes) {
                 outdated.remove(&key);
                 bytes += self.ledger.bytes(key);
             }
@@ -267,9 +264,19 @@ impl<M: RecordMaps> RecordTable<M> {
         steps
     }
 
-    /// Returns the key, unless the zone has no answer that the kernel could send.
+    /// Returns the key, unless the zone has no answer that the kernel could send, or it has to wait.
     fn preload(&mut self, question: Question, routes: &RouteTable) -> Option<u64> {
+        // One that has been asked for stays, in its new form.
+        let is_wanted = self.ledger.preloaded_count() < PRELOADED_IN_FULL
+            || self.ledger.kind(self.key(&question)).is_some();
+        if !(is_wanted || question.qtype.is_ip_addr()) {
+            return None;
+        }
         let local = routes.zone_answer(&question)?;
+        let is_empty = local.answer.rcode() == ResponseCode::NoError && !local.answer.is_positive();
+        if is_empty && !is_wanted {
+            return None;
+        }
         let record = self.encode(&question, &local.answer, Expiry::default())?;
         self.ledger.insert(&record, question, RecordKind::Preloaded, local.scopes);
         Some(record.key)

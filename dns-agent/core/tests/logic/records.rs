@@ -421,12 +421,15 @@ fn a_large_zone_preloads_every_address_and_other_records_when_they_are_asked_for
     let mut node = Node::new(FakeMaps::default());
     node.apply((0..5000).map(numbered).map(added));
     let is_held = |node: &Node, asked: &str| node.outcome(asked) == Some(Outcome::AnswerRecord);
-    assert!((0..5000).all(|at| is_held(&node, &format!("s{at}.shop.svc.cluster.local AAAA"))));
+    assert!((0..5000).all(|at| is_held(&node, &format!("s{at}.shop.svc.cluster.local"))));
     let reverse = |at: u16| format!("{}.{}.97.10.in-addr.arpa PTR", at % 256, at / 256);
-    let waiting = Vec::from_iter((0..5000).map(reverse).filter(|asked| !is_held(&node, asked)));
-    assert!(waiting.len() > 2500);
-    node.ask(&waiting[0]);
-    assert!(is_held(&node, &waiting[0]));
+    let empty = |at: u16| format!("s{at}.shop.svc.cluster.local AAAA");
+    for all in [Vec::from_iter((0..5000).map(reverse)), (0..5000).map(empty).collect()] {
+        let waiting = Vec::from_iter(all.iter().filter(|asked| !is_held(&node, asked)));
+        assert!(waiting.len() > 2500);
+        node.ask(waiting[0]);
+        assert!(is_held(&node, waiting[0]));
+    }
 }
 
 #[test]

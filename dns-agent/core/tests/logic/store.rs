@@ -58,7 +58,7 @@ fn a_list_counts_only_at_its_end_and_an_abandoned_one_deletes_nothing() {
 #[test]
 fn an_object_that_is_too_large_has_a_stand_in_until_it_shrinks() {
     let mut store = store();
-    for (ports, expected) in [(3000, None), (6000, Some(Omission::TooLarge)), (1, None)] {
+    for (ports, expected) in [(3000, None), (10_000, Some(Omission::TooLarge)), (1, None)] {
         put_all(&mut store, Services, [headless("shop/wide", ports)]);
         assert_eq!(omission(store.get(Services, &key("shop/wide"))), expected);
     }
@@ -141,7 +141,7 @@ fn room_grows_with_the_number_of_services_up_to_a_limit() {
     let numbered = |own| service(&format!("shop/s{own}"), "10.96.0.1");
     put_all(&mut store, Services, (0..40_000).map(numbered));
     assert!(store.objects(Services).all(|own| omission(Some(own)).is_none()));
-    put_all(&mut store, Services, (40_000..70_000).map(numbered));
+    put_all(&mut store, Services, (40_000..80_000).map(numbered));
     assert!(store.bytes(Services) <= (16 << 20) + 10_000 * 2048);
     assert!(store.get(Services, &key("shop/")).is_some());
 }

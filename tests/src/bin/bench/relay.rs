@@ -58,7 +58,7 @@ fn relay(
         if are_ready.next().unwrap() {
             let (len, client) = listener.recv_from(&mut buffer).unwrap();
             let socket = idle.pop().expect("few queries are out at once");
-            socket.connect(backends[usize::from(buffer[1]) % backends.len()]).unwrap();
+            socket.connect(backends[usize::from(client.port()) % backends.len()]).unwrap();
             socket.send(&buffer[..len]).unwrap();
             waiting.push((socket, client));
         }

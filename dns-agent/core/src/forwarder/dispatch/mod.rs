@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use dns_common::{hash::name_hash, rank::query_key};
+use dns_common::hash::name_hash;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
@@ -21,6 +21,7 @@ use super::{
     history::History,
     member::Health,
     pool::Pool,
+    query_keys::QueryKeys,
     question::{OpenQuestion, Timeout, Timers, Waiter},
     schedule::{NextStep, Schedule},
     shares::{Origin, Shares},
@@ -87,6 +88,7 @@ pub struct Forwarder<W> {
     timers: BTreeSet<(Instant, QuestionId)>,
     floods: Floods<Request<W>>,
     history: History,
+    query_keys: QueryKeys,
     question_shares: Shares,
     waiter_shares: Shares,
     last_id: QuestionId,
@@ -106,6 +108,7 @@ impl<W> Forwarder<W> {
             timers: BTreeSet::new(),
             floods: Floods::new(),
             history: History::new(),
+            query_keys: QueryKeys::default(),
             question_shares: Shares::new(MAX_OPEN_QUESTIONS),
             waiter_shares: Shares::new(MAX_WAITING_BYTES),
             last_id: 0,
@@ -336,8 +339,8 @@ impl<W> Forwarder<W> {
         }
         let parent = key.question.name.as_str().split_once('.').unwrap_or_default().1;
         let is_down = self.pool(&key.route).is_none_or(Pool::is_down);
-        // A client that repeats its ID after a timeout must not be tied to the same server.
-        let query_key = query_key(query_id, self.random.next_u64());
+        let query_key =
+            self.query_keys.draw(&key.question, query_id, origin, &mut self.random, now);
         let open = OpenQuestion {
             key: key.clone(),
             schedule: Schedule::new(query_key, is_down, key.is_for_tcp),

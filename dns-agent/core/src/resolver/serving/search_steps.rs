@@ -10,21 +10,21 @@ use crate::{
 
 impl<C> Resolver<C> {
     /// Any answer of the zone may differ once this does.
-    pub(in crate::resolver) fn changes(&self) -> u64 {
+    pub(crate) fn changes(&self) -> u64 {
         self.changes
     }
 
-    pub(in crate::resolver) fn is_behind(&self) -> bool {
+    pub(crate) fn is_behind(&self) -> bool {
         self.is_behind
     }
 
     /// The last reply, even if it has expired. This counts as a use of it.
-    pub(in crate::resolver) fn last_reply(&self, forward: &Forward) -> Option<CachedReply> {
+    pub(crate) fn last_reply(&self, forward: &Forward) -> Option<CachedReply> {
         self.cache.get(&self.cache_key(forward.route.clone(), &forward.question))
     }
 
     /// As `spend_budget`, for any route.
-    pub(in crate::resolver) fn spend_budget_of(&mut self, route: &Route, now: Instant) -> bool {
+    pub(crate) fn spend_budget_of(&mut self, route: &Route, now: Instant) -> bool {
         self.forwarder.spend_budget(route, now)
     }
 }

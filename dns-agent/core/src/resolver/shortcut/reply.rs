@@ -10,7 +10,7 @@ use hickory_proto::rr::{RData, Record, rdata};
 
 use super::step::{Known, Step, TYPES};
 use crate::{
-    resolver::{REFRESH_LEAD, Reply, ReplySource},
+    resolver::effect::{REFRESH_LEAD, Reply, ReplySource},
     routes::RouteTable,
     wire::{Answer, Question, Sections},
     zone::Scope,

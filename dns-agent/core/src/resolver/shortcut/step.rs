@@ -6,7 +6,10 @@ use dns_common::wire::flag;
 use hickory_proto::{op::ResponseCode, rr::RecordType};
 
 use crate::{
-    resolver::{Reply, ReplySource, Resolver},
+    resolver::{
+        effect::{Reply, ReplySource},
+        serving::Resolver,
+    },
     routes::{Action, Arrival, Decision, Forward, Reason},
     wire::{Answer, Name, Question},
     zone::Scope,

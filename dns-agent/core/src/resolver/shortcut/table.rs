@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     forwarder::{Origin, Shares},
-    resolver::{Client, Effect, HotReply, REFRESH_LEAD, Resolver},
+    resolver::{
+        effect::{Client, Effect, HotReply, REFRESH_LEAD},
+        serving::Resolver,
+    },
     routes::{Arrival, Revision},
     search_list::SearchList,
     wire::{Name, Query, Question},

@@ -1,7 +1,7 @@
 //! What the search shortcut asks, and what it answers.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -53,7 +53,7 @@ impl Pod {
         let now = Instant::now();
         let mut resolver = Resolver::new(ZoneSettings::default(), settings, 1, now);
         resolver.set_freshness(Freshness::Live);
-        resolver.set_cluster_dns(ClusterDns::Ready(vec![server(1)].into()), now);
+        resolver.set_cluster_dns(ClusterDns::Ready(Vec::from([1, 2, 3].map(server)).into()), now);
         let domains = USUAL.iter().chain(more_domains).map(|it| name(it)).collect();
         let list = Arc::new(SearchList { id: 1, domains, ndots: 5 });
         let (shortcuts, replies) = Default::default();
@@ -152,6 +152,20 @@ fn the_steps_are_asked_together_and_only_a_repeated_lookup_reaches_the_kernel() 
 }
 
 #[test]
+fn the_questions_of_one_lookup_go_to_one_backend_and_lookups_to_all() {
+    let mut pod = Pod::with_corp();
+    let mut used = HashSet::new();
+    for number in 0..40 {
+        pod.ask(&format!("host-{number}.example"), &BOTH);
+        let servers = HashSet::<_>::from_iter(pod.unanswered.iter().map(|attempt| attempt.server));
+        assert_eq!((pod.unanswered.len(), servers.len()), (4, 1));
+        used.extend(servers);
+        pod.answer_all();
+    }
+    assert_eq!(used.len(), 3);
+}
+
+#[test]
 fn a_name_of_one_label_and_one_that_may_be_a_later_step_cause_no_question() {
     let mut pod = Pod::new(&["db.shop.svc.cluster.local"], RouteSettings::default());
     for name in ["intranet", "db-0.db", "a.b.c.d.e.example"] {
@@ -162,7 +176,7 @@ fn a_name_of_one_label_and_one_that_may_be_a_later_step_cause_no_question() {
 
 #[test]
 fn no_name_is_sent_past_a_stub_zone_or_past_a_step_that_existed_until_that_has_failed() {
-    let stub_zones = vec![(name("corp.test"), vec![server(2)])];
+    let stub_zones = vec![(name("corp.test"), vec![server(9)])];
     let mut pod =
         Pod::new(&["corp.test"], RouteSettings { stub_zones, ..RouteSettings::default() });
     pod.ask("www.example", &["A"]);
