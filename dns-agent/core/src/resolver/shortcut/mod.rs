@@ -3,7 +3,9 @@
 //! The agent takes each step as the pod would, through the resolver. If anything is in doubt, the query
 //! gets its true answer, NXDOMAIN, and the pod takes the long way.
 
+mod history;
 mod reply;
+mod search;
 mod step;
 mod table;
 mod verdict;

@@ -20,6 +20,10 @@ pub const TYPES: [RecordType; 2] = [RecordType::A, RecordType::AAAA];
 pub const A: usize = 0;
 pub const AAAA: usize = 1;
 
+pub fn type_of(question: &Question) -> usize {
+    if question.qtype == RecordType::A { A } else { AAAA }
+}
+
 pub struct Step {
     pub name: Name,
     pub lookups: [Lookup; 2],

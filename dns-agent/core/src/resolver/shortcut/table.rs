@@ -6,12 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hickory_proto::rr::RecordType;
-use quick_cache::unsync;
-
 use super::{
+    history::{History, Past},
     reply,
-    step::{A, AAAA, State, Step, TYPES},
+    search::Search,
+    step::{A, AAAA, State, Step, TYPES, type_of},
     verdict::{Verdict, Waiting, judge},
 };
 use crate::{
@@ -20,7 +19,7 @@ use crate::{
         effect::{Client, Effect, HotReply, REFRESH_LEAD},
         serving::Resolver,
     },
-    routes::{Arrival, Revision},
+    routes::Arrival,
     search_list::SearchList,
     wire::{Name, Query, Question},
 };
@@ -28,9 +27,6 @@ use crate::{
 /// After this long the pod takes the long way. That loses no time, because its queries join the
 /// questions that are out, and it keeps a slow step from timing out twice.
 const PATIENCE: Duration = Duration::from_millis(300);
-/// A name whose search was in doubt takes the long way for this long, so that both types do.
-const DOUBT_MEMORY: Duration = Duration::from_secs(5);
-const DOUBTED_NAMES: usize = 1024;
 const MAX_WAITING: usize = 2048;
 /// Once needless questions have used up the budget, steps are taken in turn for this long.
 const IN_TURN_FOR: Duration = Duration::from_secs(1);
@@ -55,45 +51,6 @@ pub struct ShortcutCounts {
     pub declined: u64,
 }
 
-struct Search<C> {
-    list: Arc<SearchList>,
-    names: Vec<Name>,
-    /// One for each name, up to the first that is known to end the search.
-    steps: Vec<Step>,
-    /// There is at least one. All are of one pod, because a server's rules may tell pods apart.
-    clients: Vec<Client<C>>,
-    /// `Resolver::changes` when the zone's steps were read.
-    changes: u64,
-    revision: Revision,
-}
-
-impl<C> Search<C> {
-    fn waiting(&self) -> Waiting {
-        let has = |qtype| self.clients.iter().any(|it| it.query.question.qtype == qtype);
-        if !has(RecordType::AAAA) {
-            Waiting::OnlyA
-        } else if has(RecordType::A) || self.steps.iter().any(|step| step.lookups[A].was_sent) {
-            Waiting::Both
-        } else {
-            Waiting::LateAaaa
-        }
-    }
-
-    /// Reads the zone and the cache. What servers have been asked is kept.
-    fn read_steps(&mut self, resolver: &Resolver<Asker<C>>, now: Instant) {
-        let mut old = std::mem::take(&mut self.steps).into_iter();
-        for name in &self.names {
-            let forwarded = old.next().filter(|step| step.lookups.iter().any(|it| it.was_sent));
-            let read = || Step::new(name.clone(), resolver, self.clients[0].arrival, now);
-            self.steps.push(forwarded.unwrap_or_else(read));
-            if self.steps.last().is_some_and(Step::is_last) {
-                break;
-            }
-        }
-        self.changes = resolver.changes();
-    }
-}
-
 /// It stands between the resolver and its caller, and takes the replies to its own questions.
 pub struct Shortcuts<C> {
     searches: BTreeMap<u64, Search<C>>,
@@ -102,8 +59,7 @@ pub struct Shortcuts<C> {
     /// When patience with each search ends, in order.
     deadlines: VecDeque<(Instant, u64)>,
     shares: Shares,
-    /// By the list's ID and the first step.
-    doubted_until: unsync::Cache<(u64, Name), Instant>,
+    history: History,
     in_turn_until: Option<Instant>,
     effects: VecDeque<Effect<C>>,
     pub counts: ShortcutCounts,
@@ -117,7 +73,7 @@ impl<C> Default for Shortcuts<C> {
             last_id: 0,
             deadlines: VecDeque::new(),
             shares: Shares::new(MAX_WAITING),
-            doubted_until: unsync::Cache::new(DOUBTED_NAMES),
+            history: History::default(),
             in_turn_until: None,
             effects: VecDeque::new(),
             counts: ShortcutCounts::default(),
@@ -142,8 +98,10 @@ impl<C> Shortcuts<C> {
         };
         let key = (client.origin, question.name.clone());
         let open = self.by_first_step.get(&key).copied();
-        let doubted_until = self.doubted_until.get(&(list.id, question.name.clone()));
-        if open.is_none() && doubted_until.is_some_and(|&until| now < until) {
+        let past = self.history.get(list, &question.name);
+        let may_have_twin =
+            [A, AAAA].map(|it| it == type_of(question) && past.may_have_twin(it, now));
+        if open.is_none() && past.is_doubted(now) {
             return self.decline(resolver, client, now);
         }
         if resolver.is_behind() || !self.shares.try_take(client.origin, 1) {
@@ -153,6 +111,7 @@ impl<C> Shortcuts<C> {
         }
         if let Some((id, search)) = open.and_then(|id| Some((id, self.searches.get_mut(&id)?))) {
             search.clients.push(client);
+            [A, AAAA].into_iter().for_each(|it| search.may_have_twin[it] |= may_have_twin[it]);
             return self.advance(resolver, id, now);
         }
         let Some(names) = list.steps(&question.name) else {
@@ -164,6 +123,9 @@ impl<C> Shortcuts<C> {
             names,
             steps: Vec::new(),
             clients: vec![client],
+            may_have_twin,
+            likely_end: past.last_step,
+            is_overdue: false,
             changes: 0,
             revision: resolver.routes().revision(),
         };
@@ -229,9 +191,13 @@ impl<C> Shortcuts<C> {
             *at <= now || !searches.contains_key(id)
         };
         while let Some((_, id)) = self.deadlines.pop_front_if(|it| is_over(&self.searches, it)) {
-            // A late query for AAAA waits as long as it would on the long way.
-            if self.searches.get(&id).is_some_and(|it| it.waiting() != Waiting::LateAaaa) {
-                self.finish(resolver, id, Verdict::InDoubt, now);
+            match self.searches.get_mut(&id) {
+                // It waits for the last step as long as it would on the long way.
+                Some(search) if search.is_late() => {
+                    search.is_overdue = true;
+                    self.advance(resolver, id, now);
+                }
+                _ => self.finish(resolver, id, Verdict::InDoubt, now),
             }
         }
     }
@@ -289,7 +255,8 @@ impl<C> Shortcuts<C> {
                 }
             }
             let is_awaited = step.known(A).is_none();
-            if step.is_last() || is_awaited && (is_in_turn || step.lookups[A].may_end_search) {
+            let may_end = step.lookups[A].may_end_search || search.likely_end == Some(at);
+            if step.is_last() || is_awaited && (is_in_turn || may_end) {
                 break;
             }
         }
@@ -324,7 +291,7 @@ impl<C> Shortcuts<C> {
         if verdict == Verdict::InDoubt || !fits || is_in_vain {
             self.doubt(&search.list, first, now);
         }
-        let is_short = fits || search.waiting() == Waiting::LateAaaa;
+        let is_short = fits || search.is_late();
         for client in search.clients {
             let question = &client.query.question;
             let Some(reply) = replies[type_of(question)].clone().filter(|_| is_short) else {
@@ -333,6 +300,12 @@ impl<C> Shortcuts<C> {
             };
             let validity =
                 reply.ttl.filter(|_| fits).and_then(|ttl| reply::validity(steps, ttl, now));
+            if reply.answer.is_positive() {
+                let until = validity.as_ref().map_or(now, |&(until, _)| until);
+                let note =
+                    |past: &mut Past| past.note_given(type_of(question), steps.len() - 1, until);
+                self.history.edit(&search.list, first, note);
+            }
             self.effects.extend(validity.map(|(expires_at, scopes)| {
                 Effect::InsertHotReply(HotReply {
                     question: question.clone(),
@@ -361,7 +334,7 @@ impl<C> Shortcuts<C> {
     }
 
     fn doubt(&mut self, list: &Arc<SearchList>, first: &Name, now: Instant) {
-        self.doubted_until.insert((list.id, first.clone()), now + DOUBT_MEMORY);
+        self.history.edit(list, first, |past| past.doubt(now));
         self.effects.push_back(Effect::RemoveShortcut(first.clone(), list.clone()));
     }
 
@@ -369,10 +342,6 @@ impl<C> Shortcuts<C> {
         self.counts.declined += 1;
         resolver.ask(client.with_channel(Asker::Client), now);
     }
-}
-
-fn type_of(question: &Question) -> usize {
-    if question.qtype == RecordType::A { A } else { AAAA }
 }
 
 fn whose<C>(client: Client<Asker<C>>) -> Result<Client<C>, StepId> {

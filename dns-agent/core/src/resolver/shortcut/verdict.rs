@@ -22,19 +22,22 @@ pub enum Verdict {
 pub enum Waiting {
     OnlyA,
     Both,
-    /// The twin for A may have had the shortcut already. Its resolver would then take a denial of AAAA
-    /// for a name without IPv6 addresses, and look no further.
+    /// Its twin for A may have had the shortcut, so a failure of AAAA at a step that A has passed is no
+    /// reason to stop.
     LateAaaa,
+    /// The same, and nor is silence. musl would give up here, where on the long way it goes on.
+    OverdueAaaa,
 }
 
 pub fn judge(steps: &[Step], waiting: Waiting) -> Verdict {
+    let is_overdue = waiting == Waiting::OverdueAaaa;
+    let is_late = is_overdue || waiting == Waiting::LateAaaa;
     for (at, step) in steps.iter().enumerate() {
         let (a, aaaa) = (&step.lookups[A].state, &step.lookups[AAAA].state);
         let (a, aaaa) = match (a, aaaa) {
             (State::Failed, _) => return Verdict::InDoubt,
-            (State::Known(a), State::Failed) if waiting == Waiting::LateAaaa && !a.exists() => {
-                continue;
-            }
+            (State::Known(a), State::Failed) if is_late && !a.exists() => continue,
+            (State::Known(a), State::Unknown) if is_overdue && !a.exists() => continue,
             (_, State::Failed) => return Verdict::InDoubt,
             (State::Known(a), State::Known(aaaa)) => (a, aaaa),
             (State::Known(a), State::Unknown) if waiting == Waiting::OnlyA => (a, a),

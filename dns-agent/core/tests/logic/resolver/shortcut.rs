@@ -15,7 +15,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use reflex_core::{
     forwarder::{Attempt, AttemptResult, Origin, Purpose},
     resolver::{Asker, Client, Effect, Resolver, Shortcuts},
-    routes::{Arrival, ClusterDns, Freshness, RouteSettings},
+    routes::{Arrival, CacheSettings, ClusterDns, Freshness, RouteSettings},
     search_list::SearchList,
     wire::{Query, Sections},
     zone::ZoneSettings,
@@ -31,6 +31,7 @@ const NO_DATA: &str = "No Error";
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Has {
     Address,
+    ManyAddresses,
     NoData,
     Nothing,
     Error,
@@ -110,9 +111,12 @@ impl Pod {
         let asked = &attempt.question;
         let address: IpAddr =
             if asked.qtype == RecordType::A { "192.0.2.1" } else { "2001:db8::1" }.parse().unwrap();
-        let answers = vec![Record::from_rdata(asked.name.to_wire(), 30, address.into())];
+        let count = if has == Has::ManyAddresses { 28 } else { 1 };
+        let answers = vec![Record::from_rdata(asked.name.to_wire(), 30, address.into()); count];
         let result = match (has, denied(30, 30)) {
-            (Has::Address, _) => AttemptResult::Reply(Sections { answers, ..Sections::default() }),
+            (Has::Address | Has::ManyAddresses, _) => {
+                AttemptResult::Reply(Sections { answers, ..Sections::default() })
+            }
             (Has::NoData, AttemptResult::Reply(soa)) => {
                 AttemptResult::Reply(Sections { flags: 0, ..soa })
             }
@@ -239,6 +243,51 @@ fn aaaa_waits_for_a_slow_server_once_a_has_had_the_shortcut() {
     assert_eq!(pod.got(), [SHORTCUTS[0], ""]);
     pod.answer_all();
     assert_eq!(pod.got(), SHORTCUTS);
+}
+
+#[test]
+fn a_late_aaaa_passes_a_silent_step_that_has_denied_a() {
+    let mut pod = Pod::with_corp();
+    pod.ask("www.example", &["A"]);
+    pod.answer_all();
+    pod.ask("www.example", &BOTH);
+    assert_eq!(pod.asked(), ["www.example.corp.test. AAAA", "www.example. AAAA"]);
+    pod.answer(1, Has::Address);
+    pod.pass(ms(300));
+    assert_eq!(pod.got(), SHORTCUTS);
+}
+
+#[test]
+fn without_a_cache_a_late_aaaa_still_waits_and_no_name_goes_past_the_last_end() {
+    let cache = CacheSettings { max_ttl: Some(0), ..CacheSettings::default() };
+    let mut pod = Pod::new(&["corp.example"], RouteSettings { cache, ..RouteSettings::default() });
+    pod.ask("db.prod", &["A"]);
+    pod.answer_all();
+    pod.ask("db.prod", &["AAAA"]);
+    assert_eq!(pod.asked(), ["db.prod.corp.example. A", "db.prod.corp.example. AAAA"]);
+    pod.pass(ms(400));
+    pod.answer_all();
+    assert_eq!(pod.got(), ["", "2001:db8::1, db.prod.corp.example."]);
+}
+
+#[test]
+fn a_reply_that_is_too_long_for_one_type_sends_both_the_long_way_in_either_order() {
+    for order in [BOTH, ["AAAA", "A"]] {
+        let mut pod = Pod::with_corp();
+        pod.ask("www.example", &order);
+        while let Some(Attempt { question, .. }) = pod.unanswered.first() {
+            let has = match question.qtype {
+                _ if question.name != name("www.example") => Has::Nothing,
+                RecordType::A => Has::ManyAddresses,
+                _ => Has::Address,
+            };
+            pod.answer(0, has);
+        }
+        assert_eq!(pod.got(), [DENIAL; 2]);
+        pod.pass(ms(6000));
+        pod.ask("www.example", &order);
+        assert_eq!((pod.got(), pod.asked().len()), ([DENIAL; 2], 0));
+    }
 }
 
 #[test]
