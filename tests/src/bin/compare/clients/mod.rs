@@ -56,8 +56,11 @@ fn name_of(stage: &Stage, stream: usize, names: Names, number: usize) -> (String
         Names::AbsentEndpoints => inside(format!("{label}.big"), &DENIAL),
         Names::Searched => {
             // Every other one has been asked for before.
-            let label =
-                if number % 2 == 0 { label } else { format!("{}{}", stage.tag, number % 6) };
+            let label = if number.is_multiple_of(2) {
+                label
+            } else {
+                format!("{}{}", stage.tag, number % 6)
+            };
             let service = number % shape.services;
             let (name, found) = match number / 2 % 4 {
                 0 => {
