@@ -141,7 +141,7 @@ fn room_grows_with_the_number_of_services_up_to_a_limit() {
     let numbered = |own| service(&format!("shop/s{own}"), "10.96.0.1");
     put_all(&mut store, Services, (0..40_000).map(numbered));
     assert!(store.objects(Services).all(|own| omission(Some(own)).is_none()));
-    put_all(&mut store, Services, (40_000..80_000).map(numbered));
+    put_all(&mut store, Services, (40_000..100_000).map(numbered));
     assert!(store.bytes(Services) <= (16 << 20) + 10_000 * 2048);
     assert!(store.get(Services, &key("shop/")).is_some());
 }
