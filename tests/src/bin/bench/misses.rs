@@ -19,6 +19,9 @@ const PODS: usize = 4;
 const HOT_REPLIES: usize = 8192;
 
 pub fn run(bench: &mut TimingCluster) {
+    // Hot replies of earlier parts would expire during this one, and leave room in the kernel.
+    bench.agent.stop();
+    bench.agent = bench.cluster.start_agent("");
     let pods = [(); PODS].map(|()| bench.add_served_pod());
     let asking =
         |cases: &[CheckedQuery]| Generator::new(pods.iter().map(|pod| Client::new(pod)), cases);

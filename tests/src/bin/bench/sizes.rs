@@ -24,7 +24,7 @@ pub fn run(rounds: usize) {
         ("1,000", 1000, ""),
         ("10,000", 10_000, ""),
         ("100,000 with --max-records 500000", 100_000, "--max-records 500000"),
-        ("100,000, which overflow the maps", 100_000, ""),
+        ("100,000 with the default", 100_000, ""),
     ];
     let nodes = zones.map(|(title, size, flags)| {
         let cluster = ManifestCluster::default();
@@ -62,7 +62,7 @@ pub fn run(rounds: usize) {
     (0..*size).for_each(|_| all.exchange(1));
     let [answered, punted] = [0, 1].map(|at| count()[at] - before[at]);
     println!(
-        "  with full maps: {answered} answered in the kernel, {punted} punted, {} lost",
+        "  with the default: {answered} answered in the kernel, {punted} punted, {} lost",
         all.lost
     );
 }
