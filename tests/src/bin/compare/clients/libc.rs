@@ -1,15 +1,21 @@
 //! Lookups through `getaddrinfo`.
 
 use std::{
+    net::IpAddr,
     sync::mpsc::{Receiver, RecvTimeoutError, channel},
     thread,
     time::Duration,
 };
 
-use reflex_lab::{millis, namespace::Namespace, node::DNS, stub::StubResolver};
+use reflex_lab::{
+    millis, namespace::Namespace, node::DNS, scripted::address_of, stub::StubResolver,
+};
 
 use super::lookup::Lookup;
-use crate::scenario::{Load, Shape, Transport};
+use crate::{
+    scenario::{Load, Names, Shape, Transport},
+    servers::internet::ipv6_address_of,
+};
 
 /// Over TCP glibc waits for ever, so a lookup that takes this long has failed.
 const HANG_LIMIT: Duration = Duration::from_secs(30);
@@ -54,7 +60,9 @@ impl LibcClient {
             let at = results.iter().position(|result| result.name == lookup.name).unwrap();
             let result = results.swap_remove(at);
             let addresses = Vec::from_iter(result.addresses.iter().map(ToString::to_string));
-            let has_succeeded = !addresses.is_empty() && result.took < HANG_LIMIT;
+            let has_succeeded = !addresses.is_empty()
+                && result.took < HANG_LIMIT
+                && !(load.names == Names::Searched && hides_failure(lookup, &result.addresses));
             lookup.answer = has_succeeded.then(|| addresses.join(" "));
             lookup.took = Some(result.took);
         }
@@ -68,4 +76,14 @@ impl LibcClient {
             wait = millis(200);
         }
     }
+}
+
+/// Libc does not report every query that fails. It returns the other family's addresses, or goes on
+/// through the search list to the bare name. Such a lookup counts as failed in either run.
+fn hides_failure(lookup: &Lookup, addresses: &[IpAddr]) -> bool {
+    let expected = lookup.expected.iter().flat_map(|answer| answer.split(' '));
+    let expected = Vec::from_iter(expected.map(|address| address.parse::<IpAddr>().unwrap()));
+    let of_bare_name = [Some(address_of(&lookup.name)), ipv6_address_of(&lookup.name)];
+    let is_explained = |it: &IpAddr| expected.contains(it) || of_bare_name.contains(&Some(*it));
+    addresses != expected && addresses.iter().all(is_explained)
 }
