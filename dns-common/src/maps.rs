@@ -313,7 +313,7 @@ pub const TRACED_BYTES: usize = 1536;
 pub const HAND_BACK_MARK: u32 = 0x5246_4c58;
 /// The packet mark on a reply that the agent sends from inside a pod, for the hook there to turn
 /// round. A pod can set a mark too, so the socket must also be in `reflex_senders`. Replies to the
-/// node have this mark as well.
+/// node have this mark as well, and so have the hook's own until they reach the pod's ingress.
 pub const REPLY_MARK: u32 = 0x5246_4c52;
 /// The hop limit of the agent's own queries and of those that it hands back. Hooks pass them.
 pub const AGENT_HOP_LIMIT: u8 = 255;

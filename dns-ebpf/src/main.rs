@@ -93,7 +93,10 @@ pub fn reflex_inside(context: TcContext) -> i32 {
     match datapath::process_packet(&context, AnyHook::Pod, take_link(&context)) {
         Action::Continue => TCX_NEXT,
         Action::Consume => consume_at_egress(),
-        Action::SendBack => redirect_to_ingress(&context),
+        Action::SendBack => {
+            context.set_mark(REPLY_MARK);
+            redirect_to_ingress(&context)
+        }
     }
 }
 
@@ -101,8 +104,12 @@ pub fn reflex_inside(context: TcContext) -> i32 {
 #[classifier]
 pub fn reflex_inside_in(context: TcContext) -> i32 {
     let link = take_link(&context);
-    exchanges::note_reply(&context, link, false);
     trace::trace_reply_inside(&context, link);
+    // The hook's own reply answers neither a check nor a steered query, so skip both lookups.
+    if take_reply_mark(&context) {
+        return TCX_NEXT;
+    }
+    exchanges::note_reply(&context, link, false);
     if link & INSIDE_POD != 0 {
         restore::restore_source(&context);
     }
@@ -150,12 +157,18 @@ pub fn reflex_node_in(context: TcContext) -> i32 {
         let link = if is_bare { link | NO_LINK_HEADER } else { link };
         trace::trace_reply(&context, link, AnyHook::Node);
     }
+    if take_reply_mark(&context) { TC_ACT_OK } else { TCX_NEXT }
+}
+
+/// Clears the mark, so that no firewall rule or route is chosen by it.
+#[inline(always)]
+fn take_reply_mark(context: &TcContext) -> bool {
     // SAFETY: the context is valid while the program runs.
-    if unsafe { (*context.skb.skb).mark } != REPLY_MARK {
-        return TCX_NEXT;
+    let is_marked = unsafe { (*context.skb.skb).mark } == REPLY_MARK;
+    if is_marked {
+        context.set_mark(0);
     }
-    context.set_mark(0);
-    TC_ACT_OK
+    is_marked
 }
 
 #[inline(always)]

@@ -32,6 +32,8 @@ fn macvlan_pods_are_served_each_under_its_own_permit_and_left_alone_by_a_dead_ag
         pod
     });
     deny_pods(node, &[&denied]);
+    // A pod may filter or route by mark, and no reply on the ordinary path has one.
+    allowed.nft("marks", "chain in { type filter hook prerouting priority 0; mark != 0 drop; }");
     let stubs = [Libc::Glibc, Libc::Musl].map(StubResolver::build);
     for flags in ["--tc-mode tcx", "--tc-mode netlink", "--tc-mode netlink"] {
         let agent = cluster.start_agent(flags);
