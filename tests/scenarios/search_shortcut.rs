@@ -285,3 +285,20 @@ fn a_slow_step_costs_no_more_time_than_on_the_long_way() {
     let first = cluster.internet.received("both.example.corp.test.")[0].at;
     assert!(asked[0].at < first + millis(700), "the steps were taken in turn");
 }
+
+#[test]
+fn a_server_that_drops_aaaa_costs_glibc_no_second_timeout() {
+    let (cluster, agent) = start("--search-shortcut");
+    let (pod, stub) = (&cluster.pod, StubResolver::build(Libc::Glibc));
+    await_shortcut(pod);
+    cluster.internet.set_script(|received| {
+        let is_aaaa = received.query.queries[0].query_type == RecordType::AAAA;
+        if is_aaaa && received.name == "www.example." { Vec::new() } else { script(received) }
+    });
+    let first_step = || Client::new(pod).ask(&shop_fqdn("www.example"), RecordType::A).addresses();
+    assert_eq!(first_step(), [address_of("www.example")]);
+    // The first timeout makes glibc repeat both queries. A second would come at a later step.
+    let (queries, addresses) = count_queries(&agent, &stub, pod, "www.example");
+    assert_eq!(addresses, address_of("www.example").to_string());
+    assert!(queries <= 4, "{queries}");
+}

@@ -36,7 +36,9 @@ impl Past {
         self.doubted_until = Some(now + DOUBT_MEMORY);
     }
 
+    /// That ends a doubt, or the twin of this reply would be denied.
     pub fn note_given(&mut self, qtype: usize, step: usize, until: Instant) {
+        self.doubted_until = None;
         self.given_until[qtype] = self.given_until[qtype].max(Some(until));
         self.last_step = Some(step);
     }

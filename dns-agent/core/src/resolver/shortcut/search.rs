@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     step::{A, AAAA, Step, type_of},
-    verdict::Waiting,
+    verdict::{Verdict, Waiting, judge},
 };
 use crate::{
     resolver::{effect::Client, serving::Resolver},
@@ -20,8 +20,10 @@ pub struct Search<C> {
     pub steps: Vec<Step>,
     /// There is at least one. All are of one pod, because a server's rules may tell pods apart.
     pub clients: Vec<Client<C>>,
-    /// For each type, whether a client's twin of the other type may have had the shortcut.
-    pub may_have_twin: [bool; 2],
+    /// Whether a client's twin of the other type may have had the shortcut. That lookup would take a
+    /// denial for a name without such addresses. Queries do not show which lookup they are of, so then
+    /// no client is denied for slowness.
+    pub is_late: bool,
     /// The step at which the last search for this name has ended.
     pub likely_end: Option<usize>,
     pub is_overdue: bool,
@@ -31,24 +33,25 @@ pub struct Search<C> {
 }
 
 impl<C> Search<C> {
-    fn count(&self, qtype: usize) -> usize {
-        self.clients.iter().filter(|client| type_of(&client.query.question) == qtype).count()
+    fn has(&self, qtype: usize) -> bool {
+        self.clients.iter().any(|client| type_of(&client.query.question) == qtype)
     }
 
-    /// Whether a lookup may have one type's addresses and wait here for the other's. It would take a
-    /// denial for a name without such addresses, and look no further.
-    pub fn is_late(&self) -> bool {
-        [A, AAAA]
-            .into_iter()
-            .any(|it| self.may_have_twin[it] && self.count(it) > self.count(1 - it))
+    /// Takes out the queries for A that would otherwise wait for a late AAAA, once they have a verdict.
+    pub fn take_ready(&mut self) -> Option<(Vec<Client<C>>, Verdict)> {
+        let is_held_up = self.is_late && self.has(A) && self.has(AAAA);
+        let verdict = is_held_up.then(|| judge(&self.steps, Waiting::OnlyA));
+        let verdict = verdict.filter(|&it| it != Verdict::Open)?;
+        let ready = self.clients.extract_if(.., |client| type_of(&client.query.question) == A);
+        Some((ready.collect(), verdict))
     }
 
     pub fn waiting(&self) -> Waiting {
-        match self.count(AAAA) {
-            0 => Waiting::OnlyA,
-            _ if !self.is_late() => Waiting::Both,
-            _ if self.is_overdue => Waiting::OverdueAaaa,
-            _ => Waiting::LateAaaa,
+        match (self.has(AAAA), self.is_late, self.is_overdue) {
+            (false, ..) => Waiting::OnlyA,
+            (_, false, _) => Waiting::Both,
+            (_, true, false) => Waiting::LateAaaa,
+            (_, true, true) => Waiting::OverdueAaaa,
         }
     }
 

@@ -99,8 +99,7 @@ impl<C> Shortcuts<C> {
         let key = (client.origin, question.name.clone());
         let open = self.by_first_step.get(&key).copied();
         let past = self.history.get(list, &question.name);
-        let may_have_twin =
-            [A, AAAA].map(|it| it == type_of(question) && past.may_have_twin(it, now));
+        let is_late = past.may_have_twin(type_of(question), now);
         if open.is_none() && past.is_doubted(now) {
             return self.decline(resolver, client, now);
         }
@@ -111,7 +110,7 @@ impl<C> Shortcuts<C> {
         }
         if let Some((id, search)) = open.and_then(|id| Some((id, self.searches.get_mut(&id)?))) {
             search.clients.push(client);
-            [A, AAAA].into_iter().for_each(|it| search.may_have_twin[it] |= may_have_twin[it]);
+            search.is_late |= is_late;
             return self.advance(resolver, id, now);
         }
         let Some(names) = list.steps(&question.name) else {
@@ -123,7 +122,7 @@ impl<C> Shortcuts<C> {
             names,
             steps: Vec::new(),
             clients: vec![client],
-            may_have_twin,
+            is_late,
             likely_end: past.last_step,
             is_overdue: false,
             changes: 0,
@@ -193,7 +192,7 @@ impl<C> Shortcuts<C> {
         while let Some((_, id)) = self.deadlines.pop_front_if(|it| is_over(&self.searches, it)) {
             match self.searches.get_mut(&id) {
                 // It waits for the last step as long as it would on the long way.
-                Some(search) if search.is_late() => {
+                Some(search) if search.is_late => {
                     search.is_overdue = true;
                     self.advance(resolver, id, now);
                 }
@@ -238,6 +237,12 @@ impl<C> Shortcuts<C> {
         if verdict != Verdict::Open {
             return self.finish(resolver, id, verdict, now);
         }
+        if let Some((clients, verdict)) = search.take_ready() {
+            let Some(search) = self.searches.remove(&id) else { return };
+            self.reply(resolver, &search, clients, verdict, now);
+            self.searches.insert(id, search);
+            return self.advance(resolver, id, now);
+        }
         // A is asked for every query, because some servers deny a name that only lacks AAAA.
         let types = if search.waiting() == Waiting::OnlyA { 1 } else { TYPES.len() };
         let is_in_turn = self.in_turn_until.is_some_and(|until| now < until);
@@ -269,11 +274,24 @@ impl<C> Shortcuts<C> {
         verdict: Verdict,
         now: Instant,
     ) {
-        let Some(search) = self.searches.remove(&id) else { return };
-        let (origin, first) = (search.clients[0].origin, &search.names[0]);
-        self.by_first_step.remove(&(origin, first.clone()));
-        search.clients.iter().for_each(|_| self.shares.give_back(origin, 1));
+        let Some(mut search) = self.searches.remove(&id) else { return };
+        self.by_first_step.remove(&(search.clients[0].origin, search.names[0].clone()));
         self.charge_needless(resolver, &search.steps, now);
+        let clients = std::mem::take(&mut search.clients);
+        self.reply(resolver, &search, clients, verdict, now);
+    }
+
+    /// `clients` have been taken out of the search.
+    fn reply(
+        &mut self,
+        resolver: &mut Resolver<Asker<C>>,
+        search: &Search<C>,
+        clients: Vec<Client<C>>,
+        verdict: Verdict,
+        now: Instant,
+    ) {
+        let (origin, first) = (clients[0].origin, &search.names[0]);
+        clients.iter().for_each(|_| self.shares.give_back(origin, 1));
         let (steps, replies) = match verdict {
             // At step zero the name itself exists.
             Verdict::EndsAt(last @ 1..) if search.list.is_taken_by_all(last) => {
@@ -288,11 +306,8 @@ impl<C> Shortcuts<C> {
         let is_in_vain = verdict == Verdict::NoAddress
             && sent
                 .any(|it| it.forward.as_ref().is_some_and(|it| resolver.cached(it, now).is_none()));
-        if verdict == Verdict::InDoubt || !fits || is_in_vain {
-            self.doubt(&search.list, first, now);
-        }
-        let is_short = fits || search.is_late();
-        for client in search.clients {
+        let is_short = fits || search.is_late;
+        for client in clients {
             let question = &client.query.question;
             let Some(reply) = replies[type_of(question)].clone().filter(|_| is_short) else {
                 self.decline(resolver, client, now);
@@ -319,6 +334,9 @@ impl<C> Shortcuts<C> {
             }));
             self.counts.taken += 1;
             self.effects.push_back(Effect::Reply(client, reply));
+        }
+        if verdict == Verdict::InDoubt || !fits || is_in_vain {
+            self.doubt(&search.list, first, now);
         }
     }
 

@@ -9,6 +9,7 @@ mod outside_domains;
 mod retention;
 mod routing;
 mod shortcut;
+mod shortcut_timing;
 mod simulation;
 mod transports;
 mod upstreams;
