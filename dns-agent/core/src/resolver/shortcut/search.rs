@@ -40,7 +40,7 @@ impl<C> Search<C> {
     /// Takes out the queries for A that would otherwise wait for a late AAAA, once they have a verdict.
     pub fn take_ready(&mut self) -> Option<(Vec<Client<C>>, Verdict)> {
         let is_held_up = self.is_late && self.has(A) && self.has(AAAA);
-        let verdict = is_held_up.then(|| judge(&self.steps, Waiting::OnlyA));
+        let verdict = is_held_up.then(|| judge(&self.steps, Waiting::ABesideLateAaaa));
         let verdict = verdict.filter(|&it| it != Verdict::Open)?;
         let ready = self.clients.extract_if(.., |client| type_of(&client.query.question) == A);
         Some((ready.collect(), verdict))

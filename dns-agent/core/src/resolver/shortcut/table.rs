@@ -239,9 +239,12 @@ impl<C> Shortcuts<C> {
         }
         if let Some((clients, verdict)) = search.take_ready() {
             let Some(search) = self.searches.remove(&id) else { return };
-            self.reply(resolver, &search, clients, verdict, now);
+            let is_doubted = self.reply(resolver, &search, clients, verdict, now);
             self.searches.insert(id, search);
-            return self.advance(resolver, id, now);
+            return match is_doubted {
+                true => self.finish(resolver, id, Verdict::InDoubt, now),
+                false => self.advance(resolver, id, now),
+            };
         }
         // A is asked for every query, because some servers deny a name that only lacks AAAA.
         let types = if search.waiting() == Waiting::OnlyA { 1 } else { TYPES.len() };
@@ -281,7 +284,7 @@ impl<C> Shortcuts<C> {
         self.reply(resolver, &search, clients, verdict, now);
     }
 
-    /// `clients` have been taken out of the search.
+    /// `clients` have been taken out of the search. Returns whether the name is now in doubt.
     fn reply(
         &mut self,
         resolver: &mut Resolver<Asker<C>>,
@@ -289,7 +292,7 @@ impl<C> Shortcuts<C> {
         clients: Vec<Client<C>>,
         verdict: Verdict,
         now: Instant,
-    ) {
+    ) -> bool {
         let (origin, first) = (clients[0].origin, &search.names[0]);
         clients.iter().for_each(|_| self.shares.give_back(origin, 1));
         let (steps, replies) = match verdict {
@@ -306,7 +309,10 @@ impl<C> Shortcuts<C> {
         let is_in_vain = verdict == Verdict::NoAddress
             && sent
                 .any(|it| it.forward.as_ref().is_some_and(|it| resolver.cached(it, now).is_none()));
-        let is_short = fits || search.is_late;
+        // A late query gains nothing from a denial, unless its twin is here to be denied with it.
+        let mut types = clients.iter().chain(&search.clients).map(|it| it.query.question.qtype);
+        let is_alone = types.all(|it| it == clients[0].query.question.qtype);
+        let is_short = fits || search.is_late && is_alone;
         for client in clients {
             let question = &client.query.question;
             let Some(reply) = replies[type_of(question)].clone().filter(|_| is_short) else {
@@ -335,9 +341,11 @@ impl<C> Shortcuts<C> {
             self.counts.taken += 1;
             self.effects.push_back(Effect::Reply(client, reply));
         }
-        if verdict == Verdict::InDoubt || !fits || is_in_vain {
+        let is_doubted = verdict == Verdict::InDoubt || !fits || is_in_vain;
+        if is_doubted {
             self.doubt(&search.list, first, now);
         }
+        is_doubted
     }
 
     /// No client would have asked the questions beyond the step that has ended the search.

@@ -27,11 +27,14 @@ pub enum Waiting {
     LateAaaa,
     /// The same, and nor is silence. musl would give up here, where on the long way it goes on.
     OverdueAaaa,
+    /// A query for A beside a late AAAA. It must pass every step that the other will.
+    ABesideLateAaaa,
 }
 
 pub fn judge(steps: &[Step], waiting: Waiting) -> Verdict {
     let is_overdue = waiting == Waiting::OverdueAaaa;
-    let is_late = is_overdue || waiting == Waiting::LateAaaa;
+    let is_late = !matches!(waiting, Waiting::OnlyA | Waiting::Both);
+    let needs_only_a = matches!(waiting, Waiting::OnlyA | Waiting::ABesideLateAaaa);
     for (at, step) in steps.iter().enumerate() {
         let (a, aaaa) = (&step.lookups[A].state, &step.lookups[AAAA].state);
         let (a, aaaa) = match (a, aaaa) {
@@ -40,7 +43,7 @@ pub fn judge(steps: &[Step], waiting: Waiting) -> Verdict {
             (State::Known(a), State::Unknown) if is_overdue && !a.exists() => continue,
             (_, State::Failed) => return Verdict::InDoubt,
             (State::Known(a), State::Known(aaaa)) => (a, aaaa),
-            (State::Known(a), State::Unknown) if waiting == Waiting::OnlyA => (a, a),
+            (State::Known(a), State::Unknown) if needs_only_a => (a, a),
             _ => return Verdict::Open,
         };
         match (a.exists(), aaaa.exists()) {

@@ -333,3 +333,42 @@ fn both_types_take_the_same_way() {
     }
     assert!(shortcuts > 200);
 }
+
+/// A name that has just had the shortcut is answered type by type. Even so, A is never denied while AAAA
+/// gets the addresses of a step that has both, and a reply for A that is too long is never given.
+#[test]
+fn a_late_pair_never_loses_its_ipv4_addresses() {
+    use Has::{Address, Error, ManyAddresses, NoData, Nothing};
+    let steps = ["www.example.a.test.", "www.example.b.test.", "www.example."];
+    let mut shortcuts = 0;
+    for seed in 0..4000 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let choices = [Nothing, Nothing, Nothing, Address, Address, ManyAddresses, NoData, Error];
+        let world = steps.map(|_| [(); 2].map(|()| *choices.choose(&mut random).unwrap()));
+        let cache = CacheSettings { max_ttl: Some(0), ..CacheSettings::default() };
+        let settings = RouteSettings { cache, ..RouteSettings::default() };
+        let mut pod = Pod::new(&["a.test", "b.test"], settings);
+        pod.ask("www.example", &BOTH);
+        pod.answer_all();
+        pod.ask("www.example", if random.random() { &BOTH } else { &["AAAA", "A"] });
+        while !pod.unanswered.is_empty() {
+            let at = random.random_range(0..pod.unanswered.len());
+            let asked = &pod.unanswered[at].question;
+            let step = steps.iter().position(|step| *step == asked.name.as_str()).unwrap();
+            pod.answer(at, world[step][usize::from(asked.qtype == RecordType::AAAA)]);
+            pod.pass(ms(random.random_range(0..150)));
+        }
+        let [a, aaaa] = pod.got();
+        let last = steps.iter().zip(world).find(|(_, has)| has[0] != Nothing);
+        let is_right = match last {
+            Some((step, [Address, _])) if a != DENIAL => {
+                shortcuts += 1;
+                a == format!("192.0.2.1, {step}")
+            }
+            Some((_, [NoData, _])) => [DENIAL, NO_DATA].contains(&a) && !aaaa.is_empty(),
+            _ => [a, aaaa] == [DENIAL; 2],
+        };
+        assert!(is_right, "seed {seed}: {world:?} gives {a} and {aaaa}");
+    }
+    assert!(shortcuts > 400);
+}
