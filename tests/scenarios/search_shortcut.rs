@@ -96,7 +96,7 @@ fn every_resolver_gets_what_it_gets_from_cluster_dns() {
                  bank.svc db.shop db-0.db db-1.db.shop db-9.db WWW.Example www.example.shop \
                  www.example.shop.svc both.example.shop.svc.cluster.local.example";
     let names = Vec::from_iter(names.split(' ').map(str::to_owned));
-    for client in SearchingClient::all() {
+    for (at, client) in SearchingClient::all().into_iter().enumerate() {
         for wants_canonical in [false, true] {
             let expected = client.look_up(&plain, &names, wants_canonical);
             assert_eq!(expected[0].addresses, [address_of(&names[0])]);
@@ -114,11 +114,14 @@ fn every_resolver_gets_what_it_gets_from_cluster_dns() {
                 }
             }
         }
-        // The shortcut is what it has been getting.
-        let (new, taken) = (new_name(), || agent.metric("search_shortcuts_total", &["taken"]));
+        // The shortcut is what it has been getting. The name is not random, because the names that end
+        // in `shop` have suspended the shortcut for all others with the same hash.
+        let new = format!("fresh{at}.example");
+        let taken = || agent.metric("search_shortcuts_total", &["taken"]);
         let before = taken();
         let found = client.look_up(&cluster.pod, std::slice::from_ref(&new), false);
-        assert_eq!((&found[0].addresses[..], taken() - before), (&[address_of(&new)][..], 2));
+        assert_eq!(found[0].addresses, [address_of(&new)], "{}", client.title);
+        assert_eq!(taken() - before, 2, "{}", client.title);
     }
 }
 

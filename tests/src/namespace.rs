@@ -88,10 +88,11 @@ impl Namespace {
             .stdin(Stdio::null());
         let prepare = move || {
             set_pdeathsig(Signal::SIGKILL)?;
-            setns(&file, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(Some(c"etc"), c"/etc", Some(c"overlay"), MsFlags::MS_RDONLY, Some(&*layers))?;
-            Ok(mount(Some(&*run), c"/run", NOTHING, MsFlags::MS_BIND, NOTHING)?)
+            mount(Some(&*run), c"/run", NOTHING, MsFlags::MS_BIND, NOTHING)?;
+            // This comes last, so that an agent never finds the machine's `resolv.conf` in a pod.
+            Ok(setns(&file, CloneFlags::CLONE_NEWNET)?)
         };
         // SAFETY: the closure only makes system calls. It neither allocates nor locks, so it is
         // safe between fork and exec.
