@@ -130,7 +130,7 @@ async fn serve(config: &Config, loader: Loader) -> Result<(), Error> {
 
     let mut tasks = JoinSet::new();
     tasks.spawn(relay_log(log));
-    tasks.spawn(flows.sweep());
+    tasks.spawn(flows.clone().sweep());
     let inspector =
         Arc::new(Inspector::new(&config.cluster.node, started_at, &commands, telemetry.clone()));
     if let Some(socket) = sockets.control {
@@ -152,8 +152,17 @@ async fn serve(config: &Config, loader: Loader) -> Result<(), Error> {
     let zone = config.cluster.zone(&DnsRules::default());
     let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
     resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
-    let maps =
-        EngineMaps { records, controls, lease, permits, exchanges, senders, streams, search };
+    let maps = EngineMaps {
+        records,
+        controls,
+        lease,
+        permits,
+        exchanges,
+        senders,
+        streams,
+        search,
+        flows,
+    };
     let conntrack = if config.cluster.skips_node { None } else { Conntrack::open() };
     let engine = Engine::new(resolver, maps, conntrack, telemetry.clone())?;
     let mut engine = threads::spawn("engine", move || {

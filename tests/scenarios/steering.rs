@@ -5,13 +5,16 @@ use std::{io::ErrorKind, time::Instant};
 use hickory_proto::rr::RecordType::A;
 use nix::sys::signal::Signal;
 use reflex_lab::{
+    agent::Agent,
     backend::{Fault, FaultInjector, set_black_hole},
     client::{Client, query, shop_fqdn},
     cluster::{Cluster, ManifestCluster},
     eventually, millis,
     node::{DNS, DNS6},
+    objects,
     stub::{Libc, StubResolver},
 };
+use serde_json::json;
 
 use crate::checks::assert_resolves;
 
@@ -131,4 +134,24 @@ fn it_passes_for_a_backend_and_beside_a_foreign_filter() {
     assert_resolves(&Client::new(&cluster.pod), "a.example");
     Client::new(&cluster.backends[0]).send(&query("b.example", A));
     assert_eq!((agent.queries(&["pass", "miss"]), agent.queries(&["steer"])), (2, 0));
+}
+
+#[test]
+fn a_slow_reply_to_a_steered_query_arrives_although_the_agent_stops_or_is_turned_off() {
+    let cluster = Cluster::start("");
+    let client = Client::new(&cluster.pod).with_timeout(millis(4000));
+    let ask = |agent: &Agent, name| {
+        cluster.internet.set_delay(millis(1000));
+        client.send(&query(name, A));
+        agent.await_metric("queries_total", &["steer", "miss"], 1);
+    };
+    let agent = cluster.start_agent("--misses steer");
+    ask(&agent, "stops.example");
+    agent.terminate();
+    assert!(client.receive().is_some(), "the reply is lost when the agent stops");
+
+    let agent = cluster.start_agent("--misses steer");
+    ask(&agent, "off.example");
+    cluster.api.apply(&objects::config_map("kube-system/reflex", json!({"mode": "off"})));
+    assert!(client.receive().is_some(), "the reply is lost when the mode is off");
 }

@@ -21,8 +21,8 @@ use reflex_core::{
     streams::Segment,
 };
 use reflex_kernel::{
-    AsyncRing, BpfRecordMaps, Conntrack, Controls, Exchanges, Lease, PermitMap, ReadyRing, Ring,
-    SearchMap, Senders, StreamMap,
+    AsyncRing, BpfRecordMaps, Conntrack, Controls, Exchanges, Flows, Lease, PermitMap, ReadyRing,
+    Ring, SearchMap, Senders, StreamMap,
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -69,6 +69,7 @@ pub struct EngineMaps {
     pub senders: Senders,
     pub streams: StreamMap,
     pub search: SearchMap,
+    pub flows: Flows,
 }
 
 pub struct Engine {
@@ -80,6 +81,7 @@ pub struct Engine {
     steered_backends: Vec<SocketAddr>,
     has_client_rules: bool,
     lease: Lease,
+    flows: Flows,
     promptness: Promptness,
     pub(super) responder: Responder,
     pub(super) checker: Checker,
@@ -104,8 +106,17 @@ impl Engine {
         conntrack: Option<Conntrack>,
         telemetry: Arc<Telemetry>,
     ) -> io::Result<Self> {
-        let EngineMaps { records, controls, lease, permits, exchanges, senders, streams, search } =
-            maps;
+        let EngineMaps {
+            records,
+            controls,
+            lease,
+            permits,
+            exchanges,
+            senders,
+            streams,
+            search,
+            flows,
+        } = maps;
         let question = check_question(resolver.routes().zone().domain());
         let mut engine = Self {
             resolver,
@@ -116,6 +127,7 @@ impl Engine {
             steered_backends: Vec::new(),
             has_client_rules: false,
             lease,
+            flows,
             promptness: Promptness::default(),
             responder: Responder::new(senders, streams, telemetry.clone())?,
             checker: Checker::new(permits, exchanges.clone(), question, telemetry.clone()),
@@ -211,11 +223,13 @@ impl Engine {
     /// A query that has waited beyond the deadline has been sent again, by the ordinary path.
     fn is_draining(&self, ends_at: Instant) -> bool {
         let now = Instant::now();
-        let is_busy = self.resolver.waiting() > 0
+        let holds_queries = self.resolver.waiting() > 0
             || self.checker.holds_queries()
             || !self.held_syns.is_empty()
             || self.responder.tcp.streams.count() > 0;
-        now < ends_at || is_busy && now < ends_at + DEADLINE
+        // Without its hook, the reply to a steered query would come from the wrong address.
+        let is_busy = || holds_queries || self.flows.has_younger_than(DEADLINE);
+        now < ends_at || now < ends_at + DEADLINE && is_busy()
     }
 
     /// Without its hook a connection could not even be reset, so those that are left end here.
