@@ -88,6 +88,14 @@ fn load_datapath(
     Ok((datapath, sentinel))
 }
 
+/// The Corefile is not known yet, so the zone starts with the default rules.
+fn new_resolver<C>(config: &Config, upstreams: &Upstreams, now: Instant) -> Resolver<C> {
+    let zone = config.cluster.zone(&DnsRules::default());
+    let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), now);
+    resolver.set_upstreams(upstreams.servers().to_vec(), now);
+    resolver
+}
+
 async fn serve(config: &Config, loader: Loader) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -149,9 +157,7 @@ async fn serve(config: &Config, loader: Loader) -> Result<(), Error> {
     let reader = TraceReader::new(telemetry.clone(), handed_back, to_trial);
     let reader = threads::spawn("traces", move || reader.run(traces, stopping))?;
 
-    let zone = config.cluster.zone(&DnsRules::default());
-    let mut resolver = Resolver::new(zone, config.routes.clone(), rand::random(), started_at);
-    resolver.set_upstreams(upstreams.servers().to_vec(), started_at);
+    let resolver = new_resolver(config, &upstreams, started_at);
     let maps = EngineMaps {
         records,
         controls,
