@@ -332,12 +332,29 @@ impl ClusterZone<'_> {
     fn ttls(&self, cache: Option<&CacheConfig>) -> (u32, OtherTtls) {
         let ttl = self.config.ttl;
         let soa_minimum = ttl.min(MAX_SOA_TTL);
+        let pointer = cache.map_or(ttl, |cache| pointer_ttl(ttl, cache));
         let services = self.domain.under("svc").unwrap_or_default();
         let sees_services = |zone| services.within(zone).is_some();
         let Some(cache) = cache.filter(|cache| cache.zones.iter().any(sees_services)) else {
-            return (ttl, OtherTtls { soa_minimum, denial: soa_minimum, max: u32::MAX });
+            return (ttl, OtherTtls { soa_minimum, denial: soa_minimum, pointer, max: u32::MAX });
         };
         let denial = cache.denial.map_or(soa_minimum, |limits| limits.apply(soa_minimum));
-        (cache.success.apply(ttl), OtherTtls { soa_minimum, denial, max: cache.success.max })
+        (
+            cache.success.apply(ttl),
+            OtherTtls { soa_minimum, denial, pointer, max: cache.success.max },
+        )
+    }
+}
+
+/// Where the cache sees only some reverse names, all get the lower of the two TTLs.
+fn pointer_ttl(own: u32, cache: &CacheConfig) -> u32 {
+    let cached = cache.success.apply(own);
+    let has_zone = |is_it: fn(&Name) -> bool| cache.zones.iter().any(is_it);
+    if has_zone(|zone| zone.is_root() || zone.as_str() == "arpa.") {
+        cached
+    } else if has_zone(Name::is_reverse_zone) {
+        cached.min(own)
+    } else {
+        own
     }
 }

@@ -164,9 +164,10 @@ impl Zone {
                 (names, certainty, Vec::new())
             }
         };
-        let pointers = targets
-            .iter()
-            .map(|target| self.record(name, RData::PTR(rdata::PTR(target.to_wire()))));
+        let ttl = self.settings.other_ttls().pointer;
+        let pointers = targets.iter().map(|target| {
+            Record::from_rdata(name.to_wire(), ttl, RData::PTR(rdata::PTR(target.to_wire())))
+        });
         Some(ZoneLookup {
             found: Found::Reply(self.positive(pointers.collect(), Vec::new())),
             certainty,

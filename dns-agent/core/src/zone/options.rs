@@ -75,6 +75,8 @@ pub struct OtherTtls {
     pub soa_minimum: u32,
     /// The TTL of the SOA in a denial.
     pub denial: u32,
+    /// The TTL of a reverse name, which a cache of the cluster's domain does not see.
+    pub pointer: u32,
     /// The most for any record.
     pub max: u32,
 }

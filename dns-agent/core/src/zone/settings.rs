@@ -63,6 +63,7 @@ impl ZoneSettings {
         self.options.other_ttls.unwrap_or(OtherTtls {
             soa_minimum: ttl,
             denial: ttl,
+            pointer: self.ttl,
             max: u32::MAX,
         })
     }

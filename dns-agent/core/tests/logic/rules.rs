@@ -273,6 +273,29 @@ fn the_zone_has_the_ttls_and_flags_that_its_block_gives() {
 }
 
 #[test]
+fn a_cache_changes_the_ttl_of_a_reverse_name_only_if_it_sees_that_name() {
+    for (own, zones, of_address, of_pointer) in [
+        (2, "", 5, 5),
+        (2, "cluster.local", 5, 2),
+        (60, "cluster.local", 30, 60),
+        (60, "in-addr.arpa", 60, 30),
+        (2, "cluster.local 172.in-addr.arpa", 5, 2),
+    ] {
+        let zone = format!("kubernetes cluster.local in-addr.arpa {{\nttl {own}\n}}");
+        let rules = rules_of(&format!(".:53 {{\n{zone}\ncache 30 {zones}\n}}"));
+        let mut routes =
+            route_table(RouteSettings::default(), &[service("shop/web", "10.96.0.20")]);
+        let zone = zone_under(&rules);
+        routes.set_rules(rules.into(), zone);
+        let ttls = ["web.shop.svc.cluster.local", "20.0.96.10.in-addr.arpa PTR"].map(|asked| {
+            let asked = question(asked);
+            routes.zone_answer(&asked).unwrap().answer.unpack(&asked).unwrap().answers[0].ttl
+        });
+        assert_eq!(ttls, [of_address, of_pointer], "ttl {own}, cache 30 {zones}");
+    }
+}
+
+#[test]
 fn imports_and_host_files_count_and_so_does_their_absence() {
     let with = |file, custom: Option<&[(&str, &str)]>| {
         DnsRules::from_corefile(
