@@ -299,26 +299,32 @@ fn a_step_that_old_glibc_never_takes_gives_no_shortcut() {
     assert_eq!(pod.got(), [DENIAL; 2]);
 }
 
+const STEPS: [&str; 3] = ["www.example.a.test.", "www.example.b.test.", "www.example."];
+
+/// Answers one of the open questions. `world` says what each of `STEPS` has for A and for AAAA.
+fn answer_any(pod: &mut Pod, world: [[Has; 2]; 3], random: &mut StdRng) {
+    let at = random.random_range(0..pod.unanswered.len());
+    let asked = &pod.unanswered[at].question;
+    let step = STEPS.iter().position(|step| *step == asked.name.as_str()).unwrap();
+    pod.answer(at, world[step][usize::from(asked.qtype == RecordType::AAAA)]);
+}
+
 /// Whatever the servers say, and in whatever order, either both types are denied, or every earlier step
 /// was denied for both and each type gets what the last step has.
 #[test]
 fn both_types_take_the_same_way() {
     use Has::{Address, Error, NoData, Nothing};
-    let steps = ["www.example.a.test.", "www.example.b.test.", "www.example."];
     let mut shortcuts = 0;
     for seed in 0..2000 {
         let mut random = StdRng::seed_from_u64(seed);
         let choices = [Nothing, Nothing, Nothing, Address, Address, NoData, Error];
-        let world = steps.map(|_| [(); 2].map(|()| *choices.choose(&mut random).unwrap()));
+        let world = STEPS.map(|_| [(); 2].map(|()| *choices.choose(&mut random).unwrap()));
         let mut pod = Pod::new(&["a.test", "b.test"], RouteSettings::default());
         pod.ask("www.example", if random.random() { &BOTH } else { &["AAAA", "A"] });
         while !pod.unanswered.is_empty() {
-            let at = random.random_range(0..pod.unanswered.len());
-            let asked = &pod.unanswered[at].question;
-            let step = steps.iter().position(|step| *step == asked.name.as_str()).unwrap();
-            pod.answer(at, world[step][usize::from(asked.qtype == RecordType::AAAA)]);
+            answer_any(&mut pod, world, &mut random);
         }
-        let last = steps.iter().zip(world).find(|(_, has)| *has != [Nothing; 2]);
+        let last = STEPS.iter().zip(world).find(|(_, has)| *has != [Nothing; 2]);
         let expected = match last {
             Some((step, has @ ([Address, Address | NoData] | [NoData, Address]))) => {
                 shortcuts += 1;
@@ -339,12 +345,11 @@ fn both_types_take_the_same_way() {
 #[test]
 fn a_late_pair_never_loses_its_ipv4_addresses() {
     use Has::{Address, Error, ManyAddresses, NoData, Nothing};
-    let steps = ["www.example.a.test.", "www.example.b.test.", "www.example."];
     let mut shortcuts = 0;
     for seed in 0..4000 {
         let mut random = StdRng::seed_from_u64(seed);
         let choices = [Nothing, Nothing, Nothing, Address, Address, ManyAddresses, NoData, Error];
-        let world = steps.map(|_| [(); 2].map(|()| *choices.choose(&mut random).unwrap()));
+        let world = STEPS.map(|_| [(); 2].map(|()| *choices.choose(&mut random).unwrap()));
         let cache = CacheSettings { max_ttl: Some(0), ..CacheSettings::default() };
         let settings = RouteSettings { cache, ..RouteSettings::default() };
         let mut pod = Pod::new(&["a.test", "b.test"], settings);
@@ -352,14 +357,11 @@ fn a_late_pair_never_loses_its_ipv4_addresses() {
         pod.answer_all();
         pod.ask("www.example", if random.random() { &BOTH } else { &["AAAA", "A"] });
         while !pod.unanswered.is_empty() {
-            let at = random.random_range(0..pod.unanswered.len());
-            let asked = &pod.unanswered[at].question;
-            let step = steps.iter().position(|step| *step == asked.name.as_str()).unwrap();
-            pod.answer(at, world[step][usize::from(asked.qtype == RecordType::AAAA)]);
+            answer_any(&mut pod, world, &mut random);
             pod.pass(ms(random.random_range(0..150)));
         }
         let [a, aaaa] = pod.got();
-        let last = steps.iter().zip(world).find(|(_, has)| has[0] != Nothing);
+        let last = STEPS.iter().zip(world).find(|(_, has)| has[0] != Nothing);
         let is_right = match last {
             Some((step, [Address, _])) if a != DENIAL => {
                 shortcuts += 1;
